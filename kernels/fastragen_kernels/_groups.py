@@ -1,0 +1,72 @@
+"""Mean and variance of rewards in ragged groups."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from fastragen_kernels._arguments import check_integers, check_range, check_tensors, uses_triton
+
+
+def group_stats(
+    rewards: Tensor, group_ids: Tensor, num_groups: int | None = None, backend: str = "auto"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, sample variance and count of each group, each [num_groups].
+
+    `rewards` and `group_ids` are [N], in any order; the order does not change a single bit of the result. The variance
+    is exactly 0 for equal rewards or a group of one, and all three are 0 for an empty group. Sums are taken in
+    float64. Mean and variance are float64 if the rewards are, and fp32 otherwise; they carry no gradient.
+    """
+    check_tensors(rewards=rewards, group_ids=group_ids)
+    check_integers("group_ids", group_ids)
+    triton = uses_triton(backend, rewards.device)
+    if rewards.is_complex():
+        raise TypeError(f"rewards must be real, not {rewards.dtype}")
+    if rewards.ndim != 1 or rewards.shape != group_ids.shape:
+        raise ValueError(
+            f"rewards and group_ids must both be [N], not {tuple(rewards.shape)} and {tuple(group_ids.shape)}"
+        )
+    if not (finite := rewards.isfinite()).all():
+        index = int((~finite).nonzero()[0])
+        raise ValueError(f"rewards must be finite, but reward {index} is {rewards[index].item()}")
+    if num_groups is None:
+        num_groups = max(int(group_ids.max()), 0) + 1 if len(group_ids) else 0
+    elif operator.index(num_groups) < 0:
+        raise ValueError(f"num_groups cannot be negative, but is {num_groups}")
+    group_ids = group_ids.long()
+    check_range("group_ids", group_ids, num_groups)
+
+    values, order = rewards.detach().double().sort()
+    values, offsets = sort_into_segments(values, group_ids[order], num_groups)
+    if not len(values):
+        mean, variance = values.new_zeros(2, num_groups)
+    elif triton:
+        from fastragen_kernels._triton.segments import group_moments
+
+        mean, variance = group_moments(values, offsets)
+    else:
+        mean, variance = _group_moments(values, offsets)
+    dtype = torch.float64 if rewards.dtype == torch.float64 else torch.float32
+    return mean.to(dtype), variance.to(dtype), offsets.diff()
+
+
+def sort_into_segments(values: Tensor, ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Order `values` by id, stably. Those with id i end up in `[offsets[i], offsets[i + 1])`."""
+    ids, order = ids.sort(stable=True)
+    return values[order], torch.searchsorted(ids, torch.arange(size + 1, device=ids.device))
+
+
+def _group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    count = offsets.diff()
+
+    def total(terms: Tensor) -> Tensor:
+        return torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)
+
+    def spread(per_group: Tensor) -> Tensor:
+        return per_group.repeat_interleave(count, output_size=len(values))
+
+    # Measuring from a member of the group makes equal rewards cancel exactly.
+    origin = values[offsets[:-1].clamp(max=len(values) - 1)].where(count > 0, 0)
+    shifted = values - spread(origin)
+    centre = total(shifted) / count.clamp(min=1)
+    return origin + centre, total((shifted - spread(centre)).square()) / (count - 1).clamp(min=1)

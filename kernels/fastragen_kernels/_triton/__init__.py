@@ -1,0 +1,12 @@
+"""The Triton back end. Imported on first use, so that the package works without Triton."""
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def on_device_of(tensor: Tensor) -> torch.cuda.device:
+    """Triton launches on the current device, wherever its arguments are. Index −1 changes nothing."""
+    return torch.cuda.device(tensor.get_device())
