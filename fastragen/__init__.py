@@ -1,0 +1,25 @@
+"""A fast trainer for multi-turn LLM agents, after RAGEN-2 (Wang et al. 2026, arXiv 2604.06268)."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastragen.algo.filter import snr_filter
+    from fastragen.diagnostics.collapse import collapse_metrics
+    from fastragen.model.scoring import cross_score
+
+__version__ = "0.1.0"
+__all__ = ["collapse_metrics", "cross_score", "snr_filter"]
+
+# Imported on first use, so that the command line can check a config without importing torch.
+_HOMES = {"collapse_metrics": "diagnostics.collapse", "cross_score": "model.scoring", "snr_filter": "algo.filter"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastragen' has no attribute {name!r}")
+    return getattr(import_module(f"fastragen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

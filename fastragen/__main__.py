@@ -1,0 +1,5 @@
+import sys
+
+from fastragen.cli import main
+
+sys.exit(main())

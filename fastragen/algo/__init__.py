@@ -1,0 +1,1 @@
+"""The filter, advantages and losses: pure functions of tensors."""

@@ -1,0 +1,146 @@
+"""The schema of a run's config. docs/config.md describes every key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from fastragen.algo.options import Convention, Mass, Strategy, check_filter
+
+
+def not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"a number is needed, not {str(value).lower()} (YAML also reads yes, no, on and off that way)")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(not_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(not_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Period = Annotated[Integer, Field(ge=0)]  # in steps; 0 is off
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class ModelConfig(Section):
+    name: Name
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class EnvConfig(Section):
+    """Every key but `name` is an argument of the task's class, and is checked against its signature."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Name
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "native"] = "auto"
+    prompts: Count = 8
+    group_size: Count = 16
+    max_turns: Count = 5
+    max_tokens: Count = 400
+    think_budget: Count | None = None
+    max_actions: Count | None = None
+    max_context: Count | None = None
+    max_active: Count = 128
+    temperature: Positive = 1.0
+    invalid_penalty: NonNegative = 0.1
+    env_timeout: Positive = 60.0
+    save_every: Period = 1
+
+    @model_validator(mode="after")
+    def _leave_room_for_an_answer(self) -> Self:
+        if self.think_budget is not None and self.think_budget >= self.max_tokens:
+            raise ValueError(
+                f"think_budget ({self.think_budget}) leaves none of max_tokens ({self.max_tokens}) for the answer. "
+                "Lower rollout.think_budget or raise rollout.max_tokens"
+            )
+        return self
+
+
+class FilterConfig(Section):
+    strategy: Strategy = "top_p"
+    value: Number = 0.9
+    mass: Mass = "linear"
+    include_zero: bool = False
+
+    @model_validator(mode="after")
+    def _value_suits_strategy(self) -> Self:
+        check_filter(self.strategy, self.value, self.mass)
+        return self
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    clip_low: Fraction = 0.2
+    clip_high: NonNegative = 0.28
+    dual_clip: Annotated[Number, Field(gt=1)] = 3.0
+    entropy_coef: Number = 0.001
+    kl_coef: NonNegative = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+
+
+class TrainConfig(Section):
+    steps: Count = 200
+    lr: NonNegative = 1e-6
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    mini_batch: Count = 32
+    token_budget: Count = 4096
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    early_stop: bool = False
+
+
+class EvalConfig(Section):
+    every: Period = 10
+    episodes: Count = 512
+    temperature: NonNegative = 0.5
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Count | None = None
+
+
+class CollapseConfig(Section):
+    every: Period = 5
+    samples: Annotated[Integer, Field(ge=2)] = 64
+
+
+class CheckpointConfig(Section):
+    every: Period = 50
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    model: ModelConfig
+    env: EnvConfig
+    rollout: RolloutConfig = RolloutConfig()
+    filter: FilterConfig = FilterConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    collapse: CollapseConfig = CollapseConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    convention: Convention = "paper"
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    output_dir: Name = "runs/fastragen"
+
+    @model_validator(mode="after")
+    def _filter_needs_variance(self) -> Self:
+        if self.rollout.group_size == 1 and self.filter.strategy != "none":
+            raise ValueError(
+                f"filter.strategy {self.filter.strategy!r} ranks groups by reward variance, and a group of one has "
+                "none. Raise rollout.group_size to 2 or more, or set filter.strategy=none"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Measures of template collapse."""

@@ -1,0 +1,110 @@
+"""Measure collapse during training: sample turns, cross-score them and keep the moving averages."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fastragen.diagnostics.collapse import ZSCORE_EPSILON, collapse_metrics
+from fastragen.episode import Episode, Turn
+from fastragen.model.forest import Indices
+
+FIRST_TURN, TRAJECTORY = "collapse_first_turn_sample", "collapse_trajectory_sample"
+_EMA_DECAY = 0.9
+
+
+@dataclass
+class Sample:
+    """The turns behind one matrix."""
+
+    prompts: list[Indices]
+    reasonings: list[Indices]
+    source: list[int]
+
+
+class CollapseMonitor:
+    def __init__(
+        self,
+        cross_score: Callable[[Sequence[Indices], Sequence[Indices]], Tensor],
+        samples: int,
+        convention: str,
+        context: int,
+    ) -> None:
+        self.cross_score, self.samples, self.convention, self.context = cross_score, samples, convention, context
+        self.averages: dict[str, float] = {}
+
+    def measure(self, episodes: list[Episode], rng: random.Random) -> tuple[dict[str, float], dict[str, dict]]:
+        """Metrics for both scopes, and for each scope the arguments that `collapse_metrics` was given."""
+        metrics: dict[str, float] = {}
+        matrices: dict[str, dict] = {}
+        for scope, draw, turns in (
+            (FIRST_TURN, _first_turns, [episode.turns[0] for episode in episodes]),
+            (TRAJECTORY, _trajectory_turns, [turn for episode in episodes for turn in episode.turns]),
+        ):
+            values: dict[str, float] = {"empty_reasoning": sum(not _has_reasoning(turn) for turn in turns)}
+            if values["empty_reasoning"] < len(turns):
+                sample = draw(episodes, self.samples, rng)
+                values["clipped_reasoning"] = self._clip(sample)
+                prompts = [prompt.tobytes() for prompt in sample.prompts]
+                matrices[scope] = {
+                    "scores": self.cross_score(sample.prompts, sample.reasonings).tolist(),
+                    "source": sample.source,
+                    "lengths": [len(reasoning) for reasoning in sample.reasonings],
+                    "prompt_ids": [prompts.index(prompt) for prompt in prompts],
+                    "convention": self.convention,
+                }
+                values |= collapse_metrics(**matrices[scope])
+                values |= self._smoothed(scope, values)
+            metrics |= {f"{scope}/{name}": value for name, value in values.items()}
+        return metrics, matrices
+
+    def _clip(self, sample: Sample) -> int:
+        """A reasoning that fitted behind its own prompt may not fit behind the longest: score the part that does."""
+        room = self.context - max(map(len, sample.prompts))
+        clipped = sum(len(reasoning) > room for reasoning in sample.reasonings)
+        sample.reasonings = [reasoning[:room] for reasoning in sample.reasonings]
+        return clipped
+
+    def _smoothed(self, scope: str, values: dict[str, float]) -> dict[str, float]:
+        smoothed = {}
+        for suffix in ("", "_seq"):
+            spread, key = values[f"marginal_std{suffix}"], scope + suffix
+            self.averages[key] = _EMA_DECAY * self.averages.get(key, spread) + (1 - _EMA_DECAY) * spread
+            smoothed[f"marginal_std_ema{suffix}"] = self.averages[key]
+            smoothed[f"mi_zscore_ema{suffix}"] = values[f"mi{suffix}_estimate"] / (self.averages[key] + ZSCORE_EPSILON)
+        return smoothed
+
+
+def _has_reasoning(turn: Turn) -> bool:
+    return turn.reasoning_end > turn.start
+
+
+def _prompt(episode: Episode, turn: Turn) -> Indices:
+    return np.array(episode.tokens[: turn.start], np.int64)
+
+
+def _reasoning(episode: Episode, turn: Turn) -> Indices:
+    return np.array(episode.tokens[turn.start : turn.reasoning_end], np.int64)
+
+
+def _first_turns(episodes: list[Episode], samples: int, rng: random.Random) -> Sample:
+    """Rows are first turns; columns are the groups' prompts."""
+    # The prompt is part of the key in case an environment does not keep its promise to be fixed by the seed.
+    keys = [(episode.group, _prompt(episode, episode.turns[0]).tobytes()) for episode in episodes]
+    columns = list(dict.fromkeys(keys))
+    eligible = [i for i, episode in enumerate(episodes) if _has_reasoning(episode.turns[0])]
+    rows = sorted(rng.sample(eligible, min(samples, len(eligible))))
+    return Sample(
+        [np.frombuffer(prompt, np.int64) for _, prompt in columns],
+        [_reasoning(episodes[i], episodes[i].turns[0]) for i in rows],
+        [columns.index(keys[i]) for i in rows],
+    )
+
+
+def _trajectory_turns(episodes: list[Episode], samples: int, rng: random.Random) -> Sample:
+    """Pick an episode uniformly, then one of its turns. Each pick is a row and a column."""
+    eligible = [(episode, turns) for episode in episodes if (turns := list(filter(_has_reasoning, episode.turns)))]
+    picks = [(episode, rng.choice(turns)) for episode, turns in rng.choices(eligible, k=samples)]
+    return Sample([_prompt(*pick) for pick in picks], [_reasoning(*pick) for pick in picks], list(range(samples)))

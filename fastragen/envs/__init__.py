@@ -1,0 +1,110 @@
+"""Tasks, and how a config names one. docs/environments.md has the interface. Nothing here imports torch."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from pydantic import ValidationError, create_model
+
+from fastragen.config import EnvConfig
+from fastragen.config_file import explain
+from fastragen.errors import UserError, first_line, suggest
+
+BUILT_IN = {
+    "frozen_lake": "fastragen.envs.frozen_lake:FrozenLake",
+    "math": "fastragen.envs.math:Math",
+    "navigate": "fastragen.envs.navigate:Navigate",
+    "sokoban": "fastragen.envs.sokoban:Sokoban",
+}
+
+
+class Env(Protocol):
+    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]: ...
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    make: Callable[[], Env]  # one instance plays one episode
+    max_actions: int  # in one turn
+    blocking: bool  # its calls wait on something outside the process, so they run on threads
+
+
+def load_task(config: EnvConfig) -> Task:
+    task = _find_class(config.name)
+    make = partial(task, **_checked_options(task, config.model_extra or {}))
+    return Task(make, getattr(task, "max_actions", 2), getattr(task, "blocking", False))
+
+
+def _find_class(name: str) -> type:
+    home, colon, attribute = BUILT_IN.get(name, name).rpartition(":")
+    if not colon:
+        raise UserError(
+            f"env.name: there is no task named {name!r}. {suggest(name, BUILT_IN)} "
+            "For a task of your own, write module:Class or file.py:Class."
+        )
+    try:
+        module = _import_file(Path(home).expanduser().resolve()) if home.endswith(".py") else _import_module(home)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"env.name: importing {home} failed with {first_line(error)}") from error
+    if not hasattr(module, attribute):
+        classes = [key for key, value in vars(module).items() if hasattr(value, "step") and inspect.isclass(value)]
+        raise UserError(
+            f"env.name: {home} has no class {attribute!r}. {suggest(attribute, classes) if classes else ''}"
+        )
+    task = getattr(module, attribute)
+    if not inspect.isclass(task) or not all(callable(getattr(task, method, None)) for method in ("reset", "step")):
+        raise UserError(f"env.name: {name} must be a class with the methods reset and step.")
+    return task
+
+
+def _import_module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())  # as `python -m` would, and the installed command does not
+    return import_module(name)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"env.name: there is no file {path}. A relative path starts from the current folder.")
+    _make_importable(path.parent)
+    spec = spec_from_file_location(f"fastragen_task_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _checked_options(task: type, options: dict[str, Any]) -> dict[str, Any]:
+    """Names are checked for every task; types and ranges for the built-in ones, whose annotations promise them."""
+    parameters = inspect.signature(task).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    for name in options:
+        if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            raise UserError(f"Unknown key env.{name}. {suggest(name, named)}")
+    for name, parameter in named.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise UserError(f"env.{name} is missing, and the task {task.__name__} needs it.")
+    if not task.__module__.startswith("fastragen.envs."):
+        return options
+    fields: dict[str, Any] = {name: named[name].annotation for name in options}
+    schema = create_model(task.__name__, **fields)
+    try:
+        return dict(schema.model_validate(options))
+    except ValidationError as error:
+        raise UserError(explain(error, schema, prefix="env.")) from None

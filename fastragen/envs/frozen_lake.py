@@ -1,0 +1,61 @@
+"""gymnasium's FrozenLake, on a random solvable map, in text."""
+
+import random
+from typing import Annotated, Any
+
+from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLakeEnv, generate_random_map
+from pydantic import Field
+
+from fastragen.config import Integer, Number
+from fastragen.envs.grid import NOT_A_MOVE, View, legend, parse_move, show
+from fastragen.envs.splits import draw_board, is_validation
+
+_ACTIONS = {"up": UP, "down": DOWN, "left": LEFT, "right": RIGHT}
+_SYMBOLS = "_ is ice, O a hole, G the goal, and P you."
+
+
+class FrozenLake:
+    """1 at the goal. A hole ends the episode."""
+
+    def __init__(
+        self,
+        size: Annotated[Integer, Field(ge=3, le=32)] = 4,
+        frozen: Annotated[Number, Field(ge=0.6, lt=1)] = 0.8,
+        success_rate: Annotated[Number, Field(ge=0, le=1)] = 0.98,
+        view: View = "both",
+    ) -> None:
+        self.size, self.frozen, self.success_rate, self.view = size, frozen, success_rate, view
+
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        rng = random.Random(seed)
+        self.map = draw_board(self._generate, rng, is_validation(options))
+        self.lake = FrozenLakeEnv(desc=self.map, is_slippery=True, success_rate=self.success_rate)
+        state, _ = self.lake.reset(seed=rng.getrandbits(63))
+        self.player = divmod(int(state), self.size)
+        slipping = "The ice is slippery, so a move may take you sideways. " if self.success_rate < 1 else ""
+        instruction = (
+            "Cross the frozen lake to the goal without falling into a hole. The moves are up, down, left and right. "
+            + slipping
+            + legend(self.view, self.size, _SYMBOLS)
+        )
+        return self._observe(), {"instruction": instruction}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if (move := parse_move(action)) is None:
+            return f"{NOT_A_MOVE}\n{self._observe()}", 0.0, False, False, {"success": False, "invalid": True}
+        state, reward, terminated, _, _ = self.lake.step(_ACTIONS[move])
+        self.player = divmod(int(state), self.size)
+        return self._observe(), float(reward), bool(terminated), False, {"success": reward > 0}
+
+    def _generate(self, rng: random.Random) -> list[str]:
+        """gymnasium always runs from top left to bottom right; mirroring keeps one answer from fitting every map."""
+        rows = generate_random_map(self.size, self.frozen, rng.getrandbits(63))
+        vertical, horizontal = rng.choices((1, -1), k=2)
+        return [row[::horizontal] for row in rows[::vertical]]
+
+    def _observe(self) -> str:
+        tiles = {(r, c): tile for r, row in enumerate(self.map) for c, tile in enumerate(row)}
+        symbols = {cell: {"H": "O", "G": "G"}.get(tile, "_") for cell, tile in tiles.items()} | {self.player: "P"}
+        rows = ["".join(symbols[row, column] for column in range(self.size)) for row in range(self.size)]
+        goal, holes = ([cell for cell, tile in tiles.items() if tile == kind] for kind in "GH")
+        return show(self.view, rows, {"You": [self.player], "Goal": goal, "Holes": holes})

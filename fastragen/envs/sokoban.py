@@ -1,0 +1,107 @@
+"""Sokoban. Each puzzle is built by playing backwards from its solution, so it can always be solved."""
+
+import random
+from collections import deque
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+
+from fastragen.config import Count, Integer
+from fastragen.envs.grid import MOVES, NOT_A_MOVE, Cell, View, legend, moved, parse_move, show
+from fastragen.envs.splits import draw_board, is_validation
+from fastragen.errors import UserError
+
+_SYMBOLS = "# is a wall, _ floor, O a target, X a box, * a box on a target, P you, and S you on a target."
+_FLOOR_SHARE = 0.75
+_MOST_STATES = 3000  # bounds the backward search on large boards
+
+
+class Puzzle(NamedTuple):
+    floor: tuple[Cell, ...]
+    targets: tuple[Cell, ...]
+    boxes: tuple[Cell, ...]
+    player: Cell
+
+
+class Sokoban:
+    """−0.1 for an action, +1 for a box pushed onto a target, −1 for one pushed off, and +10 when all are placed."""
+
+    def __init__(
+        self,
+        size: Annotated[Integer, Field(ge=5, le=32)] = 6,
+        boxes: Count = 1,
+        max_moves: Count = 10,
+        view: View = "both",
+    ) -> None:
+        if 4 * boxes > (size - 2) ** 2:
+            raise UserError(f"env.boxes is {boxes}, too many for a board of size {size}. Raise env.size.")
+        if max_moves < 2 * boxes - 1:
+            raise UserError(f"env.max_moves is {max_moves}, too few to place {boxes} boxes. Raise it.")
+        self.size, self.box_count, self.max_moves, self.view = size, boxes, max_moves, view
+
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+        puzzle = draw_board(self._generate, random.Random(seed), is_validation(options))
+        self.floor, self.targets, self.boxes = set(puzzle.floor), set(puzzle.targets), set(puzzle.boxes)
+        self.player = puzzle.player
+        instruction = (
+            "Solve the Sokoban puzzle: push every box onto a target. The moves are up, down, left and right. "
+            "Walking into a box pushes it, unless a wall or another box is behind it. You cannot pull a box. "
+            + legend(self.view, self.size, _SYMBOLS)
+        )
+        return self._observe(), {"instruction": instruction}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if (move := parse_move(action)) is None:
+            return f"{NOT_A_MOVE}\n{self._observe()}", 0.0, False, False, {"success": False, "invalid": True}
+        placed = len(self.boxes & self.targets)
+        ahead, beyond = moved(self.player, move), moved(self.player, move, 2)
+        if ahead in self.boxes and beyond in self.floor - self.boxes:
+            self.boxes ^= {ahead, beyond}
+        if ahead in self.floor - self.boxes:
+            self.player = ahead
+        solved = self.boxes == self.targets
+        reward = len(self.boxes & self.targets) - placed + 10 * solved - 0.1
+        return self._observe(), reward, solved, False, {"success": solved}
+
+    def _observe(self) -> str:
+        def symbol(cell: Cell) -> str:
+            plain, on_target = "PS" if cell == self.player else "X*" if cell in self.boxes else "_O"
+            return on_target if cell in self.targets else plain if cell in self.floor else "#"
+
+        rows = ["".join(symbol((row, column)) for column in range(self.size)) for row in range(self.size)]
+        things: dict[str, Any] = {"You": [self.player], "Boxes": self.boxes, "Targets": self.targets}
+        if self.view == "coordinates":
+            things["Walls, besides the border"] = set(self._interior()) - self.floor
+        return show(self.view, rows, things)
+
+    def _interior(self) -> list[Cell]:
+        return [(row, column) for row in range(1, self.size - 1) for column in range(1, self.size - 1)]
+
+    def _generate(self, rng: random.Random) -> Puzzle | None:
+        interior = self._interior()
+        cell = rng.choice(interior)
+        floor = {cell}
+        while len(floor) < _FLOOR_SHARE * len(interior):  # a random walk keeps the room connected
+            if (neighbour := moved(cell, rng.choice(list(MOVES)))) in interior:
+                floor.add(cell := neighbour)
+        targets = tuple(sorted(rng.sample(sorted(floor), self.box_count)))
+        starts = _play_backwards(floor, targets, self.max_moves)
+        return Puzzle(tuple(sorted(floor)), targets, *rng.choice(starts)) if starts else None
+
+
+def _play_backwards(floor: set[Cell], targets: tuple[Cell, ...], max_moves: int) -> list[tuple[tuple[Cell, ...], Cell]]:
+    """States (boxes, player), with no box yet on a target, that can be solved within `max_moves`."""
+    moves_needed = {(targets, player): 0 for player in sorted(floor - set(targets))}
+    queue = deque(moves_needed)
+    while queue and len(moves_needed) < _MOST_STATES:
+        boxes, player = state = queue.popleft()
+        for move in MOVES if moves_needed[state] < max_moves else ():
+            before, box = moved(player, move, -1), moved(player, move)
+            if before not in floor or before in boxes:
+                continue
+            pulled = tuple(sorted(player if cell == box else cell for cell in boxes))
+            for earlier in ((boxes, before), (pulled, before)):
+                if earlier not in moves_needed:
+                    moves_needed[earlier] = moves_needed[state] + 1
+                    queue.append(earlier)
+    return [(boxes, player) for boxes, player in moves_needed if set(boxes).isdisjoint(targets)]

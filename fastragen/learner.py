@@ -1,0 +1,100 @@
+"""The update: from kept episodes and their advantages to optimizer steps."""
+
+import logging
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from fastragen.algo.objective import kl_estimate, policy_loss, token_weights
+from fastragen.config import AlgorithmConfig, TrainConfig
+from fastragen.episode import Episode
+from fastragen.model.forest import Target
+from fastragen.model.scoring import Scorer, logprobs_and_entropy
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class MiniBatch:
+    """Each tensor has one entry for each sampled token."""
+
+    targets: list[Target]
+    advantages: Tensor
+    weights: Tensor
+    engine_logprobs: Tensor
+    old_logprobs: Tensor | None  # None if no update comes first, so that the training pass yields them
+    reference_logprobs: Tensor | None
+
+
+class Learner:
+    def __init__(
+        self, policy: Scorer, reference: Scorer | None, algorithm: AlgorithmConfig, train: TrainConfig
+    ) -> None:
+        self.policy, self.reference, self.algorithm, self.train = policy, reference, algorithm, train
+        self.parameters = list(policy.decoder.model.parameters())
+        self.optimizer = torch.optim.AdamW(
+            self.parameters, lr=train.lr, betas=train.betas, weight_decay=train.weight_decay, fused=True
+        )
+
+    def update(self, episodes: list[Episode], advantages: list[float]) -> dict[str, float]:
+        """One optimizer step for each mini-batch. Episodes keep their order, so that groups still share prefixes."""
+        if not episodes:
+            return {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}
+        count = math.ceil(len(episodes) / self.train.mini_batch)
+        parts = [slice(len(episodes) * i // count, len(episodes) * (i + 1) // count) for i in range(count)]
+        batches = [self.prepare(episodes[part], advantages[part], is_first=part.start == 0) for part in parts]
+        reports = [self.accumulate_gradients(batch) | self._step() for batch in batches]
+
+        metrics = {f"train/{name}": fmean(report[name] for report in reports) for name in reports[0]}
+        tokens = sum(len(episode.sampled) for episode in episodes)
+        del metrics["train/gap"]
+        metrics["rollout/logprob_gap"] = sum(report["gap"] for report in reports) / tokens
+        metrics["train/updates"] = sum(math.isfinite(report["grad_norm"]) for report in reports)
+        return metrics
+
+    def prepare(self, episodes: list[Episode], advantages: list[float], is_first: bool) -> MiniBatch:
+        device = self.policy.decoder.device
+        targets = [Target(episode.tokens, episode.sampled) for episode in episodes]
+        lengths = torch.tensor([len(episode.sampled) for episode in episodes], device=device)
+        return MiniBatch(
+            targets,
+            advantages=torch.tensor(advantages, device=device).repeat_interleave(lengths),
+            weights=token_weights(lengths, len(episodes)),
+            engine_logprobs=torch.tensor([value for e in episodes for value in e.logprobs], device=device),
+            old_logprobs=None if is_first else self.policy.logprobs(targets),
+            reference_logprobs=None if self.reference is None else self.reference.logprobs(targets),
+        )
+
+    def accumulate_gradients(self, batch: MiniBatch) -> dict[str, float]:
+        """Forward and backward, in micro-batches of `train.token_budget` tokens."""
+        algorithm = self.algorithm
+        totals: dict[str, Tensor] = defaultdict(lambda: batch.weights.new_zeros(()))
+        for slots, (logprobs, entropy) in self.policy.sweep(batch.targets, logprobs_and_entropy):
+            old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[slots]
+            surrogate, clipped = policy_loss(
+                logprobs, old, batch.advantages[slots], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+            )
+            terms = {"policy_loss": surrogate, "entropy": entropy, "clip_fraction": clipped}
+            terms["loss"] = surrogate - algorithm.entropy_coef * entropy
+            if batch.reference_logprobs is not None:
+                terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
+                terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
+            sums = {name: (batch.weights[slots] * term).sum() for name, term in terms.items()}
+            sums["loss"].backward()
+            sums["gap"] = (old - batch.engine_logprobs[slots]).abs().sum()
+            for name, value in sums.items():
+                totals[name] += value.detach()
+        return {name: total.item() for name, total in totals.items()}
+
+    def _step(self) -> dict[str, float]:
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.train.max_grad_norm).item()
+        if math.isfinite(norm):
+            self.optimizer.step()
+        else:
+            logger.warning("A gradient was not finite, so that mini-batch made no update.")
+        self.optimizer.zero_grad()
+        return {"grad_norm": norm}

@@ -1,0 +1,1 @@
+"""Loading a causal LM, and scoring forests of token sequences with it."""

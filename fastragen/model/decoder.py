@@ -1,0 +1,130 @@
+"""A transformers causal LM, seen as a body that yields hidden states and a linear head that the kernels take over."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from fastragen.model.attention import Layout, forest_attention
+
+logger = logging.getLogger(__name__)
+
+_ATTENTION = "fastragen_forest"
+AttentionInterface.register(_ATTENTION, forest_attention)
+
+# Tokens of these models meet only in attention, which is told all of its options. The tests check every one.
+SHARING_MODELS = frozenset({
+    "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2",
+    "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+})  # fmt: skip
+
+
+class Decoder:
+    def __init__(self, model: Any, autocast_dtype: torch.dtype | None = None) -> None:
+        self.model, self.autocast_dtype = model, autocast_dtype
+        self.head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        if type(self.head) is not nn.Linear:
+            raise TypeError(
+                f"model must be a transformers causal LM whose output layer is a plain nn.Linear, but "
+                f"{type(model).__name__} has {'none' if self.head is None else type(self.head).__name__}"
+            )
+        config = model.config.get_text_config()
+        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        obstacle = _obstacle_to_sharing(model.config)
+        self.shares_prefixes = obstacle is None
+        if obstacle is not None:
+            _notify_once(f"Prefixes are not shared, because {obstacle}. Each sequence runs by itself, which is slower.")
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    def head_options(self, temperature: float) -> dict[str, Any]:
+        """The keyword arguments that make the kernels reproduce this model's logits."""
+        return {
+            "weight": self.head.weight,
+            "bias": self.head.bias,
+            "temperature": temperature / self.logit_scale,
+            "softcap": self.softcap,
+        }
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """fp32 logits, for the few rows that a sampler needs."""
+        logits = nn.functional.linear(hidden, self.head.weight, self.head.bias).float()
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits * self.logit_scale
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext() if self.autocast_dtype is None else torch.autocast(self.device.type, self.autocast_dtype)
+
+    @contextmanager
+    def engaged(self) -> Iterator[None]:
+        """Turn dropout off and forest attention on. A backward pass belongs inside too, as it may rerun layers."""
+        config = self.model.config
+        attention, training = config._attn_implementation, [m for m in self.model.modules() if m.training]
+        try:
+            for module in training:
+                module.training = False
+            if self.shares_prefixes:
+                config._attn_implementation = _ATTENTION
+            yield
+        finally:
+            if self.shares_prefixes:
+                config._attn_implementation = attention
+            for module in training:
+                module.training = True
+
+    def hidden_states(self, tokens: Tensor, layout: Layout | None) -> Tensor:
+        """[T] -> [T, H], what the head would be given. A model that cannot share takes one plain sequence.
+
+        This goes through the model's own forward, so that wrappers and hooks on it apply, but cuts the head's input
+        down to one row or none.
+        """
+        inputs = []
+
+        def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            inputs.append(arguments[0][0])
+            return arguments[0][:, : 0 if self.shares_prefixes else 1]
+
+        extras = {"position_ids": layout.positions[None], "layout": layout} if layout and self.shares_prefixes else {}
+        with self.head.register_forward_pre_hook(intercept):
+            output = self.model(input_ids=tokens[None], use_cache=False, return_dict=True, **extras)
+        if not self.shares_prefixes:
+            self._check_head(inputs, output.logits[0])
+        return inputs[0]
+
+    @torch.no_grad()
+    def _check_head(self, inputs: list[Tensor], logits: Tensor) -> None:
+        """An untested architecture may do something to its logits that the kernels know nothing of."""
+        if len(inputs) == 1 and logits.shape == (1, self.head.out_features):
+            exact = self.head.weight.element_size() >= 4 and not torch.is_autocast_enabled(logits.device.type)
+            error = (self.logits(inputs[0][:1]) - logits).abs().max()
+            if not error > (1e-5 if exact else 2e-2) * logits.abs().max():
+                return
+        raise ValueError(f"{type(self.model).__name__} computes its logits in a way that the fused head cannot follow")
+
+
+def _obstacle_to_sharing(config: Any) -> str | None:
+    if config.model_type not in SHARING_MODELS:
+        return f"{config.model_type!r} is not among the architectures for which that is known to be exact"
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        return "this model's attention is not causal"
+    if config.model_type == "gemma3_text" and config.attn_logit_softcapping is not None:
+        return "this model does not pass its soft cap on to attention"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") in ("dynamic", "longrope"):
+            return f"{parameters['rope_type']} rotary embeddings depend on the length of the whole sequence"
+    return None
+
+
+@cache
+def _notify_once(message: str) -> None:
+    logger.warning(message)

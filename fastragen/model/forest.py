@@ -1,0 +1,80 @@
+"""Pack token sequences so that a shared prefix is computed once.
+
+In sorted order, whatever a sequence shares with any earlier one it shares with its neighbour. So each sequence adds one
+segment, the tokens past that shared prefix, and its path is the start of its neighbour's path followed by that segment.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+# Attention copies each segment's keys, shared or not. This bounds the copies, as a multiple of the token budget.
+KEYS_PER_TOKEN = 16
+_NOTHING: Indices = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Asks for log p(tokens[i] | tokens[:i]) at each of the ascending positions i ≥ 1 in `scored`."""
+
+    tokens: Sequence[int] | Indices
+    scored: Sequence[int] | Indices
+
+
+@dataclass
+class Piece:
+    """What one forward pass covers. Rows count the `trunk` kept from the piece before, then the segments' tokens."""
+
+    trunk: int = 0
+    segments: list[Indices] = field(default_factory=list)  # token ids
+    paths: list[Indices] = field(default_factory=list)  # for each segment, the rows of its ancestors and then its own
+    rows: list[Indices] = field(default_factory=list)  # for each target, the rows whose hidden states are scored
+    labels: list[Indices] = field(default_factory=list)
+    slots: list[Indices] = field(default_factory=list)  # where those scores go among all targets', laid end to end
+    next_trunk: Indices = field(default_factory=_NOTHING.copy)  # the rows to keep for the next piece
+
+
+def pack(targets: Sequence[Target], token_budget: int, *, keep_trunk: bool, share: bool = True) -> Iterator[Piece]:
+    """Cut the forest into pieces of at most `token_budget` tokens; a longer sequence gets a piece of its own.
+
+    With `keep_trunk`, a piece builds on keys and values from the one before, which only works without gradients.
+    Without `share`, each piece is one whole sequence.
+    """
+    starts = np.cumsum([0, *(len(target.scored) for target in targets)])
+    # The last scored token is a label only: nothing attends to it.
+    inputs = {i: np.asarray(t.tokens[: t.scored[-1]], np.int32) for i, t in enumerate(targets) if len(t.scored)}
+    piece, tokens, keys = Piece(), 0, 0
+    previous, path = np.empty(0, np.int32), _NOTHING
+    for index in sorted(inputs, key=lambda i: inputs[i].tobytes()):
+        sequence = inputs[index]
+        shared = _common_prefix(previous, sequence) if share else 0
+        full = tokens + len(sequence) - shared > token_budget or keys + len(sequence) > KEYS_PER_TOKEN * token_budget
+        if piece.segments and shared < len(sequence) and (full or not share):
+            shared = shared if keep_trunk else 0
+            piece.next_trunk = path[:shared]
+            yield piece
+            piece, tokens, keys, path = Piece(trunk=shared), 0, 0, np.arange(shared)
+        first = piece.trunk + tokens
+        path = np.concatenate([path[:shared], np.arange(first, first + len(sequence) - shared)])
+        if shared < len(sequence):
+            piece.segments.append(sequence[shared:].astype(np.int64))
+            piece.paths.append(path)
+            tokens += len(sequence) - shared
+            keys += len(sequence)
+        scored = np.asarray(targets[index].scored, np.int64)
+        piece.rows.append(path[scored - 1])
+        piece.labels.append(np.append(sequence, targets[index].tokens[scored[-1]])[scored].astype(np.int64))
+        piece.slots.append(np.arange(starts[index], starts[index + 1]))
+        previous = sequence
+    if piece.segments:
+        yield piece
+
+
+def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,138 @@
+"""Score forests of token sequences: prefix-shared forward passes, then the fused head."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastragen.model.attention import Layout, take_rows
+from fastragen.model.decoder import Decoder
+from fastragen.model.forest import Indices, Piece, Target, pack
+from fastragen_kernels import cross_scores, linear_logprobs
+
+Result = TypeVar("Result")
+
+
+class _Trunk:
+    """Keys, values and hidden states of the path that one piece hands to the next."""
+
+    def __init__(self) -> None:
+        self.kept: dict[Hashable, Tensor] = {}
+        self.rows_to_keep = torch.empty(0, dtype=torch.long)
+
+    def extend(self, name: Hashable, rows: Tensor) -> Tensor:
+        if name in self.kept:
+            rows = torch.cat([self.kept.pop(name), rows])
+        if len(self.rows_to_keep):
+            self.kept[name] = rows[self.rows_to_keep]
+        return rows
+
+
+class Scorer:
+    """Log-probs under one model. A "slot" is a scored token's index when all targets' are laid end to end."""
+
+    def __init__(self, decoder: Decoder, token_budget: int, temperature: float = 1.0, backend: str = "auto") -> None:
+        self.decoder = decoder
+        self.token_budget, self.temperature, self.backend = token_budget, temperature, backend
+        self.route: str | None = None  # force an attention route
+
+    def forward(self, piece: Piece, trunk: _Trunk | None, head: Callable[..., Result]) -> tuple[Tensor, Result]:
+        """One piece's slots, and `head` applied to its scored rows."""
+        layout = Layout(list(map(len, piece.segments)), piece.paths, self.decoder.device, trunk, self.route)
+        if trunk is not None:
+            trunk.rows_to_keep = layout.tensor([piece.next_trunk])
+        hidden = self.decoder.hidden_states(layout.tensor(piece.segments), layout)
+        if trunk is not None:
+            hidden = trunk.extend("hidden", hidden)
+        slots, labels = layout.tensor(piece.slots), layout.tensor(piece.labels)
+        options = self.decoder.head_options(self.temperature)
+        hidden = take_rows(hidden, layout.tensor(piece.rows))
+        return slots, head(slots, hidden=hidden, labels=labels, backend=self.backend, **options)
+
+    def sweep(self, targets: Sequence[Target], head: Callable[..., Result]) -> Iterator[tuple[Tensor, Result]]:
+        """`forward` for each piece. With gradients on, call backward on each result before asking for the next."""
+        trunk = None if torch.is_grad_enabled() else _Trunk()
+        pieces = pack(targets, self.token_budget, keep_trunk=trunk is not None, share=self.decoder.shares_prefixes)
+        with self.decoder.engaged():
+            for piece in pieces:
+                with self.decoder.autocast():
+                    result = self.forward(piece, trunk, head)
+                yield result
+
+    @torch.no_grad()
+    def logprobs(self, targets: Sequence[Target]) -> Tensor:
+        """[slots], without gradients."""
+        result = torch.empty(sum(len(t.scored) for t in targets), dtype=torch.float32, device=self.decoder.device)
+        for slots, (logprobs, _) in self.sweep(targets, logprobs_and_entropy):
+            result[slots] = logprobs
+        return result
+
+    @torch.no_grad()
+    def cross_score(self, prompts: Sequence[Indices], reasonings: Sequence[Indices]) -> Tensor:
+        """[R, P]. Repeated prompts and reasonings are scored once, so their columns and rows are exactly equal."""
+        (prompts, columns), (reasonings, rows) = _distinct(prompts), _distinct(reasonings)
+        shape, device = (len(reasonings), len(prompts)), self.decoder.device
+        targets = [Target(np.concatenate([x, z]), range(len(x), len(x) + len(z))) for z in reasonings for x in prompts]
+        lengths = torch.tensor([len(target.scored) for target in targets], dtype=torch.long, device=device)
+        cells = torch.repeat_interleave(lengths)
+
+        def head(slots: Tensor, **arguments: Any) -> Tensor:
+            return cross_scores(cells=cells[slots], shape=shape, **arguments)
+
+        matrix = torch.zeros(shape, dtype=torch.float32, device=device)
+        for _, part in self.sweep(targets, head):
+            matrix += part
+        return matrix[rows][:, columns]
+
+
+def logprobs_and_entropy(slots: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+    return linear_logprobs(**arguments)
+
+
+def cross_score(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    reasonings: Sequence[Sequence[int]],
+    *,
+    temperature: float = 1.0,
+    token_budget: int = 4096,
+    backend: str = "auto",
+) -> Tensor:
+    """The fp32 matrix `[r, p] = log p(reasonings[r] | prompts[p])`, summed over tokens, on the model's device.
+
+    `model` is a transformers causal LM; it runs without dropout or gradients, and is left as it was found. Each prompt
+    is computed once. `token_budget` bounds the tokens in one forward pass. An empty reasoning scores 0.
+    """
+    if isinstance(token_budget, bool) or not isinstance(token_budget, int) or token_budget < 1:
+        raise ValueError(f"token_budget must be a positive integer, not {token_budget!r}")
+    scorer = Scorer(Decoder(model), token_budget, temperature, backend)
+    vocab = scorer.decoder.head.out_features
+    xs, zs = _token_arrays("prompts", prompts, vocab), _token_arrays("reasonings", reasonings, vocab)
+    if not all(map(len, xs)):
+        raise ValueError("every prompt needs at least one token, from which to predict a reasoning's first")
+    longest = max(map(len, xs), default=0) + max(map(len, zs), default=0)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is not None and longest - 1 > limit:
+        raise ValueError(f"the longest prompt and reasoning make {longest} tokens, but the model's context is {limit}")
+    return scorer.cross_score(xs, zs)
+
+
+def _token_arrays(name: str, sequences: Sequence[Sequence[int]], vocab: int) -> list[Indices]:
+    arrays = []
+    for index, sequence in enumerate(sequences):
+        array = np.asarray(sequence.cpu() if isinstance(sequence, Tensor) else sequence)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"{name}[{index}] must be a list of token ids, not {sequence!r:.60}")
+        if array.size and not 0 <= array.min() <= array.max() < vocab:
+            raise ValueError(f"{name}[{index}] holds a token id outside the model's vocabulary of {vocab}")
+        arrays.append(array.astype(np.int64))
+    return arrays
+
+
+def _distinct(sequences: Sequence[Indices]) -> tuple[list[Indices], list[int]]:
+    """The distinct sequences, and for each sequence its index among them."""
+    distinct = {sequence.tobytes(): sequence for sequence in sequences}
+    index = {key: i for i, key in enumerate(distinct)}
+    return list(distinct.values()), [index[sequence.tobytes()] for sequence in sequences]

@@ -1,0 +1,1 @@
+"""Playing episodes: the turn driver, chat bookkeeping and the engines."""

@@ -1,0 +1,117 @@
+"""Play episodes to their end. Each is a coroutine that waits on the engine or on its environment, never on another."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
+
+from fastragen.config import RolloutConfig
+from fastragen.envs import Task
+from fastragen.episode import Episode, Turn
+from fastragen.rollout import protocol
+from fastragen.rollout.chat import Chat
+from fastragen.rollout.engine import Completion, Engine, Request, Sampling
+from fastragen.rollout.env_calls import EnvCalls, Failure
+from fastragen.rollout.game import Game
+
+Script = Generator[Request | Callable[[], Any], Any, None]
+
+# The closing tag has 9 characters, and so at most that many tokens with text.
+_TAIL_TOKENS = 16
+
+
+class Driver:
+    def __init__(self, engine: Engine, chat: Chat, task: Task, config: RolloutConfig, context: int) -> None:
+        self.engine, self.chat, self.task, self.config, self.context = engine, chat, task, config, context
+        self.max_actions = config.max_actions or task.max_actions
+
+    def play(self, episodes: list[Episode], split: str, sampling: Sampling, rng: random.Random) -> None:
+        """Fill in `episodes`. Each gets a seed from `rng`, so what it samples does not depend on the others."""
+        waiting = deque(enumerate((episode, rng.getrandbits(63)) for episode in episodes))
+        scripts: dict[int, Script] = {}
+        calls = EnvCalls(self.config.env_timeout, self.task.blocking)
+        generating: set[int] = set()
+
+        def resume(key: int, result: Any) -> None:
+            try:
+                wish = scripts[key].send(result)
+            except StopIteration:
+                del scripts[key]
+                return
+            if isinstance(wish, Request):
+                generating.add(key)
+                self.engine.submit(key, wish)
+            else:
+                calls.submit(key, wish)
+
+        with self.engine.awake():
+            while waiting or scripts:
+                while waiting and len(scripts) < self.config.max_active:
+                    key, (episode, seed) = waiting.popleft()
+                    scripts[key] = self._episode(episode, split, sampling, random.Random(seed))
+                    resume(key, None)
+                if results := calls.collect(wait=not generating):
+                    for key, result in results:
+                        resume(key, result)
+                elif generating:
+                    for key, completion in self.engine.step():
+                        generating.remove(key)
+                        resume(key, completion)
+
+    def _episode(self, episode: Episode, split: str, sampling: Sampling, rng: random.Random) -> Script:
+        game = yield partial(Game, self.task.make, episode.seed, split)
+        if isinstance(game, Failure):
+            episode.error = game.cause
+            return
+        prompt = self.chat.opening(protocol.system_prompt(game.instruction, self.max_actions), game.observation)
+        for remaining in reversed(range(self.config.max_turns)):
+            if len(episode.tokens) + len(prompt) >= self.context:
+                episode.out_of_context = True
+                break
+            episode.tokens += prompt
+            start = len(episode.tokens)
+            yield from self._reply(episode, sampling, rng)
+            episode.turns.append(turn := self._read_turn(episode.tokens, start, game.observation))
+            if failure := (yield partial(game.take, turn, self.config.invalid_penalty)):
+                episode.error = failure.cause
+                break
+            episode.success = game.success
+            if game.over or not remaining:
+                break
+            prompt = self.chat.between(episode.tokens[-1], game.observation)
+        if failure := (yield game.close):
+            episode.error = episode.error or failure.cause
+
+    def _reply(self, episode: Episode, sampling: Sampling, rng: random.Random) -> Script:
+        start, budget = len(episode.tokens), self.config.think_budget
+        # Under a budget, a reply that is cut off gets its answer opened, and then closed, for it.
+        stages: list[tuple[int, Callable[[str], str] | None]] = [(self.config.max_tokens, None)]
+        if budget is not None:
+            stages = [(budget, protocol.to_open_answer), (self.config.max_tokens - budget, protocol.to_close_answer)]
+        for allowance, missing_tags in stages:
+            limit = min(allowance, self.context - len(episode.tokens))
+            is_complete = partial(self._closes_answer, episode.tokens[start:][-_TAIL_TOKENS:])
+            completion: Completion = yield Request(
+                list(episode.tokens), limit, sampling, rng.getrandbits(63), self.chat.end_tokens, is_complete
+            )
+            episode.append_sampled(completion.tokens, completion.logprobs)
+            if completion.reason != "length":
+                return
+            tags = (
+                self.chat.continuation(missing_tags(self.chat.decode(episode.tokens[start:]))) if missing_tags else []
+            )
+            if limit < allowance or (missing_tags and len(episode.tokens) + len(tags) >= self.context):
+                episode.out_of_context = True
+                return
+            episode.tokens += tags
+
+    def _closes_answer(self, before: list[int], sampled: Sequence[int]) -> bool:
+        return protocol.END_ANSWER in self.chat.decode([*before, *sampled[-_TAIL_TOKENS:]][-_TAIL_TOKENS:])
+
+    def _read_turn(self, tokens: list[int], start: int, observation: str) -> Turn:
+        body = tokens[start:-1] if tokens[-1] in self.chat.end_tokens else tokens[start:]
+        reply = self.chat.decode(body)
+        reasoning_end = start + protocol.reasoning_length(body, self.chat.decode)
+        actions = protocol.parse_actions(reply, self.max_actions)
+        return Turn(start, reasoning_end, len(tokens), observation, reply, actions)

@@ -1,0 +1,48 @@
+"""What the turn driver needs from an inference engine: token ids in, token ids and log-probs out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    seed: int  # fixes the draws, whatever else is in the batch
+    end_tokens: frozenset[int]
+    is_complete: Callable[[Sequence[int]], bool]  # asked after each token, with all that were sampled so far
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the token that ended it
+    logprobs: list[float]  # under the distribution that was sampled from
+    reason: Literal["end_token", "complete", "length"]
+
+
+class Engine(Protocol):
+    def awake(self) -> AbstractContextManager[None]:
+        """Inside, the engine samples with the trainer's current weights. Nothing cached outlives the block."""
+
+    def submit(self, key: int, request: Request) -> None: ...
+
+    def step(self) -> list[tuple[int, Completion]]:
+        """Advance every request by about a token, and return those that finished."""
+
+
+def finish_reason(request: Request, tokens: list[int]) -> Literal["end_token", "complete", "length"] | None:
+    if tokens[-1] in request.end_tokens:
+        return "end_token"
+    if request.is_complete(tokens):
+        return "complete"
+    return "length" if len(tokens) >= request.max_tokens else None

@@ -1,0 +1,117 @@
+"""The built-in engine: continuous batching over the trainer's own model, with a token-level prefix cache.
+
+transformers' continuous batching shares whole pages only (256 tokens by default, more than many prompts), and has one
+random stream for all requests, so that an episode would depend on what it was batched with.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastragen.model.attention import Layout
+from fastragen.model.decoder import Decoder
+from fastragen.model.forest import KEYS_PER_TOKEN, Indices
+from fastragen.rollout.engine import Completion, Request, Sampling, finish_reason
+from fastragen.rollout.prefix_cache import PrefixCache
+from fastragen.rollout.sampling import sample
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    rng: random.Random
+    tokens: list[int]
+    logprobs: list[float] = field(default_factory=list)
+    path: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # the slots of the tokens that are cached
+
+
+class NativeEngine:
+    def __init__(self, decoder: Decoder, token_budget: int) -> None:
+        self.decoder, self.token_budget = decoder, token_budget
+        self._running: dict[int, _Sequence] = {}
+        self._cache = PrefixCache()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        try:
+            with torch.no_grad(), self.decoder.engaged(), self.decoder.autocast():
+                yield
+        finally:
+            self._running, self._cache = {}, PrefixCache()
+
+    def submit(self, key: int, request: Request) -> None:
+        self._running[key] = _Sequence(request, random.Random(request.seed), list(request.prompt))
+
+    def step(self) -> list[tuple[int, Completion]]:
+        sequences = list(self._running.values())
+        if not sequences:
+            return []
+        hidden, rows = self._advance(sequences) if self.decoder.shares_prefixes else self._recompute(sequences)
+        self._sample(sequences, self.decoder.logits(hidden), rows)
+        finished = []
+        for key, sequence in list(self._running.items()):
+            tokens = sequence.tokens[len(sequence.request.prompt) :]
+            if reason := finish_reason(sequence.request, tokens):
+                finished.append((key, Completion(tokens, self._running.pop(key).logprobs, reason)))
+        return finished
+
+    def _advance(self, sequences: list[_Sequence]) -> tuple[Tensor, list[int]]:
+        """Run the tokens that are not cached. Returns the distinct last hidden states, and each sequence's row."""
+        cache = self._cache
+        for sequence in sequences:
+            sequence.path = cache.match(sequence.path, sequence.tokens)
+        # Keyed so that equal sequences, such as a group's prompts, are counted once.
+        missing = {(*s.path[-1:], *s.tokens[len(s.path) :]): len(s.tokens) - len(s.path) for s in sequences}
+        cache.make_room(sum(missing.values()), (sequence.path for sequence in sequences))
+
+        segments: dict[int, tuple[list[int], Indices]] = {}  # by last slot; ancestors come first
+        for sequence in sequences:
+            cached = cache.match(sequence.path, sequence.tokens)
+            sequence.path = cache.insert(cached, sequence.tokens)
+            # Hidden states are not cached, so the last token always runs.
+            start = min(len(cached), len(sequence.tokens) - 1)
+            segments.setdefault(int(sequence.path[-1]), (sequence.tokens[start:], sequence.path))
+        hidden = torch.cat([self._forward(batch) for batch in self._batches(list(segments.values()))])
+        rows = {slot: row for row, slot in enumerate(segments)}
+        return hidden, [rows[sequence.path[-1]] for sequence in sequences]
+
+    def _batches(self, segments: list[tuple[list[int], Indices]]) -> Iterator[list[tuple[list[int], Indices]]]:
+        batch: list[tuple[list[int], Indices]] = []
+        tokens = keys = 0
+        for segment, path in segments:
+            tokens, keys = tokens + len(segment), keys + len(path)
+            if batch and (tokens > self.token_budget or keys > KEYS_PER_TOKEN * self.token_budget):
+                yield batch
+                batch, tokens, keys = [], len(segment), len(path)
+            batch.append((segment, path))
+        yield batch
+
+    def _forward(self, batch: list[tuple[list[int], Indices]]) -> Tensor:
+        lengths = [len(segment) for segment, _ in batch]
+        layout = Layout(lengths, [path for _, path in batch], self.decoder.device, self._cache)
+        self._cache.writing = layout.tensor([path[-len(segment) :] for segment, path in batch])
+        hidden = self.decoder.hidden_states(layout.tensor([np.array(segment) for segment, _ in batch]), layout)
+        return hidden[layout.tensor([np.cumsum(lengths) - 1])]
+
+    def _recompute(self, sequences: list[_Sequence]) -> tuple[Tensor, list[int]]:
+        """For a model whose state is more than keys and values: run each whole sequence again."""
+        inputs = (torch.tensor(sequence.tokens, device=self.decoder.device) for sequence in sequences)
+        hidden = [self.decoder.hidden_states(tokens, None)[-1].clone() for tokens in inputs]
+        return torch.stack(hidden), list(range(len(sequences)))
+
+    def _sample(self, sequences: list[_Sequence], logits: Tensor, rows: list[int]) -> None:
+        alike: dict[Sampling, list[int]] = defaultdict(list)
+        for index, sequence in enumerate(sequences):
+            alike[sequence.request.sampling].append(index)
+        for sampling, members in alike.items():
+            uniforms = logits.new_tensor([sequences[i].rng.random() for i in members], dtype=torch.float64)
+            tokens, logprobs = sample(logits[[rows[i] for i in members]], uniforms, sampling)
+            for index, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+                sequences[index].tokens.append(token)
+                sequences[index].logprobs.append(logprob)

@@ -1,0 +1,58 @@
+"""Keys and values of every token prefix seen so far, each stored once."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastragen.model.forest import Indices
+
+_ROOT = -1
+
+
+class PrefixCache:
+    """A trie of tokens whose nodes are slots in a pool. A path is the list of a sequence's slots."""
+
+    def __init__(self, capacity: int = 1024) -> None:
+        self.capacity = capacity
+        self.writing = torch.empty(0, dtype=torch.long)  # the slots that the next forward pass fills
+        self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
+        self._free = list(reversed(range(capacity)))
+        self._pools: dict[Hashable, Tensor] = {}
+
+    def match(self, path: Indices, tokens: list[int]) -> Indices:
+        """Lengthen `path` along `tokens` for as long as the cache has them."""
+        slot, slots = int(path[-1]) if len(path) else _ROOT, []
+        for token in tokens[len(path) :]:
+            if (slot, token) not in self._children:
+                break
+            slots.append(slot := self._children[slot, token])
+        return np.concatenate([path, np.array(slots, np.int64)])
+
+    def insert(self, path: Indices, tokens: list[int]) -> Indices:
+        """Give slots to the tokens past a matched `path`. There must be room."""
+        slot, slots = int(path[-1]) if len(path) else _ROOT, []
+        for token in tokens[len(path) :]:
+            slots.append(self._free.pop())
+            self._children[slot, token] = slots[-1]
+            slot = slots[-1]
+        return np.concatenate([path, np.array(slots, np.int64)])
+
+    def make_room(self, tokens: int, live: Iterable[Indices]) -> None:
+        """When the pool is full, forget what is on no `live` path; if that frees too little, grow."""
+        if len(self._free) >= tokens:
+            return
+        used = np.zeros(self.capacity, bool)
+        for path in live:
+            used[path] = True
+        self._children = {edge: slot for edge, slot in self._children.items() if used[slot]}
+        capacity = max(self.capacity, (len(self._children) + tokens) * 3 // 2)
+        self._free = [*reversed(range(self.capacity, capacity)), *np.flatnonzero(~used)[::-1].tolist()]
+        self.capacity = capacity
+
+    def extend(self, name: Hashable, rows: Tensor) -> Tensor:
+        pool = self._pools.get(name, rows[:0])
+        if len(pool) < self.capacity:
+            pool = self._pools[name] = torch.cat([pool, rows.new_empty(self.capacity - len(pool), *rows.shape[1:])])
+        return pool.index_copy_(0, self.writing, rows)

@@ -1,0 +1,37 @@
+"""Count what happened in a batch of episodes, and leave out the ones that cannot be used."""
+
+import logging
+from statistics import fmean
+
+from fastragen.episode import Episode
+from fastragen.errors import RunError, UserError
+
+logger = logging.getLogger(__name__)
+
+
+def usable_episodes(episodes: list[Episode]) -> list[Episode]:
+    """A failed environment is not a reward of 0, so its episode is dropped. If most fail, the run stops."""
+    if errors := [episode.error for episode in episodes if episode.error is not None]:
+        count = f"{len(errors)} of {len(episodes)} episodes failed in the environment"
+        if 2 * len(errors) > len(episodes):
+            raise RunError(f"{count}. The first:\n{errors[0]}")
+        logger.warning("%s and are left out. The first: %s", count, errors[0].splitlines()[-1])
+    if usable := [episode for episode in episodes if episode.usable]:
+        return usable
+    raise UserError("No first prompt fits in the context. Raise rollout.max_context, or shorten the task's text.")
+
+
+def summarize(episodes: list[Episode], prefix: str) -> dict[str, float]:
+    usable = [episode for episode in episodes if episode.usable]
+    turns = [turn for episode in usable for turn in episode.turns]
+    values = {
+        "reward": fmean(episode.total_reward for episode in usable),
+        "success": fmean(episode.success for episode in usable),
+        "turns": len(turns) / len(usable),
+        "sampled_tokens": fmean(len(episode.sampled) for episode in usable),
+        "reasoning_tokens": fmean(turn.reasoning_end - turn.start for turn in turns),
+        "invalid_turns": fmean(turn.invalid for turn in turns),
+        "out_of_context": sum(episode.out_of_context for episode in episodes),
+        "failed_episodes": sum(episode.error is not None for episode in episodes),
+    }
+    return {f"{prefix}/{name}": value for name, value in values.items()}

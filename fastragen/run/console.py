@@ -1,0 +1,53 @@
+"""The progress display: a line for each step, and on a terminal a live bar under them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+_MI = "collapse_trajectory_sample/mi_seq_estimate"
+
+
+class Display:
+    def __init__(self, steps: int, groups: int) -> None:
+        self.steps, self.groups = steps, groups
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=steps)
+        self._durations: list[float] = []
+        self._clock = time.monotonic()
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        with self._bar:
+            yield
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def report(self, row: dict[str, Any]) -> None:
+        step, now = row["step"], time.monotonic()
+        parts = [f"step {step:>{len(str(self.steps))}}/{self.steps}"]
+        if step:
+            self._durations.append(now - self._clock)
+            recent = self._durations[-20:]
+            eta = timedelta(seconds=round((self.steps - step) * sum(recent) / len(recent)))
+            parts += [f"ETA {eta}", f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
+            parts.append(f"kept {row['rollout/groups_kept']}/{self.groups}")
+        if _MI in row:
+            parts.append(f"MI {row[_MI]:+.2f}")
+        if "val/success" in row:
+            parts.append(f"val success {row['val/success']:.0%}")
+        if step and not row["train/updates"]:
+            parts.append("(no update)" if row["rollout/groups_kept"] else "(nothing kept, so no update)")
+        self._clock = now
+        self._bar.update(self._task, completed=step)
+        self.say("  ".join(parts))

@@ -1,0 +1,81 @@
+"""A few seconds' comparison of the GPU code with plain PyTorch, before a run trusts it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastragen.errors import RunError, first_line
+from fastragen.model.attention import ROUTES, Layout, choose_route
+from fastragen_kernels import cross_scores, group_stats, linear_logprobs
+
+_USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype, width: int, softcap: float | None) -> None:
+    """Sizes that are no multiple of a tile, at the model's own width, since that is compiled in."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tokens, vocab = 150, 1000
+    hidden, weight = draw(tokens, width).to(device, dtype), (draw(vocab, width) * 3 / width**0.5).to(device, dtype)
+    upstream, index = draw(2, tokens).to(device), torch.arange(tokens, device=device)
+    labels = index * 37 % vocab
+
+    def run(backend: str) -> dict[str, Tensor]:
+        inputs = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
+        logprobs, entropy = linear_logprobs(*inputs, labels, temperature=0.7, softcap=softcap, backend=backend)
+        d_hidden, d_weight = torch.autograd.grad((logprobs, entropy), inputs, tuple(upstream))
+        return {
+            "log-probs": logprobs,
+            "entropy": entropy,
+            "gradient of the hidden states": d_hidden,
+            "gradient of the head": d_weight,
+            "MI matrix": cross_scores(hidden, weight, labels, index % 12, (3, 4), softcap=softcap, backend=backend),
+            "reward variance": group_stats(upstream[0], index % 7, backend=backend)[1],
+        }
+
+    _compare("Triton", partial(run, "triton"), run("torch"), _USE_TORCH)
+
+
+def check_attention(device: torch.device, dtype: torch.dtype, softcap: float | None, route: str | None = None) -> str:
+    """Check the route that this device will take, and return its name."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tensors = [draw(50, heads, 64).to(device, dtype) for heads in (4, 2, 2, 4)]
+    layout = Layout([40, 9, 1], [np.arange(40), np.r_[:25, 40:49], np.r_[:25, 40:43, 49]], device)
+    route = route or choose_route(tensors[0], softcap)
+
+    def run(name: str, precision: torch.dtype) -> dict[str, Tensor]:
+        results = {}
+        for window in (None, 16):
+            inputs = [tensor.to(precision, copy=True).requires_grad_() for tensor in tensors[:3]]
+            query, key, value = inputs
+            output = ROUTES[name](query, key, value, layout, 0.1, window, softcap)
+            grads = torch.autograd.grad(output, inputs, tensors[3].to(precision))
+            results[f"output (window {window})"] = output
+            results[f"gradient (window {window})"] = torch.cat([grad.flatten() for grad in grads])
+        return results
+
+    if route != "sdpa":
+        advice = "Uninstall flash-attn" if route == "flash" else "Set model.dtype=float32"
+        expected = run("sdpa", torch.float32)
+        _compare(f"The {route} attention route", partial(run, route, dtype), expected, f"{advice} to take another.")
+    return route
+
+
+def _compare(subject: str, run: Callable[[], dict[str, Tensor]], expected: dict[str, Tensor], advice: str) -> None:
+    try:
+        actual = run()
+    except Exception as error:  # compilers and drivers raise all sorts
+        raise RunError(f"{subject} failed to run on this device: {first_line(error)}\n{advice}") from error
+    for name, value in actual.items():
+        difference, limit = relative_error(value, expected[name]), 1e-4 if value.element_size() >= 4 else 2e-2
+        if not difference <= limit:
+            raise RunError(
+                f"{subject} and PyTorch disagree on the {name}: the relative error is {difference:.1e}, and the "
+                f"limit {limit:.0e}.\n{advice}"
+            )
