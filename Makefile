@@ -1,0 +1,48 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+CONFIG ?= quickstart
+ARGS ?=
+
+# gpu-check takes the GPU machine's own Python, and installs nothing from a network.
+GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
+WHEELS := .gpu-wheels
+
+.PHONY: train test test-slow lint bench gpu-check gpu-wheels
+
+$(READY): pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+train: $(READY)
+	$(BIN)/fastragen train $(CONFIG) output_dir=runs/$(basename $(notdir $(CONFIG)))-$$(date +%Y%m%d-%H%M%S) $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/pytest bench/ $(ARGS)
+
+gpu-check:
+	@if [ -d $(WHEELS) ] && ! $(GPU_PYTHON) -c 'import pydantic' 2>/dev/null; then \
+		$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(WHEELS)/site $(WHEELS)/*.whl; \
+		extra=:$(WHEELS)/site; fi; \
+	HF_HUB_OFFLINE=1 PYTHONPATH=.:kernels$$extra $(GPU_PYTHON) -m bench.gpu_check $(ARGS)
+
+# Run this where there is a network, for a GPU machine that has torch and transformers but not pydantic.
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 'pydantic>=2.10'

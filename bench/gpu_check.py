@@ -1,0 +1,287 @@
+"""`make gpu-check`: check and time everything that only a GPU can run, with no network, and write one results file.
+
+A check that fails is recorded and the rest still run. The file is rewritten after each, so a time-out loses little.
+`--rehearse` runs the same code at toy sizes on a CPU, in Triton's interpreter, and records no times.
+"""
+
+import argparse
+import json
+import math
+import random
+import sys
+import tempfile
+import time
+import traceback
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from bench import reference
+from bench.synthetic import QWEN25_05B, random_model, save_model
+from fastragen.config import Config
+from fastragen.model.attention import has_flash_attn
+from fastragen.model.decoder import Decoder
+from fastragen.model.forest import Target
+from fastragen.model.scoring import Scorer, logprobs_and_entropy
+from fastragen.selfcheck import check_attention, relative_error
+from fastragen.trainer import Trainer
+from fastragen_kernels import cross_scores, group_stats, linear_logprobs
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+HEAD_WIDTHS = {"Qwen2.5-0.5B": 896, "Qwen2.5-3B": 2048, "Qwen2.5-7B": 3584}
+DEADLINE_SECONDS = 420  # no check starts after this
+
+
+class Checks:
+    def __init__(self, rehearse):
+        self.rehearse = rehearse
+        self.device = torch.device("cpu" if rehearse else "cuda")
+        self.vocab = 300 if rehearse else 151936
+        self.shape = {} if rehearse else QWEN25_05B
+        self.widths = {"toy": 40} if rehearse else HEAD_WIDTHS
+
+    def all(self):
+        """Most valuable first."""
+        for name, dtype in DTYPES.items():
+            yield f"group_stats {name}", partial(self.group_stats, dtype)
+            for model, width in self.widths.items():
+                yield f"head {model} {name}", partial(self.head, width, dtype)
+            yield f"head with bias, soft cap and odd sizes {name}", partial(self.head, 100, dtype, odd=True)
+        routes = [] if self.rehearse else ["varlen", *["flash"] * has_flash_attn()]
+        for route in routes:
+            yield f"attention {route} bf16", partial(self.attention, route)
+        for route, name in [*((route, "bf16") for route in routes), ("sdpa", "bf16"), ("sdpa", "fp32")]:
+            yield f"prefix sharing Qwen2 {route} {name}", partial(self.sharing, "qwen2", route, DTYPES[name])
+        for name, dtype in DTYPES.items():
+            yield f"prefix sharing Gemma 2 {name}", partial(self.sharing, "gemma2", None, dtype)
+            yield f"two training steps {name}", partial(self.training, dtype)
+        if not self.rehearse:
+            yield "offsets past 2^31", self.large_offsets
+        for model, width in self.widths.items():
+            yield f"speed {model} bf16", partial(self.speed, width)
+
+    def inputs(self, tokens, width, vocab, dtype):
+        torch.manual_seed(0)
+        hidden = torch.randn(tokens, width, device=self.device).to(dtype)
+        weight = (torch.randn(vocab, width, device=self.device) * 3 / width**0.5).to(dtype)
+        return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(vocab, (tokens,), device=self.device)
+
+    def group_stats(self, dtype):
+        torch.manual_seed(0)
+        ids = torch.randint(20, (3000,), device=self.device)
+        rewards = torch.randn(3000, device=self.device).to(dtype).where(ids != 3, 0.1)
+        expected = reference.group_by_group(rewards, ids, 21)
+        errors = {}
+        for backend in ("triton", "torch"):
+            mean, variance, _ = group_stats(rewards, ids, 21, backend=backend)
+            assert variance[3] == 0, f"{backend}: equal rewards have variance {variance[3]}"
+            errors[backend] = relative_error(torch.stack([mean, variance]), torch.stack(expected))
+        return within(errors, 1e-6)
+
+    def head(self, width, dtype, odd=False):
+        tokens, vocab = (70 if self.rehearse else 1000), self.vocab + 3 * odd
+        hidden, weight, labels = self.inputs(tokens, width, vocab, dtype)
+        labels[::9] = -100
+        options = {"bias": torch.randn(vocab, device=self.device), "softcap": 8.0, "temperature": 0.7} if odd else {}
+        upstream = tuple(torch.randn(2, tokens, device=self.device))
+        cells = torch.randint(12, (tokens,), device=self.device)
+
+        def run(function):
+            outputs = function(hidden, weight, labels, **options)
+            return *outputs, *torch.autograd.grad(outputs, (hidden, weight), upstream)
+
+        expected = run(partial(reference.full_logits, dtype=torch.float64))
+        matrix = expected[0].new_zeros(12).index_add(0, cells, expected[0]).view(3, 4)
+        values, gradients = {}, {}
+        for backend in ("triton", "torch"):
+            actual = run(partial(linear_logprobs, backend=backend))
+            again = run(partial(linear_logprobs, backend=backend))
+            assert all(map(torch.equal, actual, again)), f"{backend}: two runs differ"
+            errors = list(map(relative_error, actual, expected))
+            scores = cross_scores(hidden, weight, labels, cells, (3, 4), backend=backend, **options)
+            values |= {f"{backend} logprobs": errors[0], f"{backend} entropy": errors[1]}
+            values[f"{backend} cross_scores"] = relative_error(scores, matrix)
+            gradients |= {f"{backend} d_hidden": errors[2], f"{backend} d_weight": errors[3]}
+        return within(values, 1e-4) | within(gradients, 1e-4 if dtype == torch.float32 else 1e-2)
+
+    def large_offsets(self):
+        """Rows × vocabulary and rows × width both pass 2^31; the last rows must still be right."""
+        hidden, weight, labels = self.inputs(2**31 // 3584 + 300, 3584, 4096, torch.bfloat16)
+        logprobs, _ = linear_logprobs(hidden, weight, labels, backend="triton")
+        (grad,) = torch.autograd.grad(logprobs.sum(), hidden)
+        tail = hidden[-200:].detach().requires_grad_()
+        expected, _ = reference.full_logits(tail, weight, labels[-200:], dtype=torch.float64)
+        (expected_grad,) = torch.autograd.grad(expected.sum(), tail)
+        values = within({"logprobs": relative_error(logprobs[-200:], expected)}, 1e-4)
+        return values | within({"d_hidden": relative_error(grad[-200:], expected_grad)}, 1e-2)
+
+    def attention(self, route):
+        for softcap in (None, 0.5) if route == "flash" else (None,):
+            check_attention(self.device, torch.bfloat16, softcap, route)
+        return {}
+
+    def sharing(self, model_type, route, dtype):
+        """Against fp32, a sequence at a time. bf16 may be twice as far off as transformers' own bf16 is."""
+        shape = self.shape | {"num_hidden_layers": 4}
+        if model_type == "gemma2":
+            shape |= {"sliding_window": 24, "attn_logit_softcapping": 2.0}
+        model = random_model(model_type, **shape).to(self.device)
+        rng = random.Random(0)
+        draw = partial(rng.choices, range(model.config.vocab_size))
+        length = 30 if self.rehearse else 300
+        prompts = [draw(k=length), draw(k=length + 7)]
+        sequences = [prompt + draw(k=rng.randint(2, length // 4)) for prompt in prompts for _ in range(4)]
+        targets = [Target(tokens, range(length, len(tokens))) for tokens in sequences]
+        decoder = Decoder(model, None if dtype == torch.float32 else dtype)
+
+        def gradient():
+            flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+            model.zero_grad()
+            return flat
+
+        def plain():
+            return torch.cat([reference.sequence_logprobs(model, t.tokens, t.scored)[0] for t in targets])
+
+        (expected := plain()).sum().backward()
+        expected_gradient = gradient()
+        limits = 1e-4, 1e-4
+        if dtype != torch.float32:
+            with decoder.autocast():
+                rounded = plain()
+            rounded.sum().backward()
+            limits = 2 * relative_error(rounded, expected), 2 * relative_error(gradient(), expected_gradient)
+        scorer = Scorer(decoder, token_budget=length * 3 // 2, backend="triton")
+        scorer.route = route
+        for _, (logprobs, _) in scorer.sweep(targets, logprobs_and_entropy):
+            logprobs.sum().backward()
+        values = within({"logprobs": relative_error(scorer.logprobs(targets), expected)}, limits[0])
+        return values | within({"gradients": relative_error(gradient(), expected_gradient)}, limits[1])
+
+    def training(self, dtype):
+        words, prompts, group_size, tokens = (4, 2, 3, 4) if self.rehearse else (300, 8, 8, 32)
+        with tempfile.TemporaryDirectory() as folder:
+            model = save_model(Path(folder) / "model", speaking(random_model("qwen2", **self.shape)))
+            settings = {
+                "model": {"name": model, "dtype": str(dtype).removeprefix("torch."), "device": self.device.type},
+                "env": {"name": "bench.synthetic:Lottery", "prompt_words": words},
+                "rollout": {
+                    "engine": "native", "prompts": prompts, "group_size": group_size, "max_turns": 2,
+                    "max_tokens": tokens, "think_budget": tokens // 2,
+                },
+                "algorithm": {"kl_coef": 0.01},
+                "train": {"steps": 2, "lr": 1e-5, "kernels": "triton"},
+                "eval": {"every": 0},
+                "collapse": {"every": 1, "samples": 2 * prompts},
+                "output_dir": str(Path(folder) / "run"),
+            }  # fmt: skip
+            trainer = Trainer(Config.model_validate(settings))
+            trainer.run()
+        rows = trainer.history
+        assert all(row["train/updates"] and row["train/grad_norm"] > 0 for row in rows), "a step made no update"
+        assert all(math.isfinite(value) for row in rows for value in row.values()), "a metric is not finite"
+        assert rows[1]["train/kl"] > 0, "the weights did not change"
+        gaps = {f"logprob_gap at step {row['step']}": row["rollout/logprob_gap"] for row in rows}
+        times = {} if self.rehearse else {key: value for key, value in rows[1].items() if key.startswith("time/")}
+        return within(gaps, 1e-3 if dtype == torch.float32 else 5e-2) | {"attention": trainer.plan.attention} | times
+
+    def speed(self, width):
+        tokens = 40 if self.rehearse else 16384
+        hidden, weight, labels = self.inputs(tokens, width, self.vocab, torch.bfloat16)
+        cells = torch.arange(tokens, device=self.device) % 256
+
+        def both_ways(function):
+            logprobs, entropy = function(hidden, weight, labels)
+            torch.autograd.grad((logprobs + entropy).sum(), (hidden, weight))
+
+        def full_logits(hidden, weight, labels):
+            logprobs = (hidden @ weight.T).float().log_softmax(-1)
+            return logprobs.gather(1, labels[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+
+        forward = torch.no_grad()
+        contenders = {
+            "one bare matmul": forward(lambda: hidden @ weight.T),
+            "full logits, forward": forward(lambda: full_logits(hidden, weight, labels)),
+            "full logits, forward and backward": partial(both_ways, full_logits),
+        }
+        for backend in ("triton", "torch"):
+            kernel = partial(linear_logprobs, backend=backend)
+            contenders[f"{backend}, forward"] = forward(partial(kernel, hidden, weight, labels))
+            contenders[f"{backend}, forward and backward"] = partial(both_ways, kernel)
+            contenders[f"{backend}, cross_scores"] = forward(
+                partial(cross_scores, hidden, weight, labels, cells, (16, 16), backend=backend)
+            )
+            contenders[f"{backend}, group_stats"] = partial(
+                group_stats, labels[:128].float(), cells[:128] % 8, 8, backend
+            )
+        return {"tokens": tokens} | {name: self.measure(function) for name, function in contenders.items()}
+
+    def measure(self, function):
+        if self.rehearse:
+            function()
+            return "not timed"
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before, times = torch.cuda.memory_allocated(), []
+        try:
+            for _ in range(6):  # the first one compiles
+                started = time.perf_counter()
+                function()
+                torch.cuda.synchronize()
+                times.append(time.perf_counter() - started)
+        except torch.OutOfMemoryError:
+            return "out of memory"
+        return {"ms": round(min(times[1:]) * 1e3, 3), "peak MiB": (torch.cuda.max_memory_allocated() - before) >> 20}
+
+
+@torch.no_grad()
+def speaking(model, known_tokens=360):
+    """Scale up the head's rows for the tokens that have text, so that a random model samples some of them."""
+    if model.config.vocab_size > 2 * known_tokens:
+        model.get_output_embeddings().weight[3:known_tokens] *= 6
+    return model
+
+
+def within(errors, limit):
+    wrong = {name: error for name, error in errors.items() if not error <= limit}
+    assert not wrong, f"over the limit of {limit:.1e}: {wrong}; all: {errors}"
+    return errors
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--only", default="", help="run the checks whose names contain this")
+    parser.add_argument("--rehearse", action="store_true", help="toy sizes on a CPU; needs TRITON_INTERPRET=1")
+    arguments = parser.parse_args()
+    if not arguments.rehearse and not torch.cuda.is_available():
+        parser.exit(2, "gpu-check needs a GPU, and torch sees none.\n")
+    checks = [(name, check) for name, check in Checks(arguments.rehearse).all() if arguments.only in name]
+    if not checks:
+        parser.error(f"no check's name contains {arguments.only!r}")
+    report = {
+        "version": 1,
+        "device": "a rehearsal on a CPU" if arguments.rehearse else torch.cuda.get_device_name(),
+        "packages": {name: version(name) for name in ("torch", "triton", "transformers")},
+        "flash-attn": version("flash-attn") if has_flash_attn() else "not installed, so its route did not run",
+        "checks": {name: {"status": "not run"} for name, _ in checks},
+    }
+    started = time.monotonic()
+    for name, check in checks:
+        if time.monotonic() - started > DEADLINE_SECONDS:
+            break
+        try:
+            report["checks"][name] = {"status": "passed", **check()}
+        except Exception:
+            report["checks"][name] = {"status": "failed", "error": traceback.format_exc()}
+            traceback.print_exc()
+        print(f"{time.monotonic() - started:4.0f} s  {report['checks'][name]['status']}  {name}", flush=True)
+        arguments.output.write_text(json.dumps(report, indent=1) + "\n")
+    passed = sum(check["status"] == "passed" for check in report["checks"].values())
+    print(f"{passed} of {len(checks)} checks passed. The results are in {arguments.output}.")
+    return int(passed < len(checks))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

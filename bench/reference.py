@@ -1,0 +1,45 @@
+"""The plain ways to compute what the kernels and prefix sharing compute. Tests and benchmarks compare with these."""
+
+import torch
+
+
+def full_logits(hidden, weight, labels, bias=None, temperature=1.0, softcap=None, ignore_index=-100, dtype=None):
+    """Log-probs and entropy. With `dtype`, the inputs are cast first; else the matmul is in theirs."""
+    if dtype is not None:
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    logits = (hidden @ weight.T).to(dtype or torch.float32)
+    if bias is not None:
+        logits = logits + bias
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    logprobs = (logits / temperature).log_softmax(-1)
+    entropy = -(logprobs.exp() * logprobs.nan_to_num(neginf=0.0)).sum(-1)
+    scored = labels != ignore_index
+    picked = logprobs.gather(-1, labels.where(scored, 0)[..., None])[..., 0]
+    return picked.where(scored, 0), entropy.where(scored, 0)
+
+
+def sequence_logprobs(model, tokens, scored, temperature=1.0):
+    """Log-probs and entropy at the positions `scored`, from one ordinary forward pass."""
+    tokens = torch.tensor(tokens, device=model.device)
+    scored = torch.tensor(list(scored), dtype=torch.long, device=model.device)
+    logits = model(input_ids=tokens[None], use_cache=False).logits[0, scored - 1]
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    return logprobs.gather(1, tokens[scored, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
+
+
+@torch.no_grad()
+def cell_by_cell(model, prompts, reasonings, temperature=1.0):
+    def cell(prompt, reasoning):
+        positions = range(len(prompt), len(prompt) + len(reasoning))
+        return sequence_logprobs(model, prompt + reasoning, positions, temperature)[0].sum()
+
+    return torch.stack([torch.stack([cell(prompt, reasoning) for prompt in prompts]) for reasoning in reasonings])
+
+
+def group_by_group(rewards, group_ids, num_groups):
+    """Mean and sample variance in float64."""
+    groups = [rewards[group_ids == group].double() for group in range(num_groups)]
+    zero = rewards.new_zeros((), dtype=torch.float64)
+    means = [group.mean() if len(group) else zero for group in groups]
+    return torch.stack(means), torch.stack([group.var() if len(group) > 1 else zero for group in groups])

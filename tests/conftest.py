@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+# The suite is the same on every machine: on the CPU, with Triton interpreted. `make gpu-check` is the GPU's suite.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TRITON_INTERPRET"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from bench.synthetic import random_model, save_model
+from fastragen.config import Config
+from tests import interpreter
+
+interpreter.mend()
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a random Qwen2, whose tied vocabulary is padded past its tokenizer's."""
+    return save_model(tmp_path_factory.mktemp("model"), random_model(tie_word_embeddings=True, attention_dropout=0.5))
+
+
+@pytest.fixture
+def make_config(tiny_model, tmp_path):
+    def make(**changes):
+        values = {
+            "model": {"name": tiny_model},
+            "env": {"name": "bench.synthetic:Lottery"},
+            "rollout": {"prompts": 3, "group_size": 4, "max_turns": 2, "max_tokens": 6, "think_budget": 4},
+            "train": {"steps": 2, "lr": 1e-3},
+            "eval": {"every": 0, "episodes": 4},
+            "collapse": {"every": 0, "samples": 4},
+            "output_dir": str(tmp_path / "run"),
+        }
+        for key, change in changes.items():
+            values[key] = values.get(key, {}) | change if isinstance(change, dict) else change
+        return Config.model_validate(values)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "FASTRAGEN_TEST_DATA" not in os.environ:
+        pytest.skip("set FASTRAGEN_TEST_DATA to a folder that holds gsm8k/train_1000.jsonl and gsm8k/test.jsonl")
+    return Path(os.environ["FASTRAGEN_TEST_DATA"])

@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+ROOT = Path(__file__).parent.parent
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def vectors(name):
+    return read_lines(ROOT / "tests" / "vectors" / f"{name}.jsonl")
+
+
+def assert_near(actual, expected, relative):
+    """The largest error, relative to the largest expected value."""
+    assert actual.shape == expected.shape
+    if expected.numel():
+        error, scale = (actual.double() - expected.double()).abs().max(), expected.double().abs().max()
+        assert error <= relative * scale, f"error {error:.3g} on values up to {scale:.3g}"
+
+
+def take_gradients(model):
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def assert_same_gradients(actual, expected, relative):
+    """Parameter by parameter. One whose true gradient is 0, such as a key's bias, holds only rounding noise."""
+    assert actual.keys() == expected.keys()
+    largest = max(gradient.abs().max() for gradient in expected.values())
+    assert largest > 0
+    for name, gradient in expected.items():
+        scale = max(gradient.abs().max(), 1e-2 * largest)
+        assert (actual[name] - gradient).abs().max() <= relative * scale, name
+
+
+class LargestTensor(TorchDispatchMode):
+    """The most elements in any floating-point tensor that an operation returned."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        self.elements = max([self.elements, *sizes])
+        return result

@@ -1,0 +1,207 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.reference import full_logits
+from fastragen_kernels import _torch_head, cross_scores, linear_logprobs
+from fastragen_kernels._triton import head as triton_head
+from tests.helpers import LargestTensor, assert_near
+
+both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+# A gradient is rounded twice to its dtype, once as a logit's and once as an input's.
+GRADIENT_ERROR = {torch.float32: 2e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+def make_inputs(shape=(37,), width=40, vocab=300, dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    hidden, weight = torch.randn(*shape, width), torch.randn(vocab, width) * 3 / width**0.5
+    return hidden.to(dtype), weight.to(dtype), torch.randint(vocab, shape)
+
+
+def compare(backend, hidden, weight, labels, bias=None, upstream=None, values=2e-5, gradients=None, **options):
+    leaves = [tensor.detach().requires_grad_() for tensor in (hidden, weight, bias) if tensor is not None]
+    exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    actual = linear_logprobs(*leaves[:2], labels, *leaves[2:], backend=backend, **options)
+    expected = full_logits(*exact[:2], labels, *exact[2:], dtype=torch.float64, **options)
+    upstream = torch.randn(2, *labels.shape).unbind() if upstream is None else upstream
+    for result, wanted in zip(actual, expected, strict=True):
+        assert result.dtype == torch.float32
+        torch.testing.assert_close(result.double(), wanted, rtol=values, atol=values)
+    grads = torch.autograd.grad(actual, leaves, upstream), torch.autograd.grad(expected, exact, upstream)
+    for leaf, grad, wanted in zip(leaves, *grads, strict=True):
+        assert grad.dtype == leaf.dtype
+        assert_near(grad, wanted, gradients or GRADIENT_ERROR[hidden.dtype])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(_torch_head, "_CPU_TILE", (16, 64))
+    monkeypatch.setattr(triton_head, "backward_tile", lambda _: (24, 128))
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", list(GRADIENT_ERROR))
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.6, "softcap": 4.0}], ids=["plain", "capped"])
+@pytest.mark.usefixtures("small_tiles")
+def test_matches_float64(backend, dtype, options):
+    hidden, weight, labels = make_inputs(dtype=dtype)
+    labels[::5] = -100
+    compare(backend, hidden, weight, labels, torch.randn(300).to(dtype) if options else None, **options)
+
+
+@both_backends
+@given(
+    shape=st.lists(st.integers(1, 9), max_size=3),
+    width=st.integers(1, 70),
+    vocab=st.integers(20, 200),
+    ignored=st.sampled_from([0, 0.3, 1]),
+    seed=st.integers(0, 99),
+)
+def test_any_shape_and_mask(backend, shape, width, vocab, ignored, seed):
+    hidden, weight, labels = make_inputs(shape, width, vocab, seed=seed)
+    compare(backend, hidden, weight, labels.where(torch.rand(shape) >= ignored, 3), ignore_index=3, gradients=1e-4)
+
+
+@both_backends
+def test_many_tiles_in_each_slice_of_the_vocabulary(backend):
+    compare(backend, *make_inputs((130,), 64, 2500))
+
+
+@both_backends
+@pytest.mark.parametrize("offset", [-300.0, 300.0])
+def test_padding_and_the_running_maximum_stay_out_of_extreme_logits(backend, offset):
+    hidden, weight, labels = make_inputs(width=33, vocab=131)
+    # fp32 resolves a logit of 300 to 3e-5.
+    compare(backend, hidden, weight, labels, torch.full((131,), offset), values=1e-4, gradients=1e-4)
+
+
+@both_backends
+@pytest.mark.usefixtures("small_tiles")
+def test_banned_tokens_leave_entropy_and_gradients_finite(backend):
+    hidden, weight, labels = make_inputs()
+    bias = torch.zeros(300)
+    bias[:140] = -torch.inf  # whole tiles, and part of one
+    compare(backend, hidden, weight, 140 + labels % 160, bias)
+
+
+@both_backends
+def test_strided_inputs_and_upstream_gradients(backend):
+    hidden, weight, labels = make_inputs((6, 10), 80, 200)
+    upstream = torch.tensor(0.7).expand(5, 6), torch.randn(6, 10).T[::2]
+    compare(
+        backend, hidden.transpose(0, 1)[::2, :, ::2], weight[:, ::2], labels.T[::2], torch.randn(400)[::2], upstream
+    )
+
+
+@both_backends
+def test_gradients_are_summed_across_tiles_in_fp32(backend, monkeypatch):
+    """300 equal terms: a bf16 sum stalls at 256 of them."""
+    monkeypatch.setattr(_torch_head, "_CPU_TILE", (1, 64))
+    monkeypatch.setattr(triton_head, "backward_tile", lambda _: (1, 64))
+    hidden, weight, labels = make_inputs((1,), 16, 20, torch.bfloat16)
+    compare(backend, hidden.repeat(300, 1), weight, labels.repeat(300), upstream=torch.ones(2, 300).unbind())
+
+
+@both_backends
+def test_small_fp16_gradients_do_not_underflow(backend):
+    hidden, weight, labels = make_inputs(dtype=torch.float16)
+    compare(backend, hidden * 1024, weight / 1024, labels, upstream=(torch.zeros(37), torch.ones(37)))
+    weight = (weight / 1024).requires_grad_()
+    entropy = linear_logprobs(hidden * 1024, weight, labels, backend=backend)[1]
+    small, large = (torch.autograd.grad(entropy.sum() * scale, weight, retain_graph=True)[0] for scale in (2**-20, 1))
+    assert_near(small.float() * 2**20, large, 1e-3)
+
+
+@both_backends
+def test_ignored_rows_may_hold_anything(backend):
+    hidden, weight, labels = make_inputs()
+    labels[3], hidden[3] = -100, torch.nan
+    logprobs, entropy = linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(), labels, backend=backend)
+    (logprobs + entropy).sum().backward()
+    assert logprobs[3] == entropy[3] == 0
+    assert not hidden.grad[3].any()
+    assert weight.grad.isfinite().all()
+
+
+@both_backends
+def test_nan_in_a_scored_row_is_not_hidden(backend):
+    hidden, weight, labels = make_inputs()
+    weight[7, 0] = torch.nan
+    assert all(result.isnan().all() for result in linear_logprobs(hidden, weight, labels, backend=backend))
+
+
+@both_backends
+def test_autocast_and_a_frozen_head(backend):
+    hidden, weight, labels = make_inputs()
+    with torch.autocast("cpu", torch.bfloat16):
+        logprobs, _ = linear_logprobs(hidden.requires_grad_(), weight, labels, backend=backend)
+    assert_near(logprobs, full_logits(hidden.bfloat16(), weight.bfloat16(), labels, dtype=torch.float64)[0], 1e-5)
+    logprobs.sum().backward()
+    assert hidden.grad.dtype == torch.float32
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 64, 17000)])
+def test_never_holds_tokens_by_vocabulary(backend, tokens, vocab):
+    hidden, weight, labels = make_inputs((tokens,), 8, vocab, torch.float16 if backend == "triton" else torch.float32)
+    with LargestTensor() as largest:
+        sum(linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(), labels, backend=backend)).sum().backward()
+        cross_scores(hidden, weight, labels, labels % 4, (2, 2), backend=backend)
+    assert largest.elements < tokens * vocab / 4
+
+
+@both_backends
+@pytest.mark.parametrize("label", [300, -1, 2**40])
+def test_a_label_out_of_range_is_an_error(backend, label):
+    hidden, weight, labels = make_inputs()
+    labels[5] = label
+    with pytest.raises(ValueError, match=f"labels holds {label}"):
+        linear_logprobs(hidden, weight, labels, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"hidden": [[1.0]]}, TypeError, "hidden must be a tensor"),
+        ({"hidden": torch.zeros(37, 41)}, ValueError, "hidden has shape"),
+        ({"hidden": torch.zeros(37, 40).bfloat16()}, TypeError, "autocast"),
+        ({"weight": torch.zeros(300, 40, device="meta")}, ValueError, "one device"),
+        ({"labels": torch.zeros(37)}, TypeError, "integers"),
+        ({"bias": torch.zeros(7)}, ValueError, "bias has shape"),
+        ({"temperature": 0}, ValueError, "temperature"),
+        ({"softcap": float("nan")}, ValueError, "softcap"),
+        ({"backend": "cuda"}, ValueError, "backend"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    arguments = dict(zip(("hidden", "weight", "labels"), make_inputs(), strict=True))
+    with pytest.raises(error, match=message):
+        linear_logprobs(**arguments | change)
+
+
+@both_backends
+def test_cross_scores_and_their_gradients(backend):
+    hidden, weight, labels = make_inputs((3, 100))
+    cells = torch.randint(2, (3, 100)) * 5  # more in a cell than one block holds, and empty cells between
+    labels[0, :9], cells[0, :9] = -100, -1
+    options = {"bias": torch.randn(300), "temperature": 1.3, "softcap": 5.0}
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    actual = cross_scores(hidden, weight, labels, cells, shape=(2, 4), backend=backend, **options)
+    logprobs, _ = full_logits(hidden, weight, labels, dtype=torch.float64, **options)
+    expected = torch.stack([logprobs[cells == cell].sum() for cell in range(8)]).view(2, 4)
+    assert actual.dtype == torch.float32
+    assert_near(actual, expected, 1e-6)
+    gradients = partial(torch.autograd.grad, inputs=leaves, grad_outputs=torch.randn(2, 4))
+    for grad, wanted in zip(gradients(actual), gradients(expected), strict=True):
+        assert_near(grad, wanted, 2e-5)
+
+
+@both_backends
+def test_cross_scores_of_nothing_and_of_bad_cells(backend):
+    hidden, weight, labels = make_inputs()
+    assert cross_scores(hidden[:0], weight, labels[:0], labels[:0], (1, 2), backend=backend).tolist() == [[0, 0]]
+    with pytest.raises(ValueError, match="cells holds 6"):
+        cross_scores(hidden, weight, labels, torch.full((37,), 6), (2, 3), backend=backend)

@@ -1,0 +1,177 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import AutoModelForCausalLM, T5Config
+
+from fastragen.cli import main
+from fastragen.config import Config
+from fastragen.config_file import dump_config, load_config, preset_names
+from tests.helpers import ROOT, read_lines
+
+MINIMAL = "model: {name: some/model}\nenv: {name: navigate}\n"
+OWN_TASK = """
+from dataclasses import dataclass
+
+@dataclass
+class Echo:
+    word: str
+
+    def reset(self, *, seed, options):
+        return self.word, {}
+
+    def step(self, action):
+        return self.word, len(action), False, False, {}
+"""
+
+
+def readme_commands():
+    commands = re.findall(
+        r"^fastragen (?:init quickstart|train config\.yaml).*?(?= +#|$)", (ROOT / "README.md").read_text(), re.M
+    )
+    assert commands[:2] == ["fastragen init quickstart > config.yaml", "fastragen train config.yaml"]
+    return " && ".join(commands[:2])
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def refusal(capsys, monkeypatch):
+    """The message with which a command is refused, before any weights load or anything is written."""
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("a model was loaded"))
+
+    def run(*arguments):
+        assert main(arguments) == 2
+        assert not Path("runs").exists()
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_the_readmes_commands_run_from_any_folder(tiny_model):
+    small = f" model.name={tiny_model} train.steps=2 eval.episodes=4 filter.strategy=none"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(readme_commands() + small, shell=True, check=True, env=os.environ | {"PATH": path})
+    assert [row.get("train/updates") for row in read_lines("runs/quickstart/metrics.jsonl")] == [None, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "Unknown key train.stpes. Did you mean 'steps'?"),
+        ("rolout.prompts=3", "Did you mean 'rollout'?"),
+        ("lr=1e-5", "It belongs under train:"),
+        ("rollout.top_p=0.9", "eval.top_p is allowed"),
+        ("train.steps=many", "train.steps is 'many', but it should be a valid integer"),
+        ("train.steps=2.5", "valid integer"),
+        ("train.steps=0", "greater than or equal to 1"),
+        ("train.lr=.nan", "finite"),
+        ("eval.every=off", "a number is needed"),
+        ("model=gpt2", "as in `model: {name: ...}`"),
+        ("seed.x=1", "seed holds 0, not keys"),
+        ("train.steps", "Write key.path=value"),
+        ("version=2", "newer fastragen"),
+        ("algorithm.name=ppo", "should be 'grpo'"),
+        ("filter.strategy=top_k_abs", "number of groups"),
+        ("rollout.group_size=1", "Raise rollout.group_size to 2 or more, or set filter.strategy=none"),
+        ("rollout.think_budget=5", "raise rollout.max_tokens"),
+        ("rollout.max_context=4096", "context is 2048"),
+        ("env.name=sokobn", "Did you mean 'sokoban'?"),
+        ("env.sise=4", "Unknown key env.sise. Did you mean 'size'?"),
+        ("env.size=big", "env.size is 'big'"),
+        ("env.distance=40", "Raise env.size"),
+        ("env.name=math", "env.data is missing"),
+        ("env={name: math, data: data/missing.jsonl}", "no data file"),
+        ("env.name=missing.py:Task", "no file"),
+        ("env.name=no_such_module:Task", "No module named"),
+        ("env.name=bench.synthetic:Lotery", "Did you mean 'Lottery'?"),
+        ("env.name=pathlib:Path", "reset and step"),
+        ("model.name=./missing", "cannot find a model"),
+        ("model.name=.", "cannot find a model"),
+        ("model.device=cuda", "sees no GPU"),
+        (f"output_dir={__file__}/run", "not a folder"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_fix(override, message, refusal, tiny_model):
+    assert message in refusal("train", "quickstart", f"model.name={tiny_model}", override)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "must hold keys"),
+        (b"env: {name: navigate}", "Set model.name"),
+        (MINIMAL.encode() + b"train:\n\tsteps: 3", "line 4 is not valid YAML"),
+        (MINIMAL.encode() + b"seed: 1\nseed: 2", "already set on line 3"),
+        (MINIMAL.encode() + b"# caf\xe9", "line 3, is not valid UTF-8"),
+        (MINIMAL.encode() + b"seed: !!python/name:os.system", "not valid YAML"),
+    ],
+)
+def test_a_bad_file(content, message, refusal):
+    Path("config.yaml").write_bytes(content)
+    assert message in refusal("train", "config.yaml")
+
+
+def test_missing_things(refusal, tiny_model):
+    assert "no config file or preset named 'config.yaml'" in refusal("train", "config.yaml")
+    assert "Did you mean 'quickstart'?" in refusal("init", "quikstart")
+    T5Config().save_pretrained("t5")
+    assert "causal language model" in refusal("train", "quickstart", "model.name=t5")
+    shutil.copytree(tiny_model, "bare", ignore=shutil.ignore_patterns("tokenizer*", "chat*"))
+    assert "tokenizer" in refusal("train", "quickstart", "model.name=bare")
+
+
+def test_a_run_is_never_overwritten(refusal):
+    Path("old").mkdir()
+    Path("old/metrics.jsonl").write_text("precious")
+    assert "already holds a run" in refusal("train", "quickstart", "output_dir=old")
+    assert [path.read_text() for path in Path("old").iterdir()] == ["precious"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_editors_save_them(encoding, newline):
+    text = "model: {name: m}\nenv: {name: a:B, rate: 5e-3}\ntrain:\n  lr: 1e-6  # é\nfilter:\noutput_dir: '1e3'\n"
+    Path("config.yaml").write_bytes(text.replace("\n", newline).encode(encoding))
+    config = load_config("config.yaml", ["algorithm.kl_coef=2E-3"])
+    assert (config.train.lr, config.env.rate, config.algorithm.kl_coef, config.output_dir) == (1e-6, 5e-3, 2e-3, "1e3")
+    Path("again.yaml").write_text(dump_config(config))
+    assert load_config("again.yaml") == config
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_dry_run_prints_the_resolved_config_without_torch(preset):
+    script = "import sys; from fastragen.cli import main; sys.modules['torch'] = None; sys.exit(main())"
+    command = [sys.executable, "-c", script, "train", preset, "seed=3", "--dry-run", "train.steps=7"]
+    resolved = yaml.safe_load(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert (resolved["seed"], resolved["train"]["steps"], resolved["algorithm"]["clip_high"]) == (3, 7, 0.28)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("name", ["own_task.py:Echo", "own_task:Echo"])
+def test_a_task_of_ones_own(name, tiny_model):
+    Path("own_task.py").write_text(OWN_TASK)
+    small = [f"model.name={tiny_model}", "train.steps=1", "eval.every=0", "rollout.prompts=2"]
+    assert main(["train", "quickstart", f"env.name={name}", "env.word='[/bold]{{ 7*7 }}'", *small]) == 0
+    assert read_lines("runs/quickstart/metrics.jsonl")[0]["train/updates"] == 1
+    episode = read_lines("runs/quickstart/rollouts/train_000001.jsonl")[0]
+    assert episode["turns"][0]["observation"] == "[/bold]{{ 7*7 }}"
+
+
+def test_the_docs_describe_every_key():
+    text = (ROOT / "docs/config.md").read_text()
+    keys = [
+        f"{name}.{key}".rstrip(".")
+        for name, field in Config.model_fields.items()
+        for key in getattr(field.annotation, "model_fields", [""])
+    ]
+    assert [key for key in keys if f"`{key}`" not in text] == []

@@ -1,0 +1,74 @@
+"""With a pretrained model, and from a clean install."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from fastragen.rollout.chat import Chat
+from tests.helpers import ROOT, read_lines
+from tests.test_cli import readme_commands
+from tests.test_training import assert_really_trained, train
+
+pytestmark = pytest.mark.slow
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(*command, **options):
+    subprocess.run(command, check=True, **options)
+
+
+def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_model):
+    source, venv, work = (tmp_path / name for name in ("source", "venv", "work"))
+    files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
+    for name in filter(lambda name: (ROOT / name).exists(), files.splitlines()):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        run("git", *command, cwd=source)
+    run(sys.executable, "-m", "venv", venv)
+    work.mkdir()
+    clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
+    as_a_user = {"cwd": work, "env": clean | {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}}
+
+    run(venv / "bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", f"git+file://{source}")
+    run("sh", "-c", readme_commands(), **as_a_user)
+    rows = read_lines(work / "runs/quickstart/metrics.jsonl")
+    assert rows[-1]["val/success"] - rows[0]["val/success"] >= 0.4
+    assert rows[-1]["train/turns"] >= 2
+    assert "collapse_trajectory_sample/mi_estimate" in rows[-1]
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)  # the wheel is built from the sdist
+    run(venv / "bin/pip", "install", "-q", "--force-reinstall", "--no-deps", *(tmp_path / "dist").glob("*.whl"))
+    small = f"model.name={tiny_model}", "train.steps=1", "filter.strategy=none", "output_dir=wheel"
+    run("fastragen", "train", "quickstart", *small, **as_a_user)
+    assert read_lines(work / "wheel/metrics.jsonl")[1]["train/updates"] > 0
+
+
+@pytest.mark.parametrize("task", ["math", "sokoban"])
+def test_a_pretrained_model_trains_through_the_filter(task, make_config, request):
+    options = {"data": str(request.getfixturevalue("data") / "gsm8k/train_1000.jsonl")} if task == "math" else {}
+    config = make_config(
+        model={"name": SMOLLM},
+        env={"name": task} | options,
+        rollout={"prompts": 4, "group_size": 8, "think_budget": 8, "max_tokens": 10},
+        train={"steps": 3, "lr": 1e-5, "token_budget": 1024},
+        collapse={"every": 3},
+    )
+    assert_really_trained(config, train(config))
+
+
+def test_a_real_template_and_tokenizer():
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    chat, reply = Chat(tokenizer), " go</think><answer>up</answer>"
+    tokens = chat.opening("Walk.", "Goal: up.") + tokenizer.encode(reply)
+    tokens += chat.between(tokens[-1], "Goal: left.")
+    turns = [("system", "Walk."), ("user", "Goal: up."), ("assistant", f"<think>{reply}"), ("user", "Goal: left.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert tokens == tokenizer.encode(text + "<think>")
+    assert chat.between(9, "<|im_end|>").count(tokenizer.eos_token_id) == 2

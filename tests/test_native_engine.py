@@ -1,0 +1,134 @@
+import random
+
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from bench.reference import sequence_logprobs
+from bench.synthetic import random_model
+from fastragen.errors import RunError
+from fastragen.model.decoder import Decoder
+from fastragen.rollout.engine import Request, Sampling
+from fastragen.rollout.native import NativeEngine
+from fastragen.rollout.prefix_cache import PrefixCache
+from fastragen.rollout.sampling import sample
+from tests.helpers import assert_near
+from tests.test_scoring import MAIN_MODELS, make_model
+
+PROMPT = list(range(10, 30))
+
+
+def request(prompt, seed=0, max_tokens=8, temperature=0.7, ends=(), is_complete=lambda _: False):
+    return Request(prompt, max_tokens, Sampling(temperature), seed, frozenset(ends), is_complete)
+
+
+def generate(engine, requests):
+    for key, item in enumerate(requests):
+        engine.submit(key, item)
+    done = {}
+    while len(done) < len(requests):
+        done |= engine.step()
+    return [done[key] for key in range(len(requests))]
+
+
+def assert_logprobs_are_the_models(model, requests, completions):
+    for item, completion in zip(requests, completions, strict=True):
+        tokens = item.prompt + completion.tokens
+        expected, _ = sequence_logprobs(model, tokens, range(len(item.prompt), len(tokens)), item.sampling.temperature)
+        assert_near(torch.tensor(completion.logprobs), expected, 1e-4)
+
+
+@pytest.mark.parametrize("model_type", [*MAIN_MODELS, "granite", "mamba"])
+def test_logprobs_are_the_models_over_several_turns(model_type):
+    model = make_model(model_type)
+    engine, turns = NativeEngine(Decoder(model), token_budget=16), []
+    prompts = [PROMPT, PROMPT, PROMPT[:7], [*PROMPT[:12], 3, 4], [5]]
+    with engine.awake():
+        for _ in range(2):
+            requests = [request(prompt, seed, 3 + seed, 0.7 + seed % 2) for seed, prompt in enumerate(prompts)]
+            turns.append((requests, generate(engine, requests)))
+            prompts = [[*prompt, *done.tokens, 7, 8] for prompt, done in zip(prompts, turns[-1][1], strict=True)]
+    for requests, completions in turns:
+        assert_logprobs_are_the_models(model, requests, completions)
+
+
+def test_greedy_decoding_matches_transformers():
+    model = make_model("llama")
+    engine = NativeEngine(Decoder(model), 64)
+    with engine.awake():
+        (completion,) = generate(engine, [request(PROMPT, temperature=0, ends=[2])])
+    assert PROMPT + completion.tokens == model.generate(torch.tensor([PROMPT]), max_new_tokens=8)[0].tolist()
+
+
+def test_a_groups_prompt_runs_once_in_one_batch_and_the_cache_lasts_across_turns():
+    model, passes = random_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, tokens, __: passes.append(tokens[0].numel()))
+    engine = NativeEngine(Decoder(model), 1000)
+    with engine.awake():
+        first = generate(engine, [request(PROMPT, seed, 3, temperature=5) for seed in range(4)])
+        assert passes == [20, 4, 4]
+        generate(engine, [request([*PROMPT, *done.tokens, 7, 8], max_tokens=1) for done in first])
+        assert passes[3:] == [4 * 3]
+
+
+def test_a_request_does_not_depend_on_its_batch():
+    engine = NativeEngine(Decoder(random_model()), 1000)
+    requests = [request(PROMPT[: 5 + seed], seed) for seed in range(6)]
+    with engine.awake():
+        together = generate(engine, requests)
+    with engine.awake():
+        assert generate(engine, requests[3:4])[0].tokens == together[3].tokens
+
+
+def test_nothing_cached_survives_a_change_of_weights():
+    model = random_model()
+    engine = NativeEngine(Decoder(model), 1000)
+    for seed in range(2):
+        model.load_state_dict(random_model(seed=seed).state_dict())
+        with engine.awake():
+            completions = generate(engine, [request(PROMPT)])
+        assert_logprobs_are_the_models(model, [request(PROMPT)], completions)
+
+
+def test_a_full_cache_forgets_finished_requests_and_stays_right():
+    model, rng = random_model(), random.Random(0)
+    engine = NativeEngine(Decoder(model), 1000)
+    requests = [request(PROMPT + rng.choices(range(384), k=20), seed, 5 + seed % 7) for seed in range(40)]
+    with engine.awake():
+        cache = engine._cache = PrefixCache(capacity=8)
+        done, waiting = {}, list(enumerate(requests))
+        while len(done) < len(requests):
+            if waiting and len(requests) - len(waiting) - len(done) < 3:
+                engine.submit(*waiting.pop())
+            done |= engine.step()
+    assert cache.capacity < 200  # all the requests together have over 1,000 tokens
+    assert_logprobs_are_the_models(model, requests, [done[key] for key in range(40)])
+
+
+def test_reasons_to_stop():
+    engine = NativeEngine(Decoder(random_model()), 1000)
+    with engine.awake():
+        (free,) = generate(engine, [request(PROMPT)])
+        ended, complete = generate(
+            engine, [request(PROMPT, ends=[999, free.tokens[2]]), request(PROMPT, is_complete=lambda t: len(t) == 4)]
+        )
+    assert (len(free.tokens), free.reason) == (8, "length")
+    assert (ended.tokens, ended.reason) == (free.tokens[:3], "end_token")
+    assert (complete.tokens, complete.reason) == (free.tokens[:4], "complete")
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.6), Sampling(1.0, top_p=0.7), Sampling(2.0, top_p=0.9, top_k=4)])
+def test_sampling_follows_the_distribution(sampling):
+    logits = torch.tensor([[-torch.inf, 0.3, 2.0, -1.0, 1.2, 0.0, 1.9, -torch.inf]])
+    warped = TopKLogitsWarper(sampling.top_k or 8)(None, logits / sampling.temperature)
+    expected = TopPLogitsWarper(sampling.top_p)(None, warped).softmax(1)[0]
+    uniforms = torch.linspace(0, 1 - 2**-53, 5000, dtype=torch.float64)
+    tokens, logprobs = sample(logits.expand(5000, -1), uniforms, sampling)
+    torch.testing.assert_close(tokens.bincount(minlength=8) / 5000, expected, atol=5e-4, rtol=0)
+    torch.testing.assert_close(logprobs, expected[tokens].log())
+    assert logprobs.isfinite().all()
+
+
+def test_diverged_logits_stop_the_run():
+    with pytest.raises(RunError, match="not finite"):
+        sample(torch.tensor([[0.0, torch.nan]]), torch.zeros(1).double(), Sampling())

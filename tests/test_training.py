@@ -1,0 +1,233 @@
+import copy
+import json
+import math
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from triton.runtime.interpreter import InterpretedFunction
+
+from bench.reference import cell_by_cell, sequence_logprobs
+from bench.synthetic import Lottery, random_model, save_model
+from fastragen import collapse_metrics
+from fastragen.config_file import load_config
+from fastragen.run.stopping import reason_to_stop
+from fastragen.trainer import Trainer
+from tests.helpers import assert_near, assert_same_gradients, read_lines, take_gradients
+
+
+class MostlyFine(Lottery):
+    """One task in three raises."""
+
+    def step(self, action):
+        return super().step(action) if self.seed % 3 else 1 / 0
+
+
+def train(config):
+    Trainer(config).run()
+    return read_lines(f"{config.output_dir}/metrics.jsonl")
+
+
+def assert_really_trained(config, rows):
+    steps = [row for row in rows if row["step"]]
+    updated = [row for row in steps if row["train/updates"]]
+    assert len(steps) == config.train.steps
+    assert all(math.isfinite(row["train/loss"]) for row in steps)
+    assert updated
+    assert all(row["train/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in updated)
+    before = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32).state_dict()
+    after = load_file(f"{config.output_dir}/model/model.safetensors")
+    assert all(not torch.equal(weight, before[name]) for name, weight in after.items() if weight.ndim == 2)
+
+
+def record_gradients(trainer):
+    recorded, model = [], trainer.policy.decoder.model
+    trainer.learner.optimizer.register_step_pre_hook(
+        lambda *_: recorded.append({name: parameter.grad.clone() for name, parameter in model.named_parameters()})
+    )
+    return recorded
+
+
+def test_a_run_and_its_folder(make_config, tmp_path, capsys):
+    config = make_config(
+        rollout={"temperature": 0.7}, train={"steps": 5, "mini_batch": 5}, eval={"every": 2}, collapse={"every": 3}
+    )
+    rows, run = train(config), tmp_path / "run"
+    assert_really_trained(config, rows)
+    assert [row["step"] for row in rows if "val/success" in row] == [0, 2, 4, 5]
+    assert [row["step"] for row in rows if "collapse_trajectory_sample/mi_zscore_ema" in row] == [1, 3]
+    assert all({"train/reward", "time/step", "rollout/filter_kept_ratio"} <= row.keys() for row in rows[1:])
+    assert {row["version"] for row in rows} == {1}
+    assert load_config(str(run / "config.yaml")) == config
+
+    episodes = read_lines(run / "rollouts/train_000001.jsonl")
+    assert sum(episode["kept"] for episode in episodes) == 4 * rows[1]["rollout/groups_kept"]
+    assert sum(episode["return"] for episode in episodes) / 12 == pytest.approx(rows[1]["train/reward"])
+    seeds = [{e["seed"] for e in read_lines(path)} for path in sorted(run.glob("rollouts/*"))]
+    assert sum(map(len, seeds[:5])) + 4 == len(set().union(*seeds))
+
+    model = AutoModelForCausalLM.from_pretrained(run / "model")
+    prompt = AutoTokenizer.from_pretrained(run / "model").apply_chat_template([{"role": "user", "content": "up"}])
+    assert model(torch.tensor([prompt["input_ids"]])).logits.isfinite().all()
+    assert re.search(r"step 3/5  ETA 0:00:\d\d .* success +\d+%  kept \d/3  MI [-+]\d", capsys.readouterr().out)
+
+
+def test_mi_is_measured_on_the_unfiltered_batch_under_the_policy_that_sampled_it(make_config, tiny_model, tmp_path):
+    changes = {"filter": {"strategy": "top_k_abs", "value": 1}, "collapse": {"every": 1, "samples": 12}}
+    (row,) = train(make_config(rollout={"temperature": 0.7}, train={"steps": 1, "lr": 0.1}, **changes))
+    firsts = [(e["tokens"], e["turns"][0]) for e in read_lines(tmp_path / "run/rollouts/train_000001.jsonl")]
+    prompts = [tokens[: turn["start"]] for tokens, turn in firsts[::4]]
+    reasonings = [z for tokens, turn in firsts if (z := tokens[turn["start"] : turn["reasoning_end"]])]
+    expected = cell_by_cell(AutoModelForCausalLM.from_pretrained(tiny_model), prompts, reasonings, 0.7)
+    saved = json.loads((tmp_path / "run/mi/collapse_first_turn_sample_000001.json").read_text())
+    assert_near(torch.tensor(saved["scores"]), expected, 1e-5)
+    metrics = collapse_metrics(expected, saved["source"], [len(z) for z in reasonings])
+    assert row["collapse_first_turn_sample/mi_estimate"] == pytest.approx(metrics["mi_estimate"], abs=1e-4)
+
+
+@pytest.mark.parametrize("budget", [1, 100, 4096])
+def test_the_update_is_plain_grpo_on_the_kept_groups_at_any_micro_batch_size(make_config, tmp_path, budget):
+    """Written out episode by episode, on transformers' own forward pass, over two mini-batches."""
+    config = make_config(
+        rollout={"temperature": 0.8},
+        filter={"strategy": "top_k_abs", "value": 2},
+        algorithm={"entropy_coef": 0.05, "kl_coef": 0.3},
+        train={"steps": 1, "lr": 3e-3, "mini_batch": 4, "token_budget": budget, "max_grad_norm": 1e9},
+    )
+    trainer = Trainer(config)
+    policy = trainer.policy.decoder.model
+    start, weights = copy.deepcopy(policy), []
+    trainer.learner.optimizer.register_step_pre_hook(lambda *_: weights.append(copy.deepcopy(policy.state_dict())))
+    actual = record_gradients(trainer)
+    trainer.run()
+
+    episodes = read_lines(tmp_path / "run/rollouts/train_000001.jsonl")
+    returns = torch.tensor([episode["return"] for episode in episodes]).view(3, 4)
+    model, losses = copy.deepcopy(start), []
+    for group, state, gradients in zip(sorted(returns.var(1).topk(2).indices.tolist()), weights, actual, strict=True):
+        model.load_state_dict(state)
+        advantages, loss = (returns[group] - returns[group].mean()) / (returns[group].std() + 1e-6), 0
+        for episode, advantage in zip(episodes[4 * group : 4 * group + 4], advantages, strict=True):
+            new, entropy = sequence_logprobs(model, episode["tokens"], episode["sampled"], 0.8)
+            old = sequence_logprobs(start, episode["tokens"], episode["sampled"], 0.8)[0].detach()
+            ratio = (new - old).exp()
+            surrogate = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.28))
+            surrogate = surrogate.clamp(max=-3 * advantage) if advantage < 0 else surrogate
+            loss = loss + (surrogate + 0.3 * (1 / ratio + ratio.log() - 1) - 0.05 * entropy).mean() / 4
+        loss.backward()
+        losses.append(loss.item())
+        assert_same_gradients(gradients, take_gradients(model), 1e-4)
+    assert trainer.history[0]["train/loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
+    assert trainer.history[0]["train/clip_fraction"] > 0
+
+
+def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make_config, monkeypatch, tmp_path):
+    launched, run = set(), InterpretedFunction.run
+    monkeypatch.setattr(
+        InterpretedFunction, "run", lambda self, *a, **k: (launched.add(self.fn.__name__), run(self, *a, **k))
+    )
+    results = {}
+    for backend in ("torch", "triton"):
+        trainer = Trainer(
+            make_config(train={"kernels": backend}, collapse={"every": 1}, output_dir=str(tmp_path / backend))
+        )
+        trainer.folder.create()
+        launched.clear()  # of the start-up check
+        gradients, row = record_gradients(trainer), trainer.step(1)
+        results[backend] = gradients[0], {k: v for k, v in row.items() if not k.startswith("time/")}, set(launched)
+    assert results["torch"][2] == set()
+    assert results["triton"][2] == {
+        "summarize_kernel",
+        "logit_grads_kernel",
+        "cell_sums_kernel",
+        "group_moments_kernel",
+    }
+    assert_same_gradients(results["triton"][0], results["torch"][0], 1e-4)
+    assert results["triton"][1] == pytest.approx(results["torch"][1], rel=1e-4, abs=1e-5)
+
+
+def test_when_nothing_is_kept_no_training_pass_runs_and_the_step_says_so(make_config, capsys):
+    trainer = Trainer(make_config(rollout={"max_tokens": 2, "think_budget": None}))  # too short for any answer
+    trainer.policy.sweep = None
+    before = copy.deepcopy(trainer.policy.decoder.model.state_dict())
+    trainer.run()
+    assert [(row["train/updates"], row["rollout/filter_kept_ratio"]) for row in trainer.history] == [(0, 0)] * 2
+    torch.testing.assert_close(trainer.policy.decoder.model.state_dict(), before, rtol=0, atol=0)
+    assert capsys.readouterr().out.count("nothing kept, so no update") == 2
+
+
+def test_a_non_finite_gradient_never_reaches_the_weights(make_config, tmp_path):
+    trainer = Trainer(make_config())
+    model, faults = trainer.policy.decoder.model, [torch.nan]
+    model.model.norm.weight.register_hook(lambda gradient: gradient * faults.pop() if faults else gradient)
+    trainer.run()
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [(row["train/updates"], row["train/grad_norm"] is None) for row in rows] == [(0, True), (1, False)]
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_small_updates_to_a_bf16_checkpoint_are_kept(make_config, tmp_path):
+    model = random_model().bfloat16()
+    train(make_config(model={"name": save_model(tmp_path / "bf16", model), "dtype": "bfloat16"}, train={"lr": 1e-6}))
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert (load_file(tmp_path / "run/model/model.safetensors")[name] != model.state_dict()[name]).float().mean() > 0.99
+
+
+def test_a_seed_fixes_the_run(make_config, tmp_path):
+    def metrics(name, **changes):
+        rows = train(make_config(output_dir=str(tmp_path / name), collapse={"every": 1}, eval={"every": 1}, **changes))
+        return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+
+    assert metrics("a") == metrics("b") != metrics("c", seed=1)
+
+
+def test_a_group_that_fails_is_left_out_and_the_run_goes_on(make_config):
+    config = make_config(env={"name": "tests.test_training:MostlyFine"}, filter={"strategy": "none"})
+    rows = train(config)
+    assert_really_trained(config, rows)
+    assert [row["train/failed_episodes"] for row in rows] == [4, 4]
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "mamba"])
+def test_other_architectures_train(make_config, tmp_path, model_type):
+    config = make_config(model={"name": save_model(tmp_path / "m", random_model(model_type))}, collapse={"every": 2})
+    assert_really_trained(config, train(config))
+
+
+@pytest.mark.parametrize("task", ["navigate", "sokoban", "frozen_lake", "math"])
+def test_each_task_trains(make_config, task, request):
+    """A random model rarely earns unequal returns, so every group is kept, and the entropy term moves the weights."""
+    options = {"data": str(request.getfixturevalue("data") / "gsm8k/train_1000.jsonl")} if task == "math" else {}
+    config = make_config(env={"name": task} | options, filter={"strategy": "none"}, eval={"every": 2})
+    assert_really_trained(config, train(config))
+
+
+def test_a_generation_config_that_transformers_will_not_save_does_not_lose_the_model(make_config, tmp_path):
+    folder = save_model(tmp_path / "m", random_model())
+    (tmp_path / "m/generation_config.json").write_text(
+        '{"do_sample": false, "temperature": 0.5, "eos_token_id": [0, 2]}'
+    )
+    train(make_config(model={"name": folder}))
+    assert json.loads((tmp_path / "run/model/generation_config.json").read_text())["eos_token_id"] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "convention", "steps"),
+    [
+        ("rollout/reward_variance", [1] * 10 + [0.09] * 4 + [0.11] + [0.09] * 9, "paper", 20),
+        ("rollout/reward_std", [1] * 10 + [0.09] * 12, "ragen", 20),
+        ("val/success", [0, 0.5] + [0.009] * 9, "paper", 7),
+        ("rollout/groups_kept", [0] * 4 + [1] + [0] * 9, "paper", 10),
+    ],
+)
+def test_stopping_rules(key, values, convention, steps):
+    history = [{key: value} for value in values]
+    assert next(n for n in range(len(values)) if reason_to_stop(history[:n], convention)) == steps
+
+
+def test_an_early_stop_validates_and_saves(make_config, tmp_path):
+    changes = {"rollout": {"max_tokens": 2, "think_budget": None}, "eval": {"every": 100}}
+    rows = train(make_config(train={"steps": 20, "early_stop": True}, **changes))
+    assert (rows[-1]["step"], "val/success" in rows[-1], (tmp_path / "run/model").is_dir()) == (5, True, True)
