@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+VLLM_VENV ?= .venv-vllm
 CONFIG ?= quickstart
 ARGS ?=
 
@@ -11,11 +12,18 @@ GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := .gpu-wheels
 
-.PHONY: train test test-slow lint bench gpu-check gpu-wheels
+.PHONY: train test test-slow test-vllm lint bench gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# The official wheel without its CUDA dependencies: tests/vllm_on_cpu.py makes it run on a CPU.
+$(VLLM_VENV)/.ready: pyproject.toml setup.py constraints.txt tests/vllm_requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet -c constraints.txt -r tests/vllm_requirements.txt -e '.[dev]'
+	$(VLLM_VENV)/bin/pip install --quiet -c constraints.txt --no-deps vllm
 	touch $@
 
 train: $(READY)
@@ -26,6 +34,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-vllm: $(VLLM_VENV)/.ready
+	$(VLLM_VENV)/bin/pytest -m vllm $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

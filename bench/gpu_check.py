@@ -5,28 +5,30 @@ A check that fails is recorded and the rest still run. The file is rewritten aft
 """
 
 import argparse
+import copy
+import faulthandler
 import json
-import math
 import random
+import re
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from bench import reference
 from bench.synthetic import QWEN25_05B, random_model, save_model
-from fastragen.config import Config
 from fastragen.model.attention import has_flash_attn
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer, logprobs_and_entropy
 from fastragen.selfcheck import check_attention, relative_error
-from fastragen.trainer import Trainer
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -56,11 +58,14 @@ class Checks:
             yield f"prefix sharing Qwen2 {route} {name}", partial(self.sharing, "qwen2", route, DTYPES[name])
         for name, dtype in DTYPES.items():
             yield f"prefix sharing Gemma 2 {name}", partial(self.sharing, "gemma2", None, dtype)
-            yield f"two training steps {name}", partial(self.training, dtype)
+            yield f"two training steps {name}", partial(self.training, dtype, "native")
+        yield "two training steps bf16, offloaded", partial(self.training, torch.bfloat16, "native", offload=True)
         if not self.rehearse:
             yield "offsets past 2^31", self.large_offsets
         for model, width in self.widths.items():
             yield f"speed {model} bf16", partial(self.speed, width)
+        if not self.rehearse and find_spec("vllm"):  # last, since vLLM may spend minutes compiling
+            yield "two training steps bf16, vLLM's sleep cycle", partial(self.training, torch.bfloat16, "vllm")
 
     def inputs(self, tokens, width, vocab, dtype):
         torch.manual_seed(0)
@@ -119,7 +124,7 @@ class Checks:
 
     def attention(self, route):
         for softcap in (None, 0.5) if route == "flash" else (None,):
-            check_attention(self.device, torch.bfloat16, softcap, route)
+            check_attention(self.device, torch.bfloat16, 64, softcap, route)
         return {}
 
     def sharing(self, model_type, route, dtype):
@@ -134,32 +139,37 @@ class Checks:
         prompts = [draw(k=length), draw(k=length + 7)]
         sequences = [prompt + draw(k=rng.randint(2, length // 4)) for prompt in prompts for _ in range(4)]
         targets = [Target(tokens, range(length, len(tokens))) for tokens in sequences]
-        decoder = Decoder(model, None if dtype == torch.float32 else dtype)
+        narrow = copy.deepcopy(model)
+        for parameter in narrow.parameters():  # as FSDP does it: the buffers stay in fp32
+            parameter.data = parameter.data.to(dtype)
 
-        def gradient():
+        def gradient(model):
             flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
             model.zero_grad()
             return flat
 
-        def plain():
+        def plain(model):
             return torch.cat([reference.sequence_logprobs(model, t.tokens, t.scored)[0] for t in targets])
 
-        (expected := plain()).sum().backward()
-        expected_gradient = gradient()
+        (expected := plain(model)).sum().backward()
+        expected_gradient = gradient(model)
         limits = 1e-4, 1e-4
         if dtype != torch.float32:
-            with decoder.autocast():
-                rounded = plain()
-            rounded.sum().backward()
-            limits = 2 * relative_error(rounded, expected), 2 * relative_error(gradient(), expected_gradient)
-        scorer = Scorer(decoder, token_budget=length * 3 // 2, backend="triton")
+            (rounded := plain(narrow)).sum().backward()
+            limits = 2 * relative_error(rounded, expected), 2 * relative_error(gradient(narrow), expected_gradient)
+        scorer = Scorer(Decoder(narrow), token_budget=length * 3 // 2, backend="triton")
         scorer.route = route
         for _, (logprobs, _) in scorer.sweep(targets, logprobs_and_entropy):
             logprobs.sum().backward()
         values = within({"logprobs": relative_error(scorer.logprobs(targets), expected)}, limits[0])
-        return values | within({"gradients": relative_error(gradient(), expected_gradient)}, limits[1])
+        return values | within({"gradients": relative_error(gradient(narrow), expected_gradient)}, limits[1])
 
-    def training(self, dtype):
+    def training(self, dtype, engine, offload=False):
+        """The real command, under FSDP2 on every GPU there is. vLLM's sleep discards its weights between the steps."""
+        assert find_spec("pydantic"), (
+            "pydantic is missing: run `make gpu-wheels` elsewhere, and bring .gpu-wheels along"
+        )
+        torch.cuda.empty_cache()
         words, prompts, group_size, tokens = (4, 2, 3, 4) if self.rehearse else (300, 8, 8, 32)
         with tempfile.TemporaryDirectory() as folder:
             model = save_model(Path(folder) / "model", speaking(random_model("qwen2", **self.shape)))
@@ -167,24 +177,34 @@ class Checks:
                 "model": {"name": model, "dtype": str(dtype).removeprefix("torch."), "device": self.device.type},
                 "env": {"name": "bench.synthetic:Lottery", "prompt_words": words},
                 "rollout": {
-                    "engine": "native", "prompts": prompts, "group_size": group_size, "max_turns": 2,
+                    "engine": engine, "prompts": prompts, "group_size": group_size, "max_turns": 2,
                     "max_tokens": tokens, "think_budget": tokens // 2,
                 },
                 "algorithm": {"kl_coef": 0.01},
                 "train": {"steps": 2, "lr": 1e-5, "kernels": "triton"},
+                "parallel": {"cpu_offload": offload},
+                "checkpoint": {"every": 2 * (engine == "native" and dtype == torch.bfloat16 and not offload)},
                 "eval": {"every": 0},
                 "collapse": {"every": 1, "samples": 2 * prompts},
                 "output_dir": str(Path(folder) / "run"),
             }  # fmt: skip
-            trainer = Trainer(Config.model_validate(settings))
-            trainer.run()
-        rows = trainer.history
+            (Path(folder) / "config.yaml").write_text(json.dumps(settings))
+            runner = ["-m", "tests.interpreter"] if self.rehearse else ["-m"]
+            ranks = f"--nproc={max(torch.cuda.device_count(), 1)}"
+            command = [sys.executable, *runner, "fastragen", "train", f"{folder}/config.yaml", ranks]
+            result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200)
+            assert result.returncode == 0, result.stdout[-4000:]
+            rows = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()]
         assert all(row["train/updates"] and row["train/grad_norm"] > 0 for row in rows), "a step made no update"
-        assert all(math.isfinite(value) for row in rows for value in row.values()), "a metric is not finite"
+        assert all(None not in row.values() for row in rows), "a metric is not finite"
         assert rows[1]["train/kl"] > 0, "the weights did not change"
         gaps = {f"logprob_gap at step {row['step']}": row["rollout/logprob_gap"] for row in rows}
         times = {} if self.rehearse else {key: value for key, value in rows[1].items() if key.startswith("time/")}
-        return within(gaps, 1e-3 if dtype == torch.float32 else 5e-2) | {"attention": trainer.plan.attention} | times
+        return (
+            within(gaps, 1e-3 if dtype == torch.float32 else 5e-2)
+            | {"ran as": re.search(r"\d+ × .*", result.stdout)[0]}
+            | times
+        )
 
     def speed(self, width):
         tokens = 40 if self.rehearse else 16384
@@ -265,9 +285,12 @@ def main():
         "device": "a rehearsal on a CPU" if arguments.rehearse else torch.cuda.get_device_name(),
         "packages": {name: version(name) for name in ("torch", "triton", "transformers")},
         "flash-attn": version("flash-attn") if has_flash_attn() else "not installed, so its route did not run",
+        "vllm": version("vllm") if find_spec("vllm") else "not installed, so its engine did not run",
         "checks": {name: {"status": "not run"} for name, _ in checks},
     }
     started = time.monotonic()
+    faulthandler.dump_traceback_later(DEADLINE_SECONDS + 50, exit=True)  # a check that hangs
+    torch.set_float32_matmul_precision("highest")
     for name, check in checks:
         if time.monotonic() - started > DEADLINE_SECONDS:
             break

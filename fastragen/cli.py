@@ -1,14 +1,17 @@
 """The `fastragen` command."""
 
 import argparse
+import errno
 import logging
+import os
+import re
 import sys
 from collections.abc import Sequence
 
 from fastragen import __version__
 from fastragen.config_file import dump_config, load_config, preset_names, preset_text
-from fastragen.envs import load_task
-from fastragen.errors import RunError, UserError
+from fastragen.envs import find_task
+from fastragen.errors import Interrupted, RunError, UserError, first_line
 from fastragen.run.folder import RunFolder
 
 
@@ -21,36 +24,60 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, notices = logging.getLogger("fastragen"), _Notices()
     logger.addHandler(notices)
     try:
-        if arguments.command == "init":
-            print(preset_text(arguments.preset), end="")
-        else:
-            _train(arguments, [*arguments.overrides, *rest])
-    except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        if arguments.command == "train":
+            return _train(arguments, [*arguments.overrides, *rest])
+        print(preset_text(arguments.preset), end="")
+        return 0
+    except Interrupted as interruption:
+        return 128 + interruption.signal
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+        return _fail("Interrupted, without saving.", 130)
+    except (UserError, RunError) as error:
+        return _fail(str(error), 2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return _fail(f"Could not write the run's files: {error}. Make room, then add --resume.", 1)
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer|Timed out waiting|Broken pipe", str(error)):
+            raise
+        return _fail(f"Another rank has died, or has not answered within parallel.timeout.\n{first_line(error)}", 1)
     finally:
         logger.removeHandler(notices)
-    return 0
 
 
-def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+def _fail(message: str, status: int) -> int:
+    rank = f" on rank {os.environ['RANK']}" if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ else ""
+    print(f"error{rank}: {message}\n", end="", file=sys.stderr)
+    return status
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
     config = load_config(arguments.config, overrides)
-    load_task(config.env)
+    find_task(config.env)
     if arguments.dry_run:
         print(dump_config(config), end="")
-        return
-    RunFolder(config).check_free()  # before the slow imports
+        return 0
+    under_torchrun = "LOCAL_WORLD_SIZE" in os.environ
+    if arguments.nproc < 1 or (arguments.nproc > 1 and under_torchrun):
+        raise UserError("--nproc takes a number of ranks, 1 or more, and is not for use under torchrun.")
+    if not under_torchrun:
+        RunFolder(config).check(arguments.resume)  # before the slow imports
+    if arguments.nproc > 1:
+        from fastragen.launch import launch
+
+        return launch(
+            config, arguments.nproc, ["train", arguments.config, *overrides, *["--resume"] * arguments.resume]
+        )
 
     from transformers.utils.logging import disable_progress_bar
 
-    from fastragen.trainer import Trainer
+    from fastragen.trainer import train
 
     if not sys.stderr.isatty():
         disable_progress_bar()
-    Trainer(config).run()
+    train(config, arguments.resume)
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +89,8 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train a model", allow_abbrev=False)
     train.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a preset: {presets}")
     train.add_argument("overrides", nargs="*", default=[], metavar="key.path=value", help="such as train.steps=20")
+    train.add_argument("--resume", action="store_true", help="continue from the newest checkpoint in output_dir")
+    train.add_argument("--nproc", type=int, default=1, metavar="N", help="run N ranks on this node, one for each GPU")
     train.add_argument("--dry-run", action="store_true", help="print the resolved config and stop")
 
     init = commands.add_parser("init", help="print a commented config")
@@ -73,4 +102,5 @@ class _Notices(logging.Handler):
     """Looks up stderr for each record, because the live bar swaps it in order to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr, flush=True)
+        if os.environ.get("RANK", "0") == "0":  # every rank has the same to say
+            print(f"note: {record.getMessage()}", file=sys.stderr, flush=True)

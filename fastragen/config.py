@@ -1,5 +1,6 @@
 """The schema of a run's config. docs/config.md describes every key."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -9,7 +10,9 @@ from fastragen.algo.options import Convention, Mass, Strategy, check_filter
 
 def not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError(f"a number is needed, not {str(value).lower()} (YAML also reads yes, no, on and off that way)")
+        raise ValueError(
+            f"a number is needed, not {str(value).lower()}. To turn it off, write 0 for a period, or else null"
+        )
     return value
 
 
@@ -24,7 +27,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -36,6 +39,10 @@ class ModelConfig(Section):
     name: Name
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @property
+    def location(self) -> str:
+        return str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
 
 
 class EnvConfig(Section):
@@ -59,6 +66,10 @@ class RolloutConfig(Section):
     invalid_penalty: NonNegative = 0.1
     env_timeout: Positive = 60.0
     save_every: Period = 1
+    max_logprob_gap: Positive | None = None
+    tensor_parallel: Count = 1
+    gpu_memory: Annotated[Number, Field(gt=0, lt=1)] = 0.35
+    vllm: dict[str, Any] = {}
 
     @model_validator(mode="after")
     def _leave_room_for_an_answer(self) -> Self:
@@ -90,6 +101,7 @@ class AlgorithmConfig(Section):
     entropy_coef: Number = 0.001
     kl_coef: NonNegative = 0.0
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    importance_cap: Annotated[Number, Field(ge=1)] | None = None
 
 
 class TrainConfig(Section):
@@ -101,6 +113,7 @@ class TrainConfig(Section):
     mini_batch: Count = 32
     token_budget: Count = 4096
     kernels: Literal["auto", "triton", "torch"] = "auto"
+    activation_checkpointing: bool | None = None
     early_stop: bool = False
 
 
@@ -119,10 +132,17 @@ class CollapseConfig(Section):
 
 class CheckpointConfig(Section):
     every: Period = 50
+    keep: Count = 2
+
+
+class ParallelConfig(Section):
+    shard_size: Count | None = None
+    cpu_offload: bool = False
+    timeout: Positive = 1800.0
 
 
 class Config(Section):
-    version: Literal[1] = 1
+    version: Annotated[Integer, Field(ge=1, le=1)] = 1
     model: ModelConfig
     env: EnvConfig
     rollout: RolloutConfig = RolloutConfig()
@@ -132,6 +152,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     collapse: CollapseConfig = CollapseConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    parallel: ParallelConfig = ParallelConfig()
     convention: Convention = "paper"
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     output_dir: Name = "runs/fastragen"

@@ -14,6 +14,7 @@ from fastragen.errors import UserError, suggest
 from fastragen.text import read_text
 
 _PRESETS = files("fastragen") / "configs"
+_NAMES = ("output_dir", "model.name", "env.name")  # an override of these is taken as typed, even `1.10`
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,6 +29,17 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
+
+
+def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 would read 0100 as 64, and 1:30 as 90."""
+    if ":" in node.value:
+        return node.value
+    return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -102,7 +114,7 @@ def _apply(values: dict, override: str) -> None:
             raise UserError(f"Cannot set {path}: {name} holds {section!r}, not keys.")
         values[name] = dict(section)  # a YAML alias may share it
         values = values[name]
-    values[key] = _parse(text, f"The value in {override!r}")
+    values[key] = text if path in _NAMES else _parse(text, f"The value in {override!r}")
 
 
 def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> str:
@@ -120,7 +132,9 @@ def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -
             lines.append(f"{key} must hold keys, as in `{key}: {{{first}: ...}}`, not {mistake['input']!r}.")
         elif kind == "value_error":
             lines.append(f"{key}: " * bool(key) + f"{mistake['ctx']['error']}.")
-        elif key == "version":
+        elif kind == "string_type":
+            lines.append(f"{key} is {mistake['input']!r}, but it should be text. Put it in quotes.")
+        elif key == "version" and kind == "less_than_equal":
             lines.append(f"This config has version {mistake['input']!r}, which needs a newer fastragen.")
         else:
             lines.append(f"{key} is {mistake['input']!r}, but {mistake['msg'].replace('Input should', 'it should')}.")

@@ -12,6 +12,13 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a known reason. Exit status 1."""
 
 
+class Interrupted(BaseException):
+    """The run was asked to stop, and did so cleanly. Exit status 128 + the signal's number."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if nearest := get_close_matches(wrong, choices, n=1):

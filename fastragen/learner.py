@@ -5,11 +5,13 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from fastragen.algo.objective import kl_estimate, policy_loss, token_weights
+from fastragen.algo.objective import importance_weights, kl_estimate, policy_loss, token_weights
 from fastragen.config import AlgorithmConfig, TrainConfig
 from fastragen.episode import Episode
 from fastragen.model.forest import Target
@@ -35,10 +37,27 @@ class Learner:
         self, policy: Scorer, reference: Scorer | None, algorithm: AlgorithmConfig, train: TrainConfig
     ) -> None:
         self.policy, self.reference, self.algorithm, self.train = policy, reference, algorithm, train
-        self.parameters = list(policy.decoder.model.parameters())
+        self.world = policy.world
+        self.parameters = dict(policy.decoder.model.named_parameters())
         self.optimizer = torch.optim.AdamW(
-            self.parameters, lr=train.lr, betas=train.betas, weight_decay=train.weight_decay, fused=True
+            self.parameters.values(), lr=train.lr, betas=train.betas, weight_decay=train.weight_decay, fused=True
         )
+        # Made now, not at the first update, so that a checkpoint can be saved from it or loaded into it at any time.
+        for parameter in self.parameters.values():
+            moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
+    def state(self) -> dict[str, Any]:
+        """The live tensors that a checkpoint holds."""
+        return {
+            "model": {name: parameter.detach() for name, parameter in self.parameters.items()},
+            "optimizer": {name: dict(self.optimizer.state[parameter]) for name, parameter in self.parameters.items()},
+        }
+
+    def logprob_gap(self, episodes: list[Episode]) -> float:
+        """For a step with no update, which would otherwise have measured it."""
+        logprobs = self.policy.logprobs([Target(episode.tokens, episode.sampled) for episode in episodes]).cpu()
+        return (logprobs - torch.tensor([value for e in episodes for value in e.logprobs])).abs().mean().item()
 
     def update(self, episodes: list[Episode], advantages: list[float]) -> dict[str, float]:
         """One optimizer step for each mini-batch. Episodes keep their order, so that groups still share prefixes."""
@@ -78,20 +97,23 @@ class Learner:
             surrogate, clipped = policy_loss(
                 logprobs, old, batch.advantages[slots], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
             )
+            if algorithm.importance_cap is not None:
+                surrogate = surrogate * importance_weights(old, batch.engine_logprobs[slots], algorithm.importance_cap)
             terms = {"policy_loss": surrogate, "entropy": entropy, "clip_fraction": clipped}
             terms["loss"] = surrogate - algorithm.entropy_coef * entropy
             if batch.reference_logprobs is not None:
                 terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
                 terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
             sums = {name: (batch.weights[slots] * term).sum() for name, term in terms.items()}
-            sums["loss"].backward()
+            (sums["loss"] * self.world.size).backward()  # FSDP averages over ranks, and a sum is wanted
             sums["gap"] = (old - batch.engine_logprobs[slots]).abs().sum()
             for name, value in sums.items():
                 totals[name] += value.detach()
-        return {name: total.item() for name, total in totals.items()}
+        return dict(zip(totals, self.world.sum(torch.stack(list(totals.values()))).tolist(), strict=True))
 
     def _step(self) -> dict[str, float]:
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, self.train.max_grad_norm).item()
+        total = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.train.max_grad_norm)
+        norm = (total.full_tensor() if isinstance(total, DTensor) else total).item()
         if math.isfinite(norm):
             self.optimizer.step()
         else:

@@ -1,8 +1,8 @@
-"""Everything that can be checked before weights are loaded."""
+"""Everything that can be checked, or decided, before weights are loaded."""
 
 import logging
-import sys
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -10,70 +10,132 @@ import torch
 from fastragen.config import Config
 from fastragen.envs import Task, load_task
 from fastragen.errors import UserError
-from fastragen.model.loading import choose_device, choose_dtype, inspect_model
+from fastragen.model.decoder import obstacle_to_sharing
+from fastragen.model.loading import inspect_model
 from fastragen.selfcheck import check_attention, check_kernels
+from fastragen.world import World
 from fastragen_kernels._arguments import uses_triton
 
 logger = logging.getLogger(__name__)
+
+_OLDEST_VLLM, _NEWEST_VLLM = (0, 32), (0, 35)
+_CONTEXT_IF_UNBOUNDED = 32768
 
 
 @dataclass(frozen=True)
 class Plan:
     task: Task
     tokenizer: Any
+    model_config: Any
     device: torch.device
     dtype: torch.dtype
     context: int
+    engine: str
     kernels: str
-    attention: str
-
-    def describe(self, config: Config) -> str:
-        return (
-            f"Training {config.model.name} on {config.env.name}, into {config.output_dir}\n"
-            f"device {self.device}, {str(self.dtype).removeprefix('torch.')}, engine native, kernels {self.kernels}, "
-            f"attention {self.attention}, convention {config.convention}"
-        )
+    sharded: bool
+    recompute_activations: bool
+    max_logprob_gap: float
 
 
-def preflight(config: Config) -> Plan:
+def preflight(config: Config, world: World) -> Plan:
+    """This does not yet put anything on a GPU."""
     task = load_task(config.env)
-    _build_once(task, config.env.name)
-    if config.rollout.engine == "vllm":
-        raise UserError("rollout.engine: this version has the native engine only. Set rollout.engine=native.")
-    if config.rollout.group_size == 1:
-        logger.warning("With rollout.group_size 1 every advantage is 0, so only the entropy and KL terms train.")
-    device = choose_device(config.model)
-    dtype, kernels = choose_dtype(config.model, device), _choose_kernels(config, device)
-    model, tokenizer = inspect_model(config.model.name)
-    model = model.get_text_config()
-    context = _context(config, getattr(model, "max_position_embeddings", None))
-    if kernels == "triton":
-        check_kernels(device, dtype, model.hidden_size, getattr(model, "final_logit_softcapping", None))
-    attention = check_attention(device, dtype, getattr(model, "attn_logit_softcapping", None))
-    return Plan(task, tokenizer, device, dtype, context, kernels, attention)
-
-
-def _build_once(task: Task, name: str) -> None:
-    """This also loads any data set, outside the time limit on an episode's calls."""
+    device = _choose_device(config, world)
+    dtype, engine = _choose_dtype(config, device), choose_engine(config.rollout.engine, device)
+    _check_ranks(config, world, engine)
     try:
-        env = task.make()
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"env: building {name} failed with {type(error).__name__}: {error}") from error
-    if hasattr(env, "close"):
-        env.close()
-
-
-def _choose_kernels(config: Config, device: torch.device) -> str:
-    try:
-        return "triton" if uses_triton(config.train.kernels, device) else "torch"
+        kernels = "triton" if uses_triton(config.train.kernels, device) else "torch"
     except ValueError as error:
         raise UserError(f"train.kernels: {error}") from None
+    model, tokenizer = inspect_model(config.model.location)
+    model = model.get_text_config()
+    recompute = config.train.activation_checkpointing
+    return Plan(
+        task,
+        tokenizer,
+        model,
+        device,
+        dtype,
+        _context(config, getattr(model, "max_position_embeddings", None)),
+        engine,
+        kernels,
+        # One fp32 process on a CPU has nothing to shard or cast, and FSDP would only copy its weights about.
+        sharded=world.size > 1 or device.type == "cuda" or dtype != torch.float32 or config.parallel.cpu_offload,
+        recompute_activations=device.type == "cuda" if recompute is None else recompute,
+        max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
+    )
+
+
+def check_device(config: Config, plan: Plan, world: World) -> str:
+    """Try the kernels and the attention route on this rank's device, and describe what the run will use."""
+    device, dtype, model = plan.device, plan.dtype, plan.model_config
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if plan.kernels == "triton":
+        check_kernels(device, dtype, model.hidden_size, getattr(model, "final_logit_softcapping", None))
+    attention = "the model's own"
+    if obstacle_to_sharing(model) is None:
+        head_size = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
+        attention = check_attention(device, dtype, head_size, getattr(model, "attn_logit_softcapping", None))
+    if config.rollout.group_size == 1:
+        logger.warning("With rollout.group_size 1 every advantage is 0, so only the entropy and KL terms train.")
+    engine = plan.engine
+    if config.rollout.engine == "auto" and engine == "native":
+        engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
+    return (
+        f"Training {config.model.name} on {config.env.name}, into {config.output_dir}\n"
+        f"{world.size} × {device.type}, {str(dtype).removeprefix('torch.')}{', FSDP2' * plan.sharded}, "
+        f"engine {engine}, kernels {plan.kernels}, attention {attention}, convention {config.convention}"
+    )
+
+
+def choose_engine(wanted: str, device: torch.device) -> str:
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        if wanted == "vllm":
+            raise UserError("vLLM is not installed. Install the `vllm` extra, or set rollout.engine=native.") from None
+        return "native"
+    if wanted == "native" or (wanted == "auto" and device.type != "cuda"):
+        return "native"
+    release = tuple(int(part) for part in installed.split(".")[:2])
+    if release < _OLDEST_VLLM:
+        raise UserError(f"vLLM {installed} is too old. Install 0.32 to 0.35, or set rollout.engine=native.")
+    if release > _NEWEST_VLLM:
+        logger.warning("vLLM %s is newer than the supported 0.32 to 0.35.", installed)
+    return "vllm"
+
+
+def _choose_device(config: Config, world: World) -> torch.device:
+    if config.model.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("model.device is cuda, but torch sees no GPU. Set model.device=cpu, or check the driver.")
+    if config.model.device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if world.local_size > (gpus := torch.cuda.device_count()):
+        raise UserError(f"There are {world.local_size} ranks on this node, but {gpus} GPUs. Lower --nproc.")
+    return torch.device("cuda", world.local_rank)
+
+
+def _choose_dtype(config: Config, device: torch.device) -> torch.dtype:
+    """What matmuls run in. On most CPUs bf16 is emulated, and a hundred times slower than fp32."""
+    if config.model.dtype != "auto":
+        return getattr(torch, config.model.dtype)
+    return (
+        torch.bfloat16 if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    )
+
+
+def _check_ranks(config: Config, world: World, engine: str) -> None:
+    team, shards = config.rollout.tensor_parallel, config.parallel.shard_size or 1
+    if team > 1 and engine != "vllm":
+        raise UserError("rollout.tensor_parallel needs vLLM. Set rollout.engine=vllm, or remove it.")
+    for key, size in (("rollout.tensor_parallel", team), ("parallel.shard_size", shards)):
+        if world.size % size:
+            raise UserError(f"{key} is {size}, which must divide the number of ranks, {world.size}. See --nproc.")
 
 
 def _context(config: Config, model_limit: int | None) -> int:
     wanted = config.rollout.max_context
     if wanted is not None and model_limit is not None and wanted > model_limit:
         raise UserError(f"rollout.max_context is {wanted}, but the model's context is {model_limit}. Lower it.")
-    return wanted or model_limit or sys.maxsize
+    return wanted or model_limit or _CONTEXT_IF_UNBOUNDED

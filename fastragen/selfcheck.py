@@ -11,6 +11,7 @@ from fastragen.errors import RunError, first_line
 from fastragen.model.attention import ROUTES, Layout, choose_route
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs
 
+_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # a wrong kernel is far outside these
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
 
 
@@ -26,8 +27,8 @@ def check_kernels(device: torch.device, dtype: torch.dtype, width: int, softcap:
     upstream, index = draw(2, tokens).to(device), torch.arange(tokens, device=device)
     labels = index * 37 % vocab
 
-    def run(backend: str) -> dict[str, Tensor]:
-        inputs = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
+    def run(backend: str, precision: torch.dtype) -> dict[str, Tensor]:
+        inputs = hidden.to(precision, copy=True).requires_grad_(), weight.to(precision, copy=True).requires_grad_()
         logprobs, entropy = linear_logprobs(*inputs, labels, temperature=0.7, softcap=softcap, backend=backend)
         d_hidden, d_weight = torch.autograd.grad((logprobs, entropy), inputs, tuple(upstream))
         return {
@@ -35,18 +36,22 @@ def check_kernels(device: torch.device, dtype: torch.dtype, width: int, softcap:
             "entropy": entropy,
             "gradient of the hidden states": d_hidden,
             "gradient of the head": d_weight,
-            "MI matrix": cross_scores(hidden, weight, labels, index % 12, (3, 4), softcap=softcap, backend=backend),
+            "MI matrix": cross_scores(*inputs, labels, index % 12, (3, 4), softcap=softcap, backend=backend),
             "reward variance": group_stats(upstream[0], index % 7, backend=backend)[1],
         }
 
-    _compare("Triton", partial(run, "triton"), run("torch"), _USE_TORCH)
+    # In float64, so that a TF32 setting cannot make the reference the less exact of the two.
+    _compare("Triton", partial(run, "triton", dtype), run("torch", torch.float64), _USE_TORCH)
 
 
-def check_attention(device: torch.device, dtype: torch.dtype, softcap: float | None, route: str | None = None) -> str:
+def check_attention(
+    device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None, route: str | None = None
+) -> str:
     """Check the route that this device will take, and return its name."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    tensors = [draw(50, heads, 64).to(device, dtype) for heads in (4, 2, 2, 4)]
-    layout = Layout([40, 9, 1], [np.arange(40), np.r_[:25, 40:49], np.r_[:25, 40:43, 49]], device)
+    tensors = [draw(50, heads, head_size).to(device, dtype) for heads in (4, 2, 2, 4)]
+    paths = [np.arange(40), np.r_[:25, 40:49], np.r_[:25, 40:43, 49]]
+    forest, decoding = Layout([40, 9, 1], paths, device), Layout([1, 1, 1], paths, device)
     route = route or choose_route(tensors[0], softcap)
 
     def run(name: str, precision: torch.dtype) -> dict[str, Tensor]:
@@ -54,10 +59,14 @@ def check_attention(device: torch.device, dtype: torch.dtype, softcap: float | N
         for window in (None, 16):
             inputs = [tensor.to(precision, copy=True).requires_grad_() for tensor in tensors[:3]]
             query, key, value = inputs
-            output = ROUTES[name](query, key, value, layout, 0.1, window, softcap)
+            output = ROUTES[name](query, key, value, forest, 0.1, window, softcap)
             grads = torch.autograd.grad(output, inputs, tensors[3].to(precision))
             results[f"output (window {window})"] = output
             results[f"gradient (window {window})"] = torch.cat([grad.flatten() for grad in grads])
+            with torch.no_grad():
+                results[f"decoding (window {window})"] = ROUTES[name](
+                    query[:3], key, value, decoding, 0.1, window, softcap
+                )
         return results
 
     if route != "sdpa":
@@ -73,7 +82,7 @@ def _compare(subject: str, run: Callable[[], dict[str, Tensor]], expected: dict[
     except Exception as error:  # compilers and drivers raise all sorts
         raise RunError(f"{subject} failed to run on this device: {first_line(error)}\n{advice}") from error
     for name, value in actual.items():
-        difference, limit = relative_error(value, expected[name]), 1e-4 if value.element_size() >= 4 else 2e-2
+        difference, limit = relative_error(value, expected[name]), _LIMITS[value.dtype]
         if not difference <= limit:
             raise RunError(
                 f"{subject} and PyTorch disagree on the {name}: the relative error is {difference:.1e}, and the "

@@ -9,9 +9,11 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, T5Config
 
+from bench.synthetic import Lottery
 from fastragen.cli import main
-from fastragen.config import Config
+from fastragen.config import Config, EnvConfig
 from fastragen.config_file import dump_config, load_config, preset_names
+from fastragen.envs import load_task
 from tests.helpers import ROOT, read_lines
 
 MINIMAL = "model: {name: some/model}\nenv: {name: navigate}\n"
@@ -28,6 +30,22 @@ class Echo:
     def step(self, action):
         return self.word, len(action), False, False, {}
 """
+
+
+class OldStyle:
+    def reset(self):
+        return ""
+
+    def step(self, action):
+        return "", 0, True, {}
+
+
+class Particular(Lottery):
+    def __init__(self, words):
+        self.words, self.max_actions, self.blocking = words, 3, True
+
+    def close(self):
+        self.connection.close()  # which only reset would have opened
 
 
 def readme_commands():
@@ -97,6 +115,8 @@ def test_the_readmes_commands_run_from_any_folder(tiny_model):
         ("env.name=pathlib:Path", "reset and step"),
         ("model.name=./missing", "cannot find a model"),
         ("model.name=.", "cannot find a model"),
+        ("rollout.tensor_parallel=2", "needs vLLM"),
+        ("env.name=tests.test_cli:OldStyle", "must define reset(self, *, seed, options)"),
         ("model.device=cuda", "sees no GPU"),
         (f"output_dir={__file__}/run", "not a folder"),
     ],
@@ -165,6 +185,22 @@ def test_a_task_of_ones_own(name, tiny_model):
     assert read_lines("runs/quickstart/metrics.jsonl")[0]["train/updates"] == 1
     episode = read_lines("runs/quickstart/rollouts/train_000001.jsonl")[0]
     assert episode["turns"][0]["observation"] == "[/bold]{{ 7*7 }}"
+
+
+def test_a_tasks_instance_is_asked_for_its_settings_and_owns_its_options():
+    task = load_task(EnvConfig(name="tests.test_cli:Particular", words=["a"]))
+    task.make().words.pop()
+    assert (task.max_actions, task.blocking, task.make().words) == (3, True, ["a"])
+
+
+def test_overrides_mean_what_they_say():
+    config = load_config("quickstart", ["output_dir=1.10", "train.steps=0100", "env.since=2025-12-25", "env.at=1:30"])
+    assert (config.output_dir, config.train.steps, config.env.since, config.env.at) == (
+        "1.10",
+        100,
+        "2025-12-25",
+        "1:30",
+    )
 
 
 def test_the_docs_describe_every_key():

@@ -1,4 +1,3 @@
-import random
 import signal
 import threading
 import time
@@ -64,7 +63,7 @@ class Adder:
 def play(engine, env=Adder, count=1, context=10000, blocking=False, **settings):
     episodes = [Episode(seed, seed) for seed in range(count)]
     config = RolloutConfig(**{"max_turns": 2} | settings)
-    Driver(engine, CHAT, Task(env, 2, blocking), config, context).play(episodes, "train", Sampling(), random.Random(0))
+    Driver(engine, CHAT, Task(env, 2, blocking), config, context).play(episodes, "train", Sampling(), [0] * count)
     return episodes
 
 

@@ -95,11 +95,11 @@ def test_the_start_up_check_passes_good_kernels_and_stops_a_wrong_one(dtype, mon
 
 @pytest.mark.usefixtures("cuda_op_on_cpu")
 def test_the_start_up_check_stops_attention_that_ignores_its_window(monkeypatch):
-    assert selfcheck.check_attention(CPU, torch.float32, None, "varlen") == "varlen"
+    assert selfcheck.check_attention(CPU, torch.float32, 64, None, "varlen") == "varlen"
     varlen = attention.ROUTES["varlen"]
     monkeypatch.setitem(attention.ROUTES, "varlen", lambda *arguments: varlen(*arguments[:5], None, None))
     with pytest.raises(RunError, match="window 16"):
-        selfcheck.check_attention(CPU, torch.float32, None, "varlen")
+        selfcheck.check_attention(CPU, torch.float32, 64, None, "varlen")
 
 
 def test_gpu_check_rehearsal(tmp_path):

@@ -103,12 +103,22 @@ def judge(tmp_path, solution):
         (r"So. The answer is: \frac{1}{2}", ["1/2", "0.5", r"$\frac12$"], ["1", "2"]),
         (r"First 3, so $\boxed{2\sqrt{2}}$.", [r"\sqrt{8}"], ["2", "3"]),
         (0.00001, ["0.00001"], ["1"]),
+        ("1e-05", ["0.00001", "1E-5"], ["e - 5"]),
+        ("1\u00a0234", ["1234", "1 234", "**1,234**", "€1234"], ["235", "234"]),
+        ("#### Step 1\nSo $\\boxed{4}$.\n#### Check 4 - 2 = 2", ["4"], ["2"]),
+        ("The answer is: 7\nCheck: 7 + 1 = 8", ["7"], ["8"]),
+        ("east", ["East.", r"\text{east}"], ["seat"]),
         (-7, ["-7"], ["7"]),
     ],
 )
 def test_answers_are_compared_as_mathematics(solution, right, wrong, tmp_path):
     env = judge(tmp_path, solution)
     assert [answer for answer in right + wrong if env.step(answer)[4]["success"]] == right
+
+
+def test_a_decimal_comma_is_pointed_out(tmp_path, caplog):
+    judge(tmp_path, "1,25")
+    assert "such as '1,25' in row 1" in caplog.text
 
 
 def test_each_retry_halves_the_reward_on_any_thread(tmp_path):
@@ -130,7 +140,7 @@ def test_rephrasings_stay_on_one_side_and_an_epoch_has_no_repeats(tmp_path):
         for way in "abc"
     ]
     env = Math(write(tmp_path, rows))
-    train, val = questions(env, "train", range(54, 108)), questions(env, "val", range(6))
+    train, val = questions(env, "train", range(1000, 1054)), questions(env, "val", range(6))
     assert sorted(train + val) == sorted(row["query"] for row in rows)
     assert not {text.split()[0] for text in train} & {text.split()[0] for text in val}
     assert Math(write(tmp_path, rows)).train is env.train

@@ -166,6 +166,8 @@ def test_cross_score_leaves_the_model_as_it_found_it_even_after_an_error():
         ("mamba", {"state_size": 4}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("bloom", {}),
+        ("falcon_h1", {"lm_head_multiplier": 0.3, "mamba_d_ssm": 32, "mamba_n_heads": 4,
+                       "mamba_d_state": 4, "mamba_chunk_size": 8}),
         ("phi3", {"original_max_position_embeddings": 9, "rope_parameters": {
             "rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}}),
     ],

@@ -2,6 +2,7 @@ import copy
 import json
 import math
 import re
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -11,10 +12,15 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from bench.reference import cell_by_cell, sequence_logprobs
 from bench.synthetic import Lottery, random_model, save_model
-from fastragen import collapse_metrics
+from fastragen import collapse_metrics, preflight
+from fastragen import trainer as training
 from fastragen.config_file import load_config
+from fastragen.episode import Episode
+from fastragen.errors import RunError, UserError
+from fastragen.model.decoder import Decoder
+from fastragen.rollout.native import NativeEngine
 from fastragen.run.stopping import reason_to_stop
-from fastragen.trainer import Trainer
+from fastragen.world import World
 from tests.helpers import assert_near, assert_same_gradients, read_lines, take_gradients
 
 
@@ -25,8 +31,12 @@ class MostlyFine(Lottery):
         return super().step(action) if self.seed % 3 else 1 / 0
 
 
+def make_trainer(config):
+    return training.Trainer(config, World())
+
+
 def train(config):
-    Trainer(config).run()
+    training.train(config)
     return read_lines(f"{config.output_dir}/metrics.jsonl")
 
 
@@ -38,12 +48,14 @@ def assert_really_trained(config, rows):
     assert updated
     assert all(row["train/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in updated)
     before = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32).state_dict()
-    after = load_file(f"{config.output_dir}/model/model.safetensors")
+    model, report = AutoModelForCausalLM.from_pretrained(f"{config.output_dir}/model", output_loading_info=True)
+    assert not any(report.values())
+    after = model.state_dict()
     assert all(not torch.equal(weight, before[name]) for name, weight in after.items() if weight.ndim == 2)
 
 
 def record_gradients(trainer):
-    recorded, model = [], trainer.policy.decoder.model
+    recorded, model = [], trainer.parts.policy.decoder.model
     trainer.learner.optimizer.register_step_pre_hook(
         lambda *_: recorded.append({name: parameter.grad.clone() for name, parameter in model.named_parameters()})
     )
@@ -96,8 +108,8 @@ def test_the_update_is_plain_grpo_on_the_kept_groups_at_any_micro_batch_size(mak
         algorithm={"entropy_coef": 0.05, "kl_coef": 0.3},
         train={"steps": 1, "lr": 3e-3, "mini_batch": 4, "token_budget": budget, "max_grad_norm": 1e9},
     )
-    trainer = Trainer(config)
-    policy = trainer.policy.decoder.model
+    trainer = make_trainer(config)
+    policy = trainer.parts.policy.decoder.model
     start, weights = copy.deepcopy(policy), []
     trainer.learner.optimizer.register_step_pre_hook(lambda *_: weights.append(copy.deepcopy(policy.state_dict())))
     actual = record_gradients(trainer)
@@ -119,8 +131,8 @@ def test_the_update_is_plain_grpo_on_the_kept_groups_at_any_micro_batch_size(mak
         loss.backward()
         losses.append(loss.item())
         assert_same_gradients(gradients, take_gradients(model), 1e-4)
-    assert trainer.history[0]["train/loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
-    assert trainer.history[0]["train/clip_fraction"] > 0
+    assert trainer.record.progress.history[0]["train/loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
+    assert trainer.record.progress.history[0]["train/clip_fraction"] > 0
 
 
 def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make_config, monkeypatch, tmp_path):
@@ -130,10 +142,10 @@ def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make
     )
     results = {}
     for backend in ("torch", "triton"):
-        trainer = Trainer(
+        trainer = make_trainer(
             make_config(train={"kernels": backend}, collapse={"every": 1}, output_dir=str(tmp_path / backend))
         )
-        trainer.folder.create()
+        trainer.record.folder.claim(resume=False)
         launched.clear()  # of the start-up check
         gradients, row = record_gradients(trainer), trainer.step(1)
         results[backend] = gradients[0], {k: v for k, v in row.items() if not k.startswith("time/")}, set(launched)
@@ -149,18 +161,21 @@ def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make
 
 
 def test_when_nothing_is_kept_no_training_pass_runs_and_the_step_says_so(make_config, capsys):
-    trainer = Trainer(make_config(rollout={"max_tokens": 2, "think_budget": None}))  # too short for any answer
-    trainer.policy.sweep = None
-    before = copy.deepcopy(trainer.policy.decoder.model.state_dict())
+    trainer = make_trainer(make_config(rollout={"max_tokens": 2, "think_budget": None}))  # too short for any answer
+    trainer.learner.accumulate_gradients = None
+    before = copy.deepcopy(trainer.parts.policy.decoder.model.state_dict())
     trainer.run()
-    assert [(row["train/updates"], row["rollout/filter_kept_ratio"]) for row in trainer.history] == [(0, 0)] * 2
-    torch.testing.assert_close(trainer.policy.decoder.model.state_dict(), before, rtol=0, atol=0)
+    assert [(row["train/updates"], row["rollout/filter_kept_ratio"]) for row in trainer.record.progress.history] == [
+        (0, 0)
+    ] * 2
+    torch.testing.assert_close(trainer.parts.policy.decoder.model.state_dict(), before, rtol=0, atol=0)
+    assert all(row["rollout/logprob_gap"] < 1e-3 for row in trainer.record.progress.history)
     assert capsys.readouterr().out.count("nothing kept, so no update") == 2
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(make_config, tmp_path):
-    trainer = Trainer(make_config())
-    model, faults = trainer.policy.decoder.model, [torch.nan]
+    trainer = make_trainer(make_config())
+    model, faults = trainer.parts.policy.decoder.model, [torch.nan]
     model.model.norm.weight.register_hook(lambda gradient: gradient * faults.pop() if faults else gradient)
     trainer.run()
     rows = read_lines(tmp_path / "run/metrics.jsonl")
@@ -190,9 +205,11 @@ def test_a_group_that_fails_is_left_out_and_the_run_goes_on(make_config):
     assert [row["train/failed_episodes"] for row in rows] == [4, 4]
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "mamba"])
-def test_other_architectures_train(make_config, tmp_path, model_type):
-    config = make_config(model={"name": save_model(tmp_path / "m", random_model(model_type))}, collapse={"every": 2})
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "gpt_neox", "mixtral", "mamba"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_other_architectures_train(make_config, tmp_path, model_type, sharded):
+    model = {"name": save_model(tmp_path / "m", random_model(model_type))}
+    config = make_config(model=model, collapse={"every": 2}, parallel={"cpu_offload": sharded})
     assert_really_trained(config, train(config))
 
 
@@ -231,3 +248,72 @@ def test_an_early_stop_validates_and_saves(make_config, tmp_path):
     changes = {"rollout": {"max_tokens": 2, "think_budget": None}, "eval": {"every": 100}}
     rows = train(make_config(train={"steps": 20, "early_stop": True}, **changes))
     assert (rows[-1]["step"], "val/success" in rows[-1], (tmp_path / "run/model").is_dir()) == (5, True, True)
+
+
+def test_activation_checkpointing_holds_less_and_changes_nothing(make_config, tmp_path):
+    found = {}
+    for recompute in (False, True):
+        config = make_config(
+            train={"steps": 1, "activation_checkpointing": recompute}, output_dir=str(tmp_path / str(recompute))
+        )
+        trainer, sizes = make_trainer(config), []
+        gradients = record_gradients(trainer)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, sizes=sizes: (sizes.append(x.numel()), x)[1], lambda x: x
+        ):
+            trainer.run()
+        found[recompute] = gradients[0], sum(sizes)
+    assert_same_gradients(found[True][0], found[False][0], 1e-6)
+    assert found[True][1] < found[False][1] / 3
+
+
+def test_importance_weights_scale_each_token_and_are_truncated(make_config):
+    def gradients(shift, cap):
+        trainer = make_trainer(make_config(algorithm={"importance_cap": cap, "entropy_coef": 0}))
+        episode = Episode(0, 0, [5, 6, 7, 8], [2, 3], [0, 0])
+        batch = trainer.learner.prepare([episode], [1.0], is_first=False)
+        batch.engine_logprobs = batch.old_logprobs - shift
+        trainer.learner.accumulate_gradients(batch)
+        return take_gradients(trainer.parts.policy.decoder.model)
+
+    plain = gradients(5.0, None)
+    for shift, weight in ((math.log(0.5), 0.5), (5.0, 2.0)):
+        assert_same_gradients(gradients(shift, 2.0), {name: weight * value for name, value in plain.items()}, 1e-5)
+
+
+@pytest.mark.parametrize("rollout", [{}, {"max_tokens": 2, "think_budget": None}], ids=["kept", "nothing kept"])
+def test_an_engine_with_other_weights_stops_the_run(make_config, rollout):
+    trainer = make_trainer(make_config(rollout=rollout))
+    trainer.driver.engine = NativeEngine(Decoder(random_model(seed=1)), 1000)
+    with pytest.raises(RunError, match="At step 1 the engine's log-probs differ"):
+        trainer.run()
+
+
+@pytest.mark.parametrize(
+    ("method", "setting"), [("accumulate_gradients", "train.token_budget"), ("play", "rollout.max_active")]
+)
+def test_running_out_of_memory_names_the_setting_to_lower(make_config, method, setting):
+    trainer = make_trainer(make_config())
+    setattr(trainer.driver if method == "play" else trainer.learner, method, lambda *_, **__: torch.empty(2**60))
+    with pytest.raises(RunError, match=f"Out of memory. Lower {setting}"):
+        trainer.run()
+
+
+def test_a_start_that_fails_does_not_use_up_the_folder(make_config):
+    with pytest.raises(UserError, match="No first prompt fits"):
+        train(make_config(rollout={"max_context": 10}))
+    assert len(train(make_config(seed=1))) == 2
+
+
+@pytest.mark.parametrize(
+    ("wanted", "device", "installed", "engine"),
+    [
+        ("auto", "cuda", "0.35.0", "vllm"),
+        ("auto", "cuda", None, "native"),
+        ("auto", "cpu", "0.32.0+cpu", "native"),
+        ("native", "cuda", "0.9", "native"),
+    ],
+)
+def test_choice_of_engine(wanted, device, installed, engine, monkeypatch):
+    monkeypatch.setattr(preflight, "version", lambda _: installed or version("no-such-package"))
+    assert preflight.choose_engine(wanted, torch.device(device)) == engine

@@ -19,6 +19,8 @@ def as_integers(name: str, values: Any) -> Tensor:
 
 
 def _as_tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, list | tuple) and any(isinstance(value, Tensor) for value in values):
+        values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
     if not isinstance(values, Tensor):
         try:
             array = np.array(values)  # through NumPy, which keeps Python's floats in float64

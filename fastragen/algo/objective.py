@@ -1,5 +1,7 @@
 """GRPO. Every function of tokens takes flat tensors that hold sampled tokens only, so there is nothing to mask."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,11 @@ def policy_loss(
     ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     bounded = torch.where(advantages < 0, ratio.clamp(1 - clip_low, dual_clip), ratio.clamp(max=1 + clip_high))
     return -advantages * bounded, (bounded != ratio) & (advantages != 0)
+
+
+def importance_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated weights that correct for the engine having sampled from a slightly different distribution."""
+    return (trainer_logprobs - engine_logprobs).clamp(max=math.log(cap)).exp()
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:

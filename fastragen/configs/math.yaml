@@ -7,7 +7,6 @@ model:
 env:
   name: math
   data: openai/gsm8k  # or a JSON, JSON Lines, CSV or Parquet file; a tenth of it is held out
-  subset: main        # of a Hub data set
 
 rollout:
   engine: auto
@@ -15,6 +14,7 @@ rollout:
   group_size: 16   # episodes of each task
   max_turns: 3
   max_tokens: 400  # sampled in one turn
+  env_timeout: 10  # seconds; an answer such as 10^{10^{10}} would take for ever to judge
 
 filter:
   strategy: top_p  # train on the groups that hold...

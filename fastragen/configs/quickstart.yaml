@@ -35,5 +35,8 @@ collapse:
   every: 4     # measure the mutual information at step 1, and then this often
   samples: 16
 
+checkpoint:
+  every: 0  # each takes 1.6 GB; Ctrl-C still saves one
+
 seed: 0
 output_dir: runs/quickstart

@@ -83,7 +83,7 @@ def _chance_of_hit(population: int, hits: int, draws: int) -> float:
 def _column_labels(prompt_ids: Any, columns: int) -> Tensor:
     if prompt_ids is None:
         return torch.arange(columns)
-    names = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else list(prompt_ids)
+    names = [label.tolist() if hasattr(label, "tolist") else label for label in prompt_ids]
     if len(names) != columns:
         raise ValueError(f"prompt_ids needs one label for each of the {columns} columns, but has {len(names)}")
     return torch.tensor([names.index(name) for name in names])

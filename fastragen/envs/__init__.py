@@ -1,10 +1,12 @@
 """Tasks, and how a config names one. docs/environments.md has the interface. Nothing here imports torch."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -38,10 +40,34 @@ class Task:
     blocking: bool  # its calls wait on something outside the process, so they run on threads
 
 
-def load_task(config: EnvConfig) -> Task:
+def find_task(config: EnvConfig) -> Callable[[], Env]:
+    """A function that makes an instance. The class and its options are checked, but nothing is built."""
     task = _find_class(config.name)
-    make = partial(task, **_checked_options(task, config.model_extra or {}))
-    return Task(make, getattr(task, "max_actions", 2), getattr(task, "blocking", False))
+    options = _checked_options(task, config.model_extra or {})
+    return lambda: task(**deepcopy(options))
+
+
+def load_task(config: EnvConfig) -> Task:
+    """Builds one instance, which also loads any data set outside the time limit on an episode's calls."""
+    make = find_task(config)
+    try:
+        env = make()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"env: building {config.name} failed with {type(error).__name__}: {error}") from error
+    try:
+        inspect.signature(env.reset).bind(seed=0, options={})
+    except TypeError:
+        raise UserError(f"env: {config.name} must define reset(self, *, seed, options).") from None
+    task = Task(make, getattr(env, "max_actions", 2), bool(getattr(env, "blocking", False)))
+    if not isinstance(task.max_actions, int) or task.max_actions < 1:
+        raise UserError(f"env: max_actions of {config.name} must be 1 or more, not {task.max_actions!r}.")
+    try:
+        getattr(env, "close", lambda: None)()
+    except Exception as error:  # it may open what it closes in reset; after a real episode, this counts as a failure
+        logging.getLogger(__name__).info("Closing a task that was never reset raised %s", first_line(error))
+    return task
 
 
 def _find_class(name: str) -> type:

@@ -13,6 +13,7 @@ from fastragen.text import read_text
 Row = dict[str, Any]
 
 _FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_DEFAULT_SUBSETS = {"openai/gsm8k": "main"}  # it has two, and names no default
 _NEEDS_EXTRA = "needs the `data` extra: run `pip install datasets`."
 
 
@@ -99,9 +100,9 @@ def _read_data_set(name: str, subset: str | None, split: str) -> list[Row]:
     except ImportError:
         raise UserError(f"{name} is not a local file, and loading it as a data set {_NEEDS_EXTRA}") from None
     try:
-        return load_dataset(name, subset, split=split).to_list()
+        return load_dataset(name, subset or _DEFAULT_SUBSETS.get(name), split=split).to_list()
     except Exception as error:  # the library has no common base class for these
         raise UserError(
-            f"{name} is not a local file, and loading it as a data set failed with {first_line(error)}\n"
+            f"Loading {name} as a data set failed with {first_line(error)}\n"
             "Check env.data, env.subset and env.split, or download the data and give its path."
         ) from error

@@ -3,26 +3,16 @@
 import hashlib
 import logging
 import random
-import re
-from decimal import Decimal
-from functools import cache, lru_cache
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from fastragen.config import Name, Number
+from fastragen.envs.answers import final_result, is_ambiguous, same_answer
 from fastragen.envs.data import Row, read_rows
 from fastragen.envs.splits import is_validation
 from fastragen.errors import UserError
-
-try:
-    from math_verify import parse, verify
-except ImportError:
-    raise UserError("The math task needs the `math` extra: run `pip install math-verify datasets`.") from None
-
-# math-verify's own time-out needs the main thread and counts as a wrong answer, so the trainer's is used instead.
-for _logger in ("math_verify.parser", "math_verify.grader"):
-    logging.getLogger(_logger).addFilter(lambda record: not record.getMessage().startswith("Timeout is disabled"))
 
 INSTRUCTION = "Solve the math problem. Your answer is the final result alone."
 RETRY = "That is not correct. Try again."
@@ -62,30 +52,15 @@ class Math:
 
     def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
         problems = self.val if is_validation(options) else self.train
-        epoch, index = divmod(seed, len(problems))
-        self.problem = problems[_order(epoch, len(problems))[index]]
+        self.problem = problems[seed % len(problems)]  # so consecutive seeds visit each once before any comes again
         self.retries = 0
         return self.problem.question, {"instruction": INSTRUCTION}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if verify(_parse(self.problem.answer), _parse(action), timeout_seconds=None, raise_on_error=True):
+        if same_answer(self.problem.answer, action):
             return "Correct.", 0.5**self.retries, True, False, {"success": True}
         self.retries += 1
         return RETRY, 0.0, False, False, {"success": False}
-
-
-def _parse(text: str) -> list[Any]:
-    """math-verify finds results in prose and in delimited LaTeX, so a bare expression is given delimiters."""
-    words = re.sub(r"\\(text\w*|mathrm|mbox|begin|end)\{[^}]*\}|\\[A-Za-z]+|\\\$|sqrt|sin|cos|tan|log", "", text)
-    prose = "\\boxed" in text or re.search(r"\$|\\[(\[]|[A-Za-z]{3}|[A-Za-z]{2} [A-Za-z]{2}", words)
-    found = parse(text, parsing_timeout=None) if prose else []
-    return found or parse(f"\\boxed{{{text.strip().rstrip('.')}}}", parsing_timeout=None)
-
-
-@lru_cache(maxsize=8)
-def _order(epoch: int, size: int) -> list[int]:
-    """Consecutive seeds visit every problem once before any comes again."""
-    return random.Random(epoch).sample(range(size), size)
 
 
 @cache
@@ -107,7 +82,7 @@ def _load(
         logging.getLogger(__name__).warning(
             "%d rows of %s are also validation questions, and are not trained on.", len(problems) - len(train), data
         )
-    return train, val
+    return random.Random(0).sample(train, len(train)), random.Random(0).sample(val, len(val))
 
 
 def _problems(source: str, rows: list[Row], columns: Columns) -> list[Problem]:
@@ -119,21 +94,27 @@ def _problems(source: str, rows: list[Row], columns: Columns) -> list[Problem]:
     problems = []
     for number, row in enumerate(rows, 1):
         text, solution = (_cell(source, number, row, column) for column in (question, answer))
-        if not (result := re.split(r"^####|\s####|The answer is:", solution)[-1].strip()):
+        if not (result := final_result(solution)):
             raise UserError(f"{source}, row {number}, has no result at the end of {answer!r}.")
         problems.append(Problem(text, result, _normalized(text if row.get(family) in (None, "") else str(row[family]))))
+    if unclear := [(number, p.answer) for number, p in enumerate(problems, 1) if is_ambiguous(p.answer)]:
+        logging.getLogger(__name__).warning(
+            "%s has %d results, such as %r in row %d, that will not be read as one number. "
+            "If they are, write them with a decimal point and a leading minus.",
+            *(source, len(unclear), unclear[0][1], unclear[0][0]),
+        )
     return problems
 
 
 def _column(source: str, rows: list[Row], option: str, chosen: str | None, usual: tuple[str, ...]) -> str:
     wanted = usual if chosen is None else (chosen,)
+    present = list(dict.fromkeys(column for row in rows for column in row))
     for name in wanted:
-        if name in rows[0]:
-            return name
-        if alike := [column for column in rows[0] if column.strip().lower() == name.lower()]:
-            return alike[0]
+        if alike := [column for column in present if column.strip().lower() == name.lower()]:
+            return name if name in alike else alike[0]
     raise UserError(
-        f"{source} has no column {' or '.join(map(repr, wanted))}. Set env.{option} to one of: {', '.join(rows[0])}."
+        f"{source} has no column {' or '.join(map(repr, wanted))}. Set env.{option} to one of: {', '.join(present)}. "
+        "A CSV file's first line must hold the column names."
     )
 
 
@@ -141,8 +122,7 @@ def _cell(source: str, number: int, row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value or not str(value).strip():
         raise UserError(f"{source}, row {number}: {column!r} must be text or a number, not {value!r:.60}.")
-    # Python would write 0.00001 as 1e-05, where math-verify sees Euler's number.
-    return f"{Decimal(repr(value)):f}" if isinstance(value, float) else str(value).strip()
+    return str(value).strip()
 
 
 def _normalized(question: str) -> str:

@@ -195,17 +195,19 @@ def _sdpa(
     outputs = []
     for index, (count, length, width) in enumerate(batches.shapes):
         q, k, v = (x[index].unflatten(0, (count, -1)).transpose(1, 2) for x in (queries, keys, values))
+        if q.is_cuda and length > 1:  # with grouped heads, CUDA would fall back to a kernel that holds all the scores
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         if softcap is not None:
             out = _soft_capped(q, k, v, layout.mask(index, window, torch.float32), scale, softcap)
         elif length == width and (window is None or window >= width):
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=not q.is_cuda)
         elif length == 1:  # the heads that share a key act as its queries, so it is read once
             grouped = q.reshape(count, k.shape[1], -1, q.shape[-1])
             out = F.scaled_dot_product_attention(grouped, k, v, layout.mask(index, window, q.dtype), scale=scale)
             out = out.reshape(q.shape)
         else:
             mask = layout.mask(index, window, q.dtype)
-            out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
         outputs.append(out.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, batches.restore)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from fastragen.errors import UserError
 from fastragen.model.attention import Layout, forest_attention
 
 logger = logging.getLogger(__name__)
@@ -25,25 +26,25 @@ SHARING_MODELS = frozenset({
 
 
 class Decoder:
-    def __init__(self, model: Any, autocast_dtype: torch.dtype | None = None) -> None:
-        self.model, self.autocast_dtype = model, autocast_dtype
+    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+        """`device` is where the model computes, if its weights rest elsewhere."""
+        self.model = model
         self.head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         if type(self.head) is not nn.Linear:
             raise TypeError(
                 f"model must be a transformers causal LM whose output layer is a plain nn.Linear, but "
                 f"{type(model).__name__} has {'none' if self.head is None else type(self.head).__name__}"
             )
+        self.device: torch.device = device or model.get_input_embeddings().weight.device
         config = model.config.get_text_config()
-        self.softcap: float | None = getattr(config, "final_logit_softcapping", None)
-        self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        obstacle = _obstacle_to_sharing(model.config)
+        self.softcap: float | None = _first_set(config, "final_logit_softcapping", "logits_soft_cap")
+        self.logit_scale = (_first_set(config, "logit_scale", "lm_head_multiplier") or 1) / (
+            _first_set(config, "logits_scaling") or 1
+        )
+        obstacle = obstacle_to_sharing(model.config)
         self.shares_prefixes = obstacle is None
         if obstacle is not None:
             _notify_once(f"Prefixes are not shared, because {obstacle}. Each sequence runs by itself, which is slower.")
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.get_input_embeddings().weight.device
 
     def head_options(self, temperature: float) -> dict[str, Any]:
         """The keyword arguments that make the kernels reproduce this model's logits."""
@@ -56,13 +57,16 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits, for the few rows that a sampler needs."""
-        logits = nn.functional.linear(hidden, self.head.weight, self.head.bias).float()
+        weight = self.head.weight
+        if weight.is_cuda and weight.element_size() == 2:  # rounding the logits would widen the gap to the trainer
+            logits = torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32)
+        else:
+            logits = nn.functional.linear(hidden, weight).float()
+        if self.head.bias is not None:
+            logits += self.head.bias
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits * self.logit_scale
-
-    def autocast(self) -> AbstractContextManager:
-        return nullcontext() if self.autocast_dtype is None else torch.autocast(self.device.type, self.autocast_dtype)
 
     @contextmanager
     def engaged(self) -> Iterator[None]:
@@ -108,16 +112,22 @@ class Decoder:
             error = (self.logits(inputs[0][:1]) - logits).abs().max()
             if not error > (1e-5 if exact else 2e-2) * logits.abs().max():
                 return
-        raise ValueError(f"{type(self.model).__name__} computes its logits in a way that the fused head cannot follow")
+        raise UserError(f"{type(self.model).__name__} computes its logits in a way that the fused head cannot follow")
 
 
-def _obstacle_to_sharing(config: Any) -> str | None:
+def _first_set(config: Any, *names: str) -> Any:
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+
+def obstacle_to_sharing(config: Any) -> str | None:
     if config.model_type not in SHARING_MODELS:
         return f"{config.model_type!r} is not among the architectures for which that is known to be exact"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
         return "this model's attention is not causal"
     if config.model_type == "gemma3_text" and config.attn_logit_softcapping is not None:
         return "this model does not pass its soft cap on to attention"
+    if config.model_type == "smollm3" and not config.use_sliding_window and "sliding_attention" in config.layer_types:
+        return "this model does not pass its window on to attention"
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if parameters.get("rope_type") in ("dynamic", "longrope"):

@@ -4,8 +4,10 @@ In sorted order, whatever a sequence shares with any earlier one it shares with 
 segment, the tokens past that shared prefix, and its path is the start of its neighbour's path followed by that segment.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,18 +40,28 @@ class Piece:
     next_trunk: Indices = field(default_factory=_NOTHING.copy)  # the rows to keep for the next piece
 
 
-def pack(targets: Sequence[Target], token_budget: int, *, keep_trunk: bool, share: bool = True) -> Iterator[Piece]:
+def idle_piece() -> Piece:
+    """One token, with nothing scored: what a rank runs while others still have work."""
+    return Piece(0, [np.zeros(1, np.int64)], [np.zeros(1, np.int64)], [_NOTHING], [_NOTHING], [_NOTHING])
+
+
+def pack(
+    targets: Sequence[Target], token_budget: int, *, keep_trunk: bool, share: bool = True, part: int = 0, parts: int = 1
+) -> Iterator[Piece]:
     """Cut the forest into pieces of at most `token_budget` tokens; a longer sequence gets a piece of its own.
 
     With `keep_trunk`, a piece builds on keys and values from the one before, which only works without gradients.
-    Without `share`, each piece is one whole sequence.
+    Without `share`, each piece is one whole sequence. With `parts`, only one rank's part of the forest is packed.
     """
     starts = np.cumsum([0, *(len(target.scored) for target in targets)])
     # The last scored token is a label only: nothing attends to it.
     inputs = {i: np.asarray(t.tokens[: t.scored[-1]], np.int32) for i, t in enumerate(targets) if len(t.scored)}
+    order = sorted(inputs, key=lambda i: inputs[i].tobytes())
+    if parts > 1 and order:
+        order = order[_divide([inputs[i] for i in order], parts, share)[part]]
     piece, tokens, keys = Piece(), 0, 0
     previous, path = np.empty(0, np.int32), _NOTHING
-    for index in sorted(inputs, key=lambda i: inputs[i].tobytes()):
+    for index in order:
         sequence = inputs[index]
         shared = _common_prefix(previous, sequence) if share else 0
         full = tokens + len(sequence) - shared > token_budget or keys + len(sequence) > KEYS_PER_TOKEN * token_budget
@@ -72,6 +84,23 @@ def pack(targets: Sequence[Target], token_budget: int, *, keep_trunk: bool, shar
         previous = sequence
     if piece.segments:
         yield piece
+
+
+def _divide(sequences: list[NDArray[np.int32]], parts: int, share: bool) -> list[slice]:
+    """Runs of sorted sequences, the largest with as few tokens as can be. Each run pays for its own first prefix."""
+    added = [len(b) - (_common_prefix(a, b) if share else 0) for a, b in pairwise(sequences)]
+
+    def cuts(limit: int) -> list[int]:
+        found, load = [0], len(sequences[0])
+        for index, tokens in enumerate(added, 1):
+            if (load := load + tokens) > limit:
+                found.append(index)
+                load = len(sequences[index])
+        return found
+
+    limits = range(max(map(len, sequences)), sum(map(len, sequences)) + 1)
+    bounds = cuts(limits[bisect_left(limits, True, key=lambda limit: len(cuts(limit)) <= parts)])
+    return [slice(*pair) for pair in pairwise(bounds + [len(sequences)] * (parts + 1 - len(bounds)))]
 
 
 def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

@@ -1,7 +1,8 @@
 """Score forests of token sequences: prefix-shared forward passes, then the fused head."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,8 +10,12 @@ from torch import Tensor
 
 from fastragen.model.attention import Layout, take_rows
 from fastragen.model.decoder import Decoder
-from fastragen.model.forest import Indices, Piece, Target, pack
+from fastragen.model.forest import Indices, Piece, Target, idle_piece, pack
+from fastragen.world import World
 from fastragen_kernels import cross_scores, linear_logprobs
+
+if TYPE_CHECKING:
+    from fastragen.model.sharding import ShardedModel
 
 Result = TypeVar("Result")
 
@@ -31,10 +36,21 @@ class _Trunk:
 
 
 class Scorer:
-    """Log-probs under one model. A "slot" is a scored token's index when all targets' are laid end to end."""
+    """Log-probs under one model. A "slot" is a scored token's index when all targets' are laid end to end.
 
-    def __init__(self, decoder: Decoder, token_budget: int, temperature: float = 1.0, backend: str = "auto") -> None:
-        self.decoder = decoder
+    With a sharded model, every rank makes the same calls with the same targets, and computes its part of them.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        token_budget: int,
+        temperature: float = 1.0,
+        backend: str = "auto",
+        shards: "ShardedModel | None" = None,
+    ) -> None:
+        self.decoder, self.shards = decoder, shards
+        self.world = World() if shards is None else shards.placement.world
         self.token_budget, self.temperature, self.backend = token_budget, temperature, backend
         self.route: str | None = None  # force an attention route
 
@@ -54,20 +70,24 @@ class Scorer:
     def sweep(self, targets: Sequence[Target], head: Callable[..., Result]) -> Iterator[tuple[Tensor, Result]]:
         """`forward` for each piece. With gradients on, call backward on each result before asking for the next."""
         trunk = None if torch.is_grad_enabled() else _Trunk()
-        pieces = pack(targets, self.token_budget, keep_trunk=trunk is not None, share=self.decoder.shares_prefixes)
+        options = {"keep_trunk": trunk is not None, "share": self.decoder.shares_prefixes}
+        pieces = list(pack(targets, self.token_budget, part=self.world.rank, parts=self.world.size, **options))
+        # Each pass gathers weights from every rank, so all make equally many.
+        pieces += [idle_piece()] * (max(self.world.gather(len(pieces))) - len(pieces))
         with self.decoder.engaged():
             for piece in pieces:
-                with self.decoder.autocast():
-                    result = self.forward(piece, trunk, head)
-                yield result
+                work = partial(self.forward, piece, trunk, head)
+                yield work() if self.shards is None else self.shards.run(work)
+        if self.shards is not None:
+            self.shards.reshard()
 
     @torch.no_grad()
     def logprobs(self, targets: Sequence[Target]) -> Tensor:
         """[slots], without gradients."""
-        result = torch.empty(sum(len(t.scored) for t in targets), dtype=torch.float32, device=self.decoder.device)
+        result = torch.zeros(sum(len(t.scored) for t in targets), dtype=torch.float32, device=self.decoder.device)
         for slots, (logprobs, _) in self.sweep(targets, logprobs_and_entropy):
             result[slots] = logprobs
-        return result
+        return self.world.sum(result)
 
     @torch.no_grad()
     def cross_score(self, prompts: Sequence[Indices], reasonings: Sequence[Indices]) -> Tensor:
@@ -84,7 +104,7 @@ class Scorer:
         matrix = torch.zeros(shape, dtype=torch.float32, device=device)
         for _, part in self.sweep(targets, head):
             matrix += part
-        return matrix[rows][:, columns]
+        return self.world.sum(matrix)[rows][:, columns]
 
 
 def logprobs_and_entropy(slots: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:

@@ -26,9 +26,16 @@ class Driver:
         self.engine, self.chat, self.task, self.config, self.context = engine, chat, task, config, context
         self.max_actions = config.max_actions or task.max_actions
 
-    def play(self, episodes: list[Episode], split: str, sampling: Sampling, rng: random.Random) -> None:
-        """Fill in `episodes`. Each gets a seed from `rng`, so what it samples does not depend on the others."""
-        waiting = deque(enumerate((episode, rng.getrandbits(63)) for episode in episodes))
+    def play(
+        self,
+        episodes: list[Episode],
+        split: str,
+        sampling: Sampling,
+        seeds: list[int],
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Fill in `episodes`. Each has a seed in `seeds`, so what it samples does not depend on the others."""
+        waiting = deque(enumerate(zip(episodes, seeds, strict=True)))
         scripts: dict[int, Script] = {}
         calls = EnvCalls(self.config.env_timeout, self.task.blocking)
         generating: set[int] = set()
@@ -46,7 +53,7 @@ class Driver:
                 calls.submit(key, wish)
 
         with self.engine.awake():
-            while waiting or scripts:
+            while (waiting or scripts) and not should_stop():
                 while waiting and len(scripts) < self.config.max_active:
                     key, (episode, seed) = waiting.popleft()
                     scripts[key] = self._episode(episode, split, sampling, random.Random(seed))

@@ -1,4 +1,4 @@
-"""The built-in engine: continuous batching over the trainer's own model, with a token-level prefix cache.
+"""The built-in engine: continuous batching on a transformers model, with a token-level prefix cache.
 
 transformers' continuous batching shares whole pages only (256 tokens by default, more than many prompts), and has one
 random stream for all requests, so that an episode would depend on what it was batched with.
@@ -6,8 +6,8 @@ random stream for all requests, so that an episode would depend on what it was b
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,15 +32,18 @@ class _Sequence:
 
 
 class NativeEngine:
-    def __init__(self, decoder: Decoder, token_budget: int) -> None:
-        self.decoder, self.token_budget = decoder, token_budget
+    def __init__(
+        self, decoder: Decoder, token_budget: int, weights: Callable[[], AbstractContextManager] = nullcontext
+    ) -> None:
+        """`weights` puts the current weights into the decoder for a while, unless it is the trainer's own."""
+        self.decoder, self.token_budget, self.weights = decoder, token_budget, weights
         self._running: dict[int, _Sequence] = {}
         self._cache = PrefixCache()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), self.decoder.engaged(), self.decoder.autocast():
+            with self.weights(), torch.no_grad(), self.decoder.engaged():
                 yield
         finally:
             self._running, self._cache = {}, PrefixCache()

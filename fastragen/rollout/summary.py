@@ -17,6 +17,10 @@ def usable_episodes(episodes: list[Episode]) -> list[Episode]:
             raise RunError(f"{count}. The first:\n{errors[0]}")
         logger.warning("%s and are left out. The first: %s", count, errors[0].splitlines()[-1])
     if usable := [episode for episode in episodes if episode.usable]:
+        if too_long := len(episodes) - len(errors) - len(usable):
+            logger.warning(
+                "%d of %d episodes are left out, as their first prompt fills the context.", too_long, len(episodes)
+            )
         return usable
     raise UserError("No first prompt fits in the context. Raise rollout.max_context, or shorten the task's text.")
 

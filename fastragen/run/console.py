@@ -1,9 +1,11 @@
 """The progress display: a line for each step, and on a terminal a live bar under them."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -13,17 +15,20 @@ _MI = "collapse_trajectory_sample/mi_seq_estimate"
 
 
 class Display:
-    def __init__(self, steps: int, groups: int) -> None:
+    def __init__(self, steps: int, groups: int, quiet: bool) -> None:
         self.steps, self.groups = steps, groups
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=quiet or not self._console.is_terminal
+        )
         self._task = self._bar.add_task("", total=steps)
-        self._durations: list[float] = []
-        self._clock = time.monotonic()
+        self._durations: deque[float] = deque(maxlen=20)
+        self._clock = 0.0
 
     @contextmanager
     def live(self) -> Iterator[None]:
+        self._clock = time.monotonic()
         with self._bar:
             yield
 
@@ -38,8 +43,7 @@ class Display:
         parts = [f"step {step:>{len(str(self.steps))}}/{self.steps}"]
         if step:
             self._durations.append(now - self._clock)
-            recent = self._durations[-20:]
-            eta = timedelta(seconds=round((self.steps - step) * sum(recent) / len(recent)))
+            eta = timedelta(seconds=round((self.steps - step) * fmean(self._durations)))
             parts += [f"ETA {eta}", f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
             parts.append(f"kept {row['rollout/groups_kept']}/{self.groups}")
         if _MI in row:

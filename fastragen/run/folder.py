@@ -1,66 +1,134 @@
-"""A run's folder. docs/runs.md describes each format."""
+"""A run's folder, which only rank 0 touches. docs/runs.md describes each format."""
 
+import fcntl
 import json
+import logging
 import math
 import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fastragen.config import Config
-from fastragen.config_file import dump_config
+from fastragen.config_file import dump_config, load_config
 from fastragen.episode import Episode
 from fastragen.errors import UserError
+from fastragen.run.files import flush, write_atomically
+from fastragen.run.progress import Metrics
+
+logger = logging.getLogger(__name__)
 
 METRICS_VERSION = ROLLOUTS_VERSION = MATRIX_VERSION = 1
 _CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "mi", "checkpoints", "model")
+# With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
+_FIXED_ON_RESUME = ("model.name", "env.", "rollout.prompts", "seed", "convention")
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.path = Path(config.output_dir).expanduser()
+        self._lock: IO[str] | None = None
 
-    def check_free(self) -> None:
-        if found := [name for name in _CONTENTS if (self.path / name).exists()]:
+    def check(self, resume: bool) -> None:
+        found = [name for name in _CONTENTS if (self.path / name).exists()] if not self._never_began() else []
+        if found and not resume:
             raise UserError(
                 f"{self.path} already holds a run (it has {found[0]}), and runs are never overwritten. "
-                "Add output_dir=ANOTHER_FOLDER to the command."
+                "Add --resume to continue it, or output_dir=ANOTHER_FOLDER to start a new one."
             )
+        if found and "config.yaml" not in found:
+            raise UserError(f"{self.path} has no config.yaml, so it is not a run that can be resumed.")
+        for key, (old, new) in self._changes().items():
+            if key.startswith(_FIXED_ON_RESUME):
+                raise UserError(f"{key} was {old!r} in {self.path}, and cannot become {new!r} with --resume.")
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"output_dir: {nearest} is not a folder that can be written to. Choose another.")
 
-    def create(self) -> None:
+    def claim(self, resume: bool) -> None:
         """Called once everything has loaded, so that a failed start does not use up the folder."""
-        self.check_free()
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / "config.yaml").open("x", encoding="utf-8") as file:
-            file.write(dump_config(self.config))
+        self._lock = (self.path / ".lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is training in {self.path}. Stop it first.") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so take care to run one job in it.", self.path, error.strerror)
+        self.check(resume)
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def begin(self, history: list[Metrics]) -> None:
+        """Record the config, and take the metrics back to `history`, the point from which the run goes on."""
+        metrics = self.path / "metrics.jsonl"
+        if not history and (self.path / "model").exists():
+            raise UserError(f"The run in {self.path} has finished, and left no checkpoint to continue from.")
+        for key, (old, new) in self._changes().items():
+            logger.warning("%s changes from %r to %r.", key, old, new)
+        write_atomically(self.path / "config.yaml", dump_config(self.config))
+        logged = metrics.read_text(encoding="utf-8", errors="replace").splitlines() if metrics.exists() else []
+        if superseded := logged[len(history) :]:
+            with (self.path / "metrics.superseded.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(line + "\n" for line in superseded)
+        write_atomically(metrics, "".join(map(_metrics_line, history)))
+
+    def append_metrics(self, row: Metrics) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"version": METRICS_VERSION, **finite}) + "\n")
+            file.write(_metrics_line(row))
 
     def save_rollouts(self, step: int, split: str, episodes: list[Episode], kept: list[int]) -> None:
         header = {"version": ROLLOUTS_VERSION, "step": step, "split": split}
         rows = (header | {"return": e.total_reward, "kept": e.usable and e.group in kept} | asdict(e) for e in episodes)
         self._write(f"rollouts/{split}_{step:06d}.jsonl", rows)
 
-    def save_matrix(self, step: int, scope: str, matrix: dict[str, Any]) -> None:
-        self._write(f"mi/{scope}_{step:06d}.json", [{"version": MATRIX_VERSION, "step": step, "scope": scope} | matrix])
+    def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
+        for scope, matrix in matrices.items():
+            header = {"version": MATRIX_VERSION, "step": step, "scope": scope}
+            self._write(f"mi/{scope}_{step:06d}.json", [header | matrix])
 
     def save_model(self, model: Any, tokenizer: Any) -> Path:
-        partial = self.path / "model.partial"
+        final, partial, old = (self.path / name for name in ("model", "model.partial", "model.old"))
+        shutil.rmtree(partial, ignore_errors=True)
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
-        return partial.rename(self.path / "model")
+        for path in partial.iterdir():
+            flush(path)
+        if final.exists():  # a finished run was resumed for more steps
+            shutil.rmtree(old, ignore_errors=True)
+            final.rename(old)
+        partial.rename(final)
+        shutil.rmtree(old, ignore_errors=True)
+        return final
+
+    def _never_began(self) -> bool:
+        """A start that failed before it had any result leaves nothing to protect."""
+        names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
+        return names == {".lock", "config.yaml", "metrics.jsonl"} and not (self.path / "metrics.jsonl").stat().st_size
+
+    def _changes(self) -> dict[str, tuple[Any, Any]]:
+        if not (self.path / "config.yaml").exists() or self._never_began():
+            return {}
+        old, new = _flat(load_config(str(self.path / "config.yaml"))), _flat(self.config)
+        return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
     def _write(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-        partial.replace(path)
+        (self.path / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.path / name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _metrics_line(row: Metrics) -> str:
+    finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+    return json.dumps({"version": METRICS_VERSION, **finite}) + "\n"
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.model_dump(mode="json").items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return flat

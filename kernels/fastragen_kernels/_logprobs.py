@@ -32,6 +32,8 @@ def linear_logprobs(
     scored, logprobs, entropy = _score(hidden, labels, head, ignore_index, backend, with_entropy=True)
     if len(scored) < labels.numel():
         logprobs, entropy = (x.new_zeros(labels.numel()).index_copy(0, scored, x) for x in (logprobs, entropy))
+    if labels.ndim == 1:  # FSDP warns about an output that is a view
+        return logprobs, entropy
     return logprobs.view(labels.shape), entropy.view(labels.shape)
 
 

@@ -1,0 +1,147 @@
+"""FSDP2: fp32 master weights sharded within a node and replicated across nodes, computed on in a narrower dtype."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+
+from fastragen.model.loading import load_model
+from fastragen.world import World
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Placement:
+    world: World
+    mesh: DeviceMesh
+    device: torch.device
+    dtype: torch.dtype  # of the gathered weights, and so of the matmuls
+    offload: bool
+
+
+class _Root(nn.Module):
+    """Embeddings and head are gathered for as long as its forward lasts, so the fused head is called in there."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+
+class ShardedModel:
+    """Rank 0 reads the checkpoint into host memory and deals it out a parameter at a time."""
+
+    def __init__(self, name: str, placement: Placement, trainable: bool) -> None:
+        self.placement, world = placement, placement.world
+        source: Any = None
+
+        def read() -> tuple[Any, Any, dict[str, Tensor]]:
+            nonlocal source
+            source = load_model(name)
+            return source.config, source.generation_config, dict(source.named_buffers())
+
+        self._config, self._generation_config, self._buffers = world.on_main(read)
+        self.model = self._empty(torch.float32 if trainable else placement.dtype).requires_grad_(trainable)
+        self._root: Any = _Root(self.model)
+        shard = partial(
+            fully_shard,
+            mesh=placement.mesh,
+            mp_policy=MixedPrecisionPolicy(placement.dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(placement.device.type == "cuda") if placement.offload else OffloadPolicy(),
+        )
+        for layer in decoder_layers(self.model):
+            shard(layer)
+        shard(self._root, reshard_after_forward=False)
+        self._root.to_empty(device="cpu" if placement.offload else placement.device)
+        self._restore_buffers(self.model, placement.device)
+        for key, parameter in self.model.named_parameters():
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=placement.device)
+            if world.is_main:
+                whole.copy_(source.get_parameter(key).detach())
+            with torch.no_grad():
+                parameter.to_local().copy_(distribute_tensor(whole, placement.mesh, parameter.placements).to_local())
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Call `work` with the model usable. Every rank must do so equally often."""
+        return self._root(work)
+
+    def reshard(self) -> None:
+        """Only a backward pass would do it otherwise."""
+        self._root.reshard()
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole weights in the compute dtype, one at a time. A tied head comes under both of its names."""
+        for key, tensor in self.model.state_dict().items():
+            yield key, tensor if key in self._buffers else self._gather(tensor, self.placement.dtype)
+
+    def skeleton(self) -> Any:
+        """An unsharded twin whose parameters hold nothing yet."""
+        twin = self._empty(self.placement.dtype).requires_grad_(False)
+        self._restore_buffers(twin, self.placement.device)
+        return twin
+
+    @contextmanager
+    def lend(self, twin: nn.Module) -> Iterator[None]:
+        """Fill a `skeleton` with the current weights for the length of the block."""
+        pairs = [
+            (parameter, nn.Parameter(self._gather(self.model.get_parameter(key), parameter.dtype), False))
+            for key, parameter in twin.named_parameters()
+        ]
+        for pair in pairs:
+            torch.utils.swap_tensors(*pair)
+        try:
+            yield
+        finally:
+            for pair in pairs:
+                torch.utils.swap_tensors(*pair)
+
+    def on_host(self) -> Any:
+        """The whole fp32 model in rank 0's host memory; None elsewhere."""
+        twin = self._empty(torch.float32)
+        self._restore_buffers(twin, torch.device("cpu"))
+        for key, parameter in twin.named_parameters():
+            whole = self._gather(self.model.get_parameter(key), torch.float32)
+            if self.placement.world.is_main:
+                torch.utils.swap_tensors(parameter, nn.Parameter(whole.to("cpu", copy=True)))
+        return twin if self.placement.world.is_main else None
+
+    @torch.no_grad()
+    def _gather(self, parameter: Any, dtype: torch.dtype) -> Tensor:
+        return parameter.detach().to(self.placement.device, dtype).full_tensor()
+
+    def _empty(self, dtype: torch.dtype) -> Any:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), dtype=dtype).eval()
+        model.generation_config = self._generation_config
+        return model
+
+    def _restore_buffers(self, model: nn.Module, device: torch.device) -> None:
+        """Rotary frequencies and the like, which are in no checkpoint and stay in fp32."""
+        for key, buffer in self._buffers.items():
+            owner, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer.to(device, copy=True))
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    """The members of the list of modules that holds the most parameters."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
+
+
+def checkpoint_activations(model: Any) -> None:
+    """transformers' own switch works in training mode only, which would also turn dropout on."""
+    for layer in decoder_layers(model):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,155 @@
+"""Checkpoints: written beside their final name, checksummed, then renamed. docs/runs.md describes the format."""
+
+import itertools
+import json
+import logging
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+
+from fastragen.errors import RunError, UserError, first_line
+from fastragen.run.files import flush, write_atomically
+from fastragen.world import World
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_MANIFEST, _PROGRESS = "manifest.json", "progress.json"
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, world: World) -> None:
+        self.path, self.world = run_folder / "checkpoints", world
+
+    def existing(self) -> list[Path]:
+        """Oldest first."""
+        complete = [path for path in self.path.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+        return sorted(complete, key=_step)
+
+    def save(self, step: int, tensors: dict[str, Any], progress: dict[str, Any]) -> Path:
+        final = self.path / f"step_{step:06d}"
+        partial, world = final.with_suffix(".partial"), self.world
+        try:
+            world.on_main(lambda: self._begin(partial, progress))
+            with _quietly():
+                dcp.save(tensors, checkpoint_id=partial, process_group=world.messages, no_dist=world.size == 1)
+            checksums = self._checksums(partial, world.on_main(lambda: sorted(p.name for p in partial.iterdir())))
+            world.on_main(lambda: self._commit(partial, final, checksums))
+        except (OSError, dcp.CheckpointException) as error:
+            free = shutil.disk_usage(self.path.parent).free >> 20
+            world.on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
+            earlier = world.on_main(self.existing)
+            raise RunError(
+                f"Could not save {final} ({_cause(error)}); the disk had {free} MiB free. "
+                + (f"{earlier[-1].name} is intact: make room, then add --resume." if earlier else "Make room.")
+            ) from error
+        return final
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        def remove() -> None:
+            for path in self.existing()[:-keep]:
+                if _step(path) != best_step:
+                    # Renamed first, so that a half-removed one is never taken for a checkpoint.
+                    shutil.rmtree(path.rename(path.with_suffix(".partial")))
+
+        self.world.on_main(remove)
+
+    def newest_sound(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest checkpoint whose checksums hold, with its progress. Damaged newer ones are set aside."""
+        world, damaged = self.world, {}
+        for path in reversed(world.on_main(self.existing)):
+            if fault := self._fault(path):
+                damaged[path] = fault
+                continue
+            for bad, fault in damaged.items():
+                logger.warning("%s is damaged (%s), so %s is used. It is kept as *.damaged.", bad, fault, path.name)
+            world.on_main(lambda: _set_aside(damaged))
+            return path, json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
+        if damaged:
+            faults = "\n".join(f"  {path}: {fault}" for path, fault in damaged.items())
+            raise UserError(f"Every checkpoint is damaged:\n{faults}\nRestore one, or start again in another folder.")
+        return None
+
+    def load(self, path: Path, tensors: dict[str, Any]) -> None:
+        """In place, however many ranks wrote it."""
+        try:
+            with _quietly():
+                dcp.load(tensors, checkpoint_id=path, process_group=self.world.messages, no_dist=self.world.size == 1)
+        except dcp.CheckpointException as error:
+            raise UserError(f"{path} does not fit the model ({_cause(error)}). Has the model changed?") from error
+
+    def _begin(self, partial: Path, progress: dict[str, Any]) -> None:
+        for leftover in self.path.glob("*.partial"):
+            shutil.rmtree(leftover)
+        partial.mkdir(parents=True)
+        write_atomically(partial / _PROGRESS, json.dumps(progress))
+
+    def _commit(self, partial: Path, final: Path, checksums: dict[str, int | str]) -> None:
+        if unreadable := [f"{name}: {value}" for name, value in checksums.items() if isinstance(value, str)]:
+            raise OSError(unreadable[0])
+        write_atomically(partial / _MANIFEST, json.dumps({"version": VERSION, "crc32": checksums}))
+        flush(partial)
+        partial.rename(final)
+        flush(self.path)
+
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | str]:
+        mine = {name: _crc32(folder / name) for name in names[self.world.rank :: self.world.size]}
+        return {name: value for share in self.world.gather(mine) for name, value in share.items()}
+
+    def _fault(self, path: Path) -> str | None:
+        try:
+            manifest = json.loads(self.world.on_main((path / _MANIFEST).read_bytes))
+            version, expected = manifest["version"], manifest.get("crc32")
+        except (OSError, ValueError, KeyError, TypeError):
+            return f"{_MANIFEST} is missing or unreadable"
+        if version != VERSION:
+            raise UserError(f"{path} has format version {version}, which needs a newer fastragen.")
+        if not isinstance(expected, dict) or _PROGRESS not in expected:
+            return f"{_MANIFEST} is incomplete"
+        for name, actual in self._checksums(path, sorted(expected)).items():
+            if actual != expected[name]:
+                return f"{name}: {actual if isinstance(actual, str) else 'its contents have changed'}"
+        return None
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("step_"))
+
+
+def _crc32(path: Path) -> int | str:
+    """The checksum, or why there is none. It does not raise, as the other ranks are waiting."""
+    checksum = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        return error.strerror or str(error)
+    return checksum
+
+
+def _set_aside(paths: Iterable[Path]) -> None:
+    for path in paths:
+        names = (path.with_suffix(".damaged" * count) for count in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__ is not None:  # torch.save wraps a failed write
+        error = error.__context__
+    return first_line(error)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield

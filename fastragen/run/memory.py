@@ -1,0 +1,30 @@
+"""Say which setting to lower when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastragen.errors import RunError, first_line
+
+_SHARD_MORE = "set parallel.cpu_offload=true, or use more GPUs"
+_ADVICE = {
+    "loading": f"Lower rollout.gpu_memory if vLLM was starting; otherwise {_SHARD_MORE}.",
+    "native": "Lower rollout.max_active or train.token_budget.",
+    "vllm": f"vLLM wakes beside the optimizer's state. Lower rollout.gpu_memory, {_SHARD_MORE}.",
+    "collapse": "Lower train.token_budget.",
+    "update": (
+        "Lower train.token_budget. If one episode is longer than that, lower rollout.max_context or rollout.max_tokens."
+        f" Failing those, {_SHARD_MORE}."
+    ),
+}
+
+
+@contextmanager
+def explaining_out_of_memory(activity: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # PyTorch's CUDA allocator, vLLM's own and PyTorch's CPU allocator have no error class in common.
+        text = str(error).lower()
+        if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+            raise RunError(f"Out of memory. {_ADVICE[activity]}\n{first_line(error)}") from error
+        raise

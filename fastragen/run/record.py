@@ -1,0 +1,103 @@
+"""Everything a run leaves behind, and how it picks up from there. Every rank makes every call."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from fastragen.config import Config
+from fastragen.episode import Episode
+from fastragen.errors import Interrupted, UserError
+from fastragen.run.checkpoints import Checkpoints
+from fastragen.run.console import Display
+from fastragen.run.folder import RunFolder
+from fastragen.run.progress import Metrics, Progress
+from fastragen.world import World
+
+logger = logging.getLogger(__name__)
+
+_SHARED_FOLDER_PATIENCE = 60  # seconds; NFS caches the absence of a file for up to this long
+
+
+class Record:
+    def __init__(self, config: Config, world: World, resume: bool) -> None:
+        self.config, self.world, self.resume = config, world, resume
+        self.folder = RunFolder(config)
+        self.checkpoints = Checkpoints(self.folder.path, world)
+        self.display = Display(config.train.steps, config.rollout.prompts, quiet=not world.is_main)
+        self.progress = Progress()
+        self._tensors: dict[str, Any] = {}
+        self._saved_step = 0  # step 0 is the model as it was loaded
+        world.on_main(partial(self.folder.check, resume))
+
+    @contextmanager
+    def open(self, tensors: dict[str, Any]) -> Iterator[Progress]:
+        """Claim the folder, and load any checkpoint into `tensors`. An interruption saves one on the way out."""
+        self._tensors = tensors
+        try:
+            self.world.on_main(partial(self.folder.claim, self.resume))
+            self._check_folder_is_shared()
+            if self.resume:
+                self._restore()
+            self.world.on_main(partial(self.folder.begin, self.progress.history))
+            with self.display.live():
+                yield self.progress
+        except Interrupted:
+            self._save()
+            self.display.say(f"Stopped after step {self.progress.step}. Add --resume to continue.")
+            raise
+        finally:
+            self.folder.release()
+
+    def log(self, row: Metrics) -> None:
+        """Close the current step, and save it if that is due."""
+        progress, every = self.progress, self.config.checkpoint.every
+        progress.unlogged = None
+        if len(row) > 1:  # step 0 has nothing to say unless it was validated
+            progress.history.append(row)
+            self.world.on_main(partial(self.folder.append_metrics, row))
+            self.display.report(row)
+        if every and (progress.step % every == 0 or progress.step == progress.best_step):
+            self._save()
+
+    def save_rollouts(self, step: int, split: str, episodes: list[Episode], kept: list[int]) -> None:
+        every = self.config.rollout.save_every
+        if every and (split == "val" or step % every == 0):
+            self.world.on_main(partial(self.folder.save_rollouts, step, split, episodes, kept))
+
+    def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
+        self.world.on_main(partial(self.folder.save_matrices, step, matrices))
+
+    def finish(self, reason: str, model: Any, tokenizer: Any) -> None:
+        if self.config.checkpoint.every:
+            self._save()
+        path = self.world.on_main(partial(self.folder.save_model, model, tokenizer))
+        self.display.say(f"{reason}. The model is in {path}")
+
+    def _save(self) -> None:
+        progress = self.progress
+        if progress.step != self._saved_step:
+            self.display.doing("checkpoint")
+            self.checkpoints.save(progress.step, self._tensors, asdict(progress))
+            self._saved_step = progress.step
+            self.checkpoints.prune(self.config.checkpoint.keep, progress.best_step)
+
+    def _restore(self) -> None:
+        if (found := self.checkpoints.newest_sound()) is None:
+            logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
+            return
+        path, saved = found
+        self.checkpoints.load(path, self._tensors)
+        self.progress = Progress(**saved)
+        self._saved_step = self.progress.step
+        self.display.say(f"Resuming from {path}")
+
+    def _check_folder_is_shared(self) -> None:
+        deadline = time.monotonic() + _SHARED_FOLDER_PATIENCE
+        while not (seen := (self.folder.path / ".lock").exists()) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        if not all(self.world.gather(seen)):
+            raise UserError(f"Some nodes cannot see {self.folder.path}. Put output_dir on a shared file system.")

@@ -1,0 +1,69 @@
+"""The ranks of one job. Every rank runs the same program; a lone process is a world of one."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastragen.errors import RunError, UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    messages: Any = None  # a gloo group, for Python objects; None until connected
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        """Read once and early, because vLLM overwrites LOCAL_WORLD_SIZE."""
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        return cls(*(int(os.environ[name]) for name in names)) if all(name in os.environ for name in names) else cls()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def connect(self, device: torch.device, timeout: timedelta) -> None:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # offloaded shards are on the CPU
+        store = dist.HashStore() if self.size == 1 else None
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        self.messages = dist.new_group(backend="gloo", timeout=timeout)
+
+    def disconnect(self) -> None:
+        if self.messages is not None and dist.is_initialized():
+            dist.destroy_process_group()
+        self.messages = None
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.messages)
+        return values
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 does the work, and every rank gets its result or its error."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = work()
+            except (UserError, RunError, OSError) as error:
+                outcome = error
+        if isinstance(outcome := self.gather(outcome)[0], Exception):
+            raise outcome
+        return outcome

@@ -1,0 +1,60 @@
+"""Run by every rank: the gradients and scores of fixed episodes, gathered and saved for the test to compare."""
+
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from fastragen.config_file import load_config
+from fastragen.episode import Episode
+from fastragen.trainer import Trainer
+from fastragen.world import World
+
+
+def batches():
+    rng = random.Random(0)
+
+    def episode(prompt):
+        made = Episode(0, 0, list(prompt))
+        for _ in range(2):
+            count = rng.randint(1, 9)
+            made.append_sampled(rng.choices(range(384), k=count), [-6.0] * count)
+            made.tokens += [7, 8]
+        return made
+
+    prompts = [rng.choices(range(384), k=length) for length in (10, 90, 30)]
+    uneven = [episode(prompt) for prompt, count in zip(prompts, (9, 2, 4), strict=True) for _ in range(count)]
+    return {"uneven work": uneven, "an idle rank": [episode(prompts[0])]}
+
+
+def measure(trainer):
+    learner, policy, found = trainer.learner, trainer.parts.policy, {}
+    for name, episodes in batches().items():
+        tokens = []
+        with policy.decoder.model.get_input_embeddings().register_forward_hook(
+            lambda _, inputs, __, tokens=tokens: tokens.append(inputs[0].numel())
+        ):
+            batch = learner.prepare(episodes, [(-1.0) ** i for i in range(len(episodes))], is_first=True)
+            batch.reference_logprobs += 0.5  # so that the KL term has a gradient
+            report = learner.accumulate_gradients(batch)
+        gradients = {key: parameter.grad for key, parameter in learner.parameters.items()}
+        found[name] = {
+            "gradients": {key: g.full_tensor() if isinstance(g, DTensor) else g for key, g in gradients.items()},
+            "report": report | learner._step(),
+            "tokens": trainer.world.gather(sum(tokens)),
+        }
+    sequences = [np.array(episode.tokens) for episode in batches()["uneven work"]]
+    found["matrix"] = policy.cross_score(sequences[::5], [tokens[-7:] for tokens in sequences])
+    held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in learner.parameters.values())
+    return found | {"share of the weights": held / sum(p.numel() for p in learner.parameters.values())}
+
+
+if __name__ == "__main__":
+    config, world = load_config(sys.argv[2]), World.from_environment()
+    found = measure(Trainer(config, world))
+    if world.is_main:
+        torch.save(found, Path(config.output_dir).with_suffix(".pt"))
+    world.disconnect()

@@ -1,0 +1,104 @@
+"""The real vLLM, on a CPU. `make test-vllm` builds its environment and runs these."""
+
+import os
+import re
+import signal
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from bench.synthetic import byte_tokenizer, random_model, save_model
+from tests.helpers import read_lines
+from tests.jobs import results, run, running, torchrun
+from tests.test_training import assert_really_trained
+from tests.vllm_on_cpu import OPTIONS
+
+pytestmark = pytest.mark.vllm
+MODULE = ["tests.vllm_on_cpu", "tests.vllm_worker"]
+SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
+
+
+@pytest.fixture
+def with_vllm(make_config, tmp_path):
+    if find_spec("vllm") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("vLLM is not installed; run `make test-vllm`")
+
+    def make(model_type="qwen2", tied=True, rollout=None, **changes):
+        model = save_model(tmp_path / "model", random_model(model_type, tie_word_embeddings=tied, **SHAPE))
+        return make_config(
+            model={"name": model},
+            env={"prompt_words": 70},  # longer than a block, so that the prefix cache is used
+            rollout={"engine": "vllm", "vllm": OPTIONS, "temperature": 0.8} | (rollout or {}),
+            **{"train": {"steps": 3}, "eval": {"every": 3, "top_p": 0.9}, "collapse": {"every": 2}} | changes,
+        )
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("ranks", "team", "model_type", "tied"),
+    [(1, 1, "qwen2", True), (2, 1, "qwen3", True), (2, 2, "llama", False)],
+    ids=["one rank", "two ranks", "tensor parallel"],
+)
+def test_multi_turn_training(with_vllm, tmp_path, ranks, team, model_type, tied):
+    config = with_vllm(model_type, tied, {"tensor_parallel": team})
+    output = run(config, launcher=torchrun(ranks) if ranks > 1 else (), module=MODULE)
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert_really_trained(config, rows)
+    assert all(row["train/updates"] and row["train/turns"] == 2 for row in rows[1:])
+    assert "engine vllm" in output
+    cycle = ["wake_up (['weights'],)", "collective_rpc ('reload_weights',)", "reset_prefix_cache "]
+    cycle += ["wake_up (['kv_cache'],)", "sleep 2"]
+    for rank in range(ranks):
+        assert re.findall(rf"vllm {rank}: (.*)", output) == ["sleep 2", *cycle * 5]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_without_the_sync_the_run_stops_and_says_why(with_vllm, tmp_path, ranks):
+    output = run(
+        with_vllm(eval={"every": 0}, checkpoint={"every": 1}),
+        launcher=torchrun(ranks) if ranks > 1 else (),
+        module=MODULE,
+        environment={"SKIP_SYNC_ON_RANK": str(ranks - 1)},
+        status=1,
+    )
+    assert re.search(r"At step 2 the engine's log-probs differ.*the weight sync has failed", output)
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step_000001"]
+
+
+def test_greedy_episodes_equal_the_native_engines(with_vllm, tmp_path):
+    """Replies end at a closing tag, at an end token and at the limit, in episodes that wait their turn."""
+    model, tokenizer = random_model(**SHAPE), byte_tokenizer()
+    tokenizer.add_tokens(["</answer>"])
+    with torch.no_grad():
+        model.lm_head.weight[[tokenizer.eos_token_id, len(tokenizer) - 1]] *= 4  # so that they are often sampled
+    model.save_pretrained(folder := tmp_path / "closing")
+    tokenizer.save_pretrained(folder)
+    played = {}
+    for engine in ("vllm", "native"):
+        rollout = {"engine": engine, "max_active": 3, "max_tokens": 9, "think_budget": None}
+        config = with_vllm(
+            rollout=rollout, eval={"every": 1, "temperature": 0}, train={"steps": 1}, output_dir=str(tmp_path / engine)
+        )
+        run(config, f"model.name={folder}", module=MODULE)
+        played[engine] = [episode["tokens"] for episode in read_lines(tmp_path / engine / "rollouts/val_000000.jsonl")]
+        replies = [
+            turn["reply"] for e in read_lines(tmp_path / engine / "rollouts/train_000001.jsonl") for turn in e["turns"]
+        ]
+        closed = [reply for reply in replies if "</answer>" in reply]
+        assert 0 < len(closed) < len(replies)
+        assert all(reply.index("</answer>") == len(reply) - len("</answer>") for reply in closed)
+    assert played["vllm"] == played["native"]
+
+
+def test_a_signal_and_a_resume_under_tensor_parallelism(with_vllm):
+    config = with_vllm(rollout={"tensor_parallel": 2}, train={"steps": 6}, eval={"every": 0})
+    with running(config, launcher=torchrun(2), module=MODULE) as job:
+        job.wait_until(lambda: "step 2/" in job.output)
+        os.kill(job.workers()[0], signal.SIGTERM)
+        assert "Add --resume" in job.expect(1)
+    assert "Resuming from" in run(config, "--resume", "rollout.tensor_parallel=1", module=MODULE)
+    rows, _ = results(config)
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
+    assert_really_trained(config, rows)
