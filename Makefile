@@ -1,9 +1,10 @@
-# Every target does its own set-up, in .venv.
+# Every target does its own set-up, in .venv or a sibling of it.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 VLLM_VENV ?= .venv-vllm
+PEERS_VENV ?= .venv-peers
 CONFIG ?= quickstart
 ARGS ?=
 
@@ -12,7 +13,7 @@ GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := .gpu-wheels
 
-.PHONY: train test test-slow test-vllm lint bench gpu-check gpu-wheels
+.PHONY: train test test-slow test-vllm test-peers lint bench gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +25,13 @@ $(VLLM_VENV)/.ready: pyproject.toml setup.py constraints.txt tests/vllm_requirem
 	$(PYTHON) -m venv $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install --quiet -c constraints.txt -r tests/vllm_requirements.txt -e '.[dev]'
 	$(VLLM_VENV)/bin/pip install --quiet -c constraints.txt --no-deps vllm
+	touch $@
+
+# verl's own requirements would pin an older transformers, so it gets only what its kernels import.
+$(PEERS_VENV)/.ready: pyproject.toml setup.py constraints.txt bench/requirements.txt
+	$(PYTHON) -m venv $(PEERS_VENV)
+	$(PEERS_VENV)/bin/pip install --quiet -c constraints.txt -r bench/requirements.txt -e '.[dev]'
+	$(PEERS_VENV)/bin/pip install --quiet -c constraints.txt --no-deps verl
 	touch $@
 
 train: $(READY)
@@ -38,13 +46,16 @@ test-slow: $(READY)
 test-vllm: $(VLLM_VENV)/.ready
 	$(VLLM_VENV)/bin/pytest -m vllm $(ARGS)
 
+test-peers: $(PEERS_VENV)/.ready
+	$(PEERS_VENV)/bin/pytest -m peers $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	$(BIN)/pytest bench/ $(ARGS)
+bench: $(PEERS_VENV)/.ready
+	$(PEERS_VENV)/bin/pytest bench/ $(ARGS)
 
 gpu-check:
 	@if [ -d $(WHEELS) ] && ! $(GPU_PYTHON) -c 'import pydantic' 2>/dev/null; then \

@@ -42,7 +42,9 @@ def measure(trainer):
             report = learner.accumulate_gradients(batch)
         gradients = {key: parameter.grad for key, parameter in learner.parameters.items()}
         found[name] = {
-            "gradients": {key: g.full_tensor() if isinstance(g, DTensor) else g for key, g in gradients.items()},
+            "gradients": {
+                key: g.full_tensor() if isinstance(g, DTensor) else g.clone() for key, g in gradients.items()
+            },
             "report": report | learner._step(),
             "tokens": trainer.world.gather(sum(tokens)),
         }

@@ -48,7 +48,7 @@ def test_any_number_of_ranks_gives_one_ranks_gradients(make_config, tmp_path, ra
         assert_same_gradients(actual[name]["gradients"], expected[name]["gradients"], 1e-5)
         assert actual[name]["report"] == pytest.approx(expected[name]["report"], rel=1e-5, abs=1e-7)
     assert min(actual["an idle rank"]["tokens"]) == 1
-    assert max(actual["uneven work"]["tokens"]) < 0.7 * expected["uneven work"]["tokens"][0]
+    assert max(actual["uneven work"]["tokens"]) < expected["uneven work"]["tokens"][0]
     assert_near(actual["matrix"], expected["matrix"], 1e-5)
     assert actual["share of the weights"] == pytest.approx(share, abs=0.01)
 

@@ -55,6 +55,7 @@ def gumbel_argmax(logits, seeds):
 def install():
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # if it is empty, vLLM expects a GPU later and turns to Triton
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     operators = {
         "init_cpu_memory_env": lambda *_: None,
