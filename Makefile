@@ -13,7 +13,7 @@ GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := .gpu-wheels
 
-.PHONY: train test test-slow test-vllm test-peers lint bench gpu-check gpu-wheels
+.PHONY: train test test-slow test-vllm test-peers test-triton lint bench gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -48,6 +48,14 @@ test-vllm: $(VLLM_VENV)/.ready
 
 test-peers: $(PEERS_VENV)/.ready
 	$(PEERS_VENV)/bin/pytest -m peers $(ARGS)
+
+# The kernels on the oldest and the newest Triton: in the interpreter, and compiled for every chip.
+test-triton: $(READY)
+	set -e; for release in oldest:triton==3.6.0 newest:triton; do \
+		folder=$(VENV)/triton-$${release%%:*}; \
+		$(BIN)/pip install --quiet --upgrade --no-deps --target $$folder $${release#*:}; \
+		PYTHONPATH=$$folder $(BIN)/pytest tests/kernels -m 'not peers' $(ARGS); \
+	done
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,23 +1,45 @@
-"""Ends a benchmark run with each contender's time as a ratio to its group's peer."""
+"""Times contenders in groups, and ends the run with their ratios."""
 
+import os
 from collections import defaultdict
 
 import pytest
+import torch
 
-_TIMES = defaultdict(dict)
-_NOTES = []
+from bench import report
+from bench.memory import workspace
+from fastragen.selfcheck import relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_GROUPS, _NOTES = defaultdict(list), []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plot", metavar="FILE", help="write the plot for the docs")
 
 
 @pytest.fixture
 def race(benchmark):
-    """Time `function` in `group`. The contender named `peer` is what the others are divided into."""
+    """Time `function`, which returns a dict of tensors. Returns their largest relative error against `exact`."""
+    if DEVICE == "cuda" and os.environ.get("TRITON_INTERPRET", "0") != "0":
+        pytest.fail("TRITON_INTERPRET is set, and the interpreter's times are not speed")
 
-    def run(group, name, function, rounds=3, peer=False):
+    def run(group, name, role, function, exact=None, rounds=2):
+        def finished():
+            function()
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+
+        size = error = None
+        if exact is not None:  # this run is also the warm-up
+            results, size = workspace(function, DEVICE)
+            error = max((relative_error(value, exact[key]) for key, value in results.items()), default=None)
+            del results
         benchmark.group = group
-        result = benchmark.pedantic(function, rounds=rounds, warmup_rounds=1)
+        benchmark.pedantic(finished, rounds=max(rounds, 10) if DEVICE == "cuda" else rounds)
         if benchmark.stats:
-            _TIMES[group][name] = (benchmark.stats.stats.min, peer)
-        return result
+            _GROUPS[group].append(report.Entry(name, role, benchmark.stats.stats.min, size, error))
+        return error
 
     return run
 
@@ -27,13 +49,10 @@ def note():
     return _NOTES.append
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section("speed over the peer, from the best round of each")
-    for group, contenders in _TIMES.items():
-        peers = [seconds for seconds, is_peer in contenders.values() if is_peer]
-        terminalreporter.line(group)
-        for name, (seconds, _) in contenders.items():
-            ratio = f"{peers[0] / seconds:6.2f}×" if peers else "no peer ran"
-            terminalreporter.line(f"    {name:<28}{seconds * 1e3:12.2f} ms  {ratio}")
-    for line in _NOTES:
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.section("ratios, from the best round of each; the error is relative to float64")
+    for line in (*(report.table(_GROUPS) if _GROUPS else ()), *_NOTES):
         terminalreporter.line(line)
+    if path := config.getoption("--plot", None):
+        report.plot(_GROUPS, path)

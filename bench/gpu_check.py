@@ -21,18 +21,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from triton import OutOfResources
 
 from bench import reference
+from bench.contenders import HEAD_WIDTHS, VOCAB, Case, Unavailable, head_contenders
+from bench.memory import workspace
 from bench.synthetic import QWEN25_05B, random_model, save_model
 from fastragen.model.attention import has_flash_attn
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer, logprobs_and_entropy
 from fastragen.selfcheck import check_attention, relative_error
-from fastragen_kernels import cross_scores, group_stats, linear_logprobs
+from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
+from fastragen_kernels._triton import tiles
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-HEAD_WIDTHS = {"Qwen2.5-0.5B": 896, "Qwen2.5-3B": 2048, "Qwen2.5-7B": 3584}
 DEADLINE_SECONDS = 420  # no check starts after this
 
 
@@ -40,7 +43,7 @@ class Checks:
     def __init__(self, rehearse):
         self.rehearse = rehearse
         self.device = torch.device("cpu" if rehearse else "cuda")
-        self.vocab = 300 if rehearse else 151936
+        self.vocab = 300 if rehearse else VOCAB
         self.shape = {} if rehearse else QWEN25_05B
         self.widths = {"toy": 40} if rehearse else HEAD_WIDTHS
 
@@ -48,6 +51,7 @@ class Checks:
         """Most valuable first."""
         for name, dtype in DTYPES.items():
             yield f"group_stats {name}", partial(self.group_stats, dtype)
+            yield f"held logits and MI rows {name}", partial(self.held_logits, dtype)
             for model, width in self.widths.items():
                 yield f"head {model} {name}", partial(self.head, width, dtype)
             yield f"head with bias, soft cap and odd sizes {name}", partial(self.head, 100, dtype, odd=True)
@@ -64,6 +68,8 @@ class Checks:
             yield "offsets past 2^31", self.large_offsets
         for model, width in self.widths.items():
             yield f"speed {model} bf16", partial(self.speed, width)
+        for model, width in list(self.widths.items())[::2]:
+            yield f"other tiles {model} bf16", partial(self.other_tiles, width)
         if not self.rehearse and find_spec("vllm"):  # last, since vLLM may spend minutes compiling
             yield "two training steps bf16, vLLM's sleep cycle", partial(self.training, torch.bfloat16, "vllm")
 
@@ -109,7 +115,28 @@ class Checks:
             values |= {f"{backend} logprobs": errors[0], f"{backend} entropy": errors[1]}
             values[f"{backend} cross_scores"] = relative_error(scores, matrix)
             gradients |= {f"{backend} d_hidden": errors[2], f"{backend} d_weight": errors[3]}
+            loss = linear_loss(
+                hidden, weight, labels, lambda lp, h, a, b: a * lp + b * h, upstream, backend=backend, **options
+            )[0]
+            fused = map(relative_error, torch.autograd.grad(loss, (hidden, weight)), expected[2:])
+            gradients |= dict(
+                zip((f"{backend} three-pass d_hidden", f"{backend} three-pass d_weight"), fused, strict=True)
+            )
         return within(values, 1e-4) | within(gradients, 1e-4 if dtype == torch.float32 else 1e-2)
+
+    def held_logits(self, dtype):
+        torch.manual_seed(0)
+        logits = (3 * torch.randn(3, 9, self.vocab + 1, device=self.device)).to(dtype).requires_grad_()
+        labels = torch.randint(self.vocab, (3, 8), device=self.device)
+        logprobs = logits[:, :-1].double().log_softmax(-1)
+        expected = logprobs.gather(2, labels[..., None])[..., 0] - (logprobs.exp() * logprobs).sum(2)
+        actual = sum(logits_logprobs(logits[:, :-1], labels, backend="triton"))
+        (grad,), (expected_grad,) = (torch.autograd.grad(x.sum(), logits) for x in (actual, expected))
+        rows = (torch.stack(mi_row_stats(logits[0, :8], labels[0], backend=b)) for b in ("triton", "torch"))
+        values = within({"values": relative_error(actual, expected), "MI rows": relative_error(*rows)}, 1e-4)
+        return values | within(
+            {"gradient": relative_error(grad, expected_grad)}, 1e-4 if dtype == torch.float32 else 1e-2
+        )
 
     def large_offsets(self):
         """Rows × vocabulary and rows × width both pass 2^31; the last rows must still be right."""
@@ -207,52 +234,46 @@ class Checks:
         )
 
     def speed(self, width):
-        tokens = 40 if self.rehearse else 16384
-        hidden, weight, labels = self.inputs(tokens, width, self.vocab, torch.bfloat16)
-        cells = torch.arange(tokens, device=self.device) % 256
-
-        def both_ways(function):
-            logprobs, entropy = function(hidden, weight, labels)
-            torch.autograd.grad((logprobs + entropy).sum(), (hidden, weight))
-
-        def full_logits(hidden, weight, labels):
-            logprobs = (hidden @ weight.T).float().log_softmax(-1)
-            return logprobs.gather(1, labels[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
-
-        forward = torch.no_grad()
-        contenders = {
-            "one bare matmul": forward(lambda: hidden @ weight.T),
-            "full logits, forward": forward(lambda: full_logits(hidden, weight, labels)),
-            "full logits, forward and backward": partial(both_ways, full_logits),
-        }
+        case = Case(40 if self.rehearse else 16384, width, self.vocab, torch.bfloat16, self.device.type)
+        times = {"shape": str(case)}
+        for direction, name, _, prepare in head_contenders("triton"):
+            times[f"{direction}: {name}"] = self.measure(partial(prepare, case))
+        rewards, ids = case.inputs[3][:32], torch.arange(32, device=self.device) % 8
         for backend in ("triton", "torch"):
-            kernel = partial(linear_logprobs, backend=backend)
-            contenders[f"{backend}, forward"] = forward(partial(kernel, hidden, weight, labels))
-            contenders[f"{backend}, forward and backward"] = partial(both_ways, kernel)
-            contenders[f"{backend}, cross_scores"] = forward(
-                partial(cross_scores, hidden, weight, labels, cells, (16, 16), backend=backend)
-            )
-            contenders[f"{backend}, group_stats"] = partial(
-                group_stats, labels[:128].float(), cells[:128] % 8, 8, backend
-            )
-        return {"tokens": tokens} | {name: self.measure(function) for name, function in contenders.items()}
+            times[f"group_stats: {backend}"] = self.measure(lambda b=backend: partial(group_stats, rewards, ids, 8, b))
+        return times
 
-    def measure(self, function):
-        if self.rehearse:
-            function()
-            return "not timed"
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        before, times = torch.cuda.memory_allocated(), []
+    def other_tiles(self, width):
+        """What to tune `tiles.py` by: the shipped tile of this chip beside some others."""
+        case = Case(40 if self.rehearse else 16384, width, self.vocab, torch.bfloat16, self.device.type)
+        chip, times = tiles.chip_of(case.inputs[0].device), {}
+        shipped = tiles.TILES[chip]
         try:
-            for _ in range(6):  # the first one compiles
+            for shape in [shipped.plain[:5], (128, 256, 64, 8, 3), (256, 128, 64, 8, 3), (128, 128, 64, 4, 3)]:
+                tiles.TILES[chip] = shipped._replace(plain=tiles.Tile(*shape, shipped.plain.descriptors))
+                for direction, name, _, prepare in head_contenders("triton"):
+                    if (direction, name) in (("forward", "linear_logprobs"), ("forward and backward", "linear_loss")):
+                        times[f"{shape} {direction}"] = self.measure(partial(prepare, case))
+        finally:
+            tiles.TILES[chip] = shipped
+        return times
+
+    def measure(self, prepare):
+        torch.cuda.empty_cache()
+        try:
+            size = workspace(function := prepare(), self.device.type)[1]  # this also compiles
+            if self.rehearse:
+                return "not timed"
+            times = []
+            for _ in range(5):
+                torch.cuda.synchronize()
                 started = time.perf_counter()
                 function()
                 torch.cuda.synchronize()
                 times.append(time.perf_counter() - started)
-        except torch.OutOfMemoryError:
-            return "out of memory"
-        return {"ms": round(min(times[1:]) * 1e3, 3), "peak MiB": (torch.cuda.max_memory_allocated() - before) >> 20}
+        except (Unavailable, torch.OutOfMemoryError, OutOfResources) as reason:
+            return f"not run: {str(reason)[:80]}"
+        return {"ms": round(min(times) * 1e3, 3), "workspace MiB": size >> 20}
 
 
 @torch.no_grad()

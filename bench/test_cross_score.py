@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
+from bench.conftest import DEVICE
 from bench.reference import cell_by_cell
 from bench.synthetic import SMOLLM2_135M, random_model
 from fastragen import cross_score
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP = f"cross_score: 16 reasonings of 36-44 tokens × 2 prompts of 320, SmolLM2-135M's shape, fp32, {DEVICE}"
 
 
@@ -22,10 +22,11 @@ def case():
 
 
 def test_full_forward_for_each_cell(race, case):
-    race(GROUP, "a forward pass for each cell", lambda: cell_by_cell(*case).cpu(), rounds=2, peer=True)
+    race(GROUP, "a forward pass for each cell", "plain", lambda: cell_by_cell(*case))
 
 
 def test_cross_score(race, case):
-    scores = race(GROUP, "fastragen", lambda: cross_score(*case).cpu(), rounds=2)
+    race(GROUP, "cross_score", "ours", lambda: cross_score(*case), rounds=3)
     model, prompts, reasonings = case
-    torch.testing.assert_close(scores[:2], cell_by_cell(model, prompts, reasonings[:2]).cpu(), rtol=1e-4, atol=0)
+    expected = cell_by_cell(model, prompts, reasonings[:2])
+    torch.testing.assert_close(cross_score(*case)[:2], expected, rtol=1e-4, atol=0)

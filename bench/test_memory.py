@@ -1,4 +1,4 @@
-"""Resident memory over 200 steps of a tiny model, with every part of the loop turned on."""
+"""Resident memory over 200 steps of a tiny model, with every part of the loop turned on: `pytest bench/ -m slow`."""
 
 import json
 import subprocess
@@ -15,6 +15,7 @@ def resident_mib(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4 / 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("sharded", [False, True], ids=["plain", "FSDP2"])
 def test_memory_stays_flat(sharded, tmp_path, note):

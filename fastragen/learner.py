@@ -15,7 +15,8 @@ from fastragen.algo.objective import importance_weights, kl_estimate, policy_los
 from fastragen.config import AlgorithmConfig, TrainConfig
 from fastragen.episode import Episode
 from fastragen.model.forest import Target
-from fastragen.model.scoring import Scorer, logprobs_and_entropy
+from fastragen.model.scoring import Scorer
+from fastragen_kernels import linear_loss
 
 logger = logging.getLogger(__name__)
 
@@ -90,26 +91,37 @@ class Learner:
 
     def accumulate_gradients(self, batch: MiniBatch) -> dict[str, float]:
         """Forward and backward, in micro-batches of `train.token_budget` tokens."""
-        algorithm = self.algorithm
+
+        def weighted_loss(logprobs: Tensor, entropy: Tensor, slots: Tensor) -> Tensor:
+            # FSDP averages gradients over the ranks, and their sum is wanted.
+            return self._token_terms(batch, logprobs, entropy, slots)["loss"] * self.world.size
+
+        def head(slots: Tensor, **arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+            return linear_loss(loss_fn=weighted_loss, inputs=[slots], **arguments)
+
         totals: dict[str, Tensor] = defaultdict(lambda: batch.weights.new_zeros(()))
-        for slots, (logprobs, entropy) in self.policy.sweep(batch.targets, logprobs_and_entropy):
-            old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[slots]
-            surrogate, clipped = policy_loss(
-                logprobs, old, batch.advantages[slots], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
-            )
-            if algorithm.importance_cap is not None:
-                surrogate = surrogate * importance_weights(old, batch.engine_logprobs[slots], algorithm.importance_cap)
-            terms = {"policy_loss": surrogate, "entropy": entropy, "clip_fraction": clipped}
-            terms["loss"] = surrogate - algorithm.entropy_coef * entropy
-            if batch.reference_logprobs is not None:
-                terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
-                terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
-            sums = {name: (batch.weights[slots] * term).sum() for name, term in terms.items()}
-            (sums["loss"] * self.world.size).backward()  # FSDP averages over ranks, and a sum is wanted
-            sums["gap"] = (old - batch.engine_logprobs[slots]).abs().sum()
-            for name, value in sums.items():
-                totals[name] += value.detach()
+        for slots, (loss, logprobs, entropy) in self.policy.sweep(batch.targets, head):
+            loss.backward()
+            for name, term in self._token_terms(batch, logprobs, entropy, slots).items():
+                totals[name] += term.sum()
         return dict(zip(totals, self.world.sum(torch.stack(list(totals.values()))).tolist(), strict=True))
+
+    def _token_terms(self, batch: MiniBatch, logprobs: Tensor, entropy: Tensor, slots: Tensor) -> dict[str, Tensor]:
+        """Each token's share of the loss, and of the figures that are logged."""
+        algorithm, engine = self.algorithm, batch.engine_logprobs[slots]
+        old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[slots]
+        surrogate, clipped = policy_loss(
+            logprobs, old, batch.advantages[slots], algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip
+        )
+        if algorithm.importance_cap is not None:
+            surrogate = surrogate * importance_weights(old, engine, algorithm.importance_cap)
+        terms = {"policy_loss": surrogate, "entropy": entropy, "clip_fraction": clipped}
+        terms["loss"] = surrogate - algorithm.entropy_coef * entropy
+        if batch.reference_logprobs is not None:
+            terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
+            terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
+        weights = batch.weights[slots]
+        return {name: weights * term for name, term in terms.items()} | {"gap": (old - engine).abs()}
 
     def _step(self) -> dict[str, float]:
         total = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.train.max_grad_norm)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastragen.errors import RunError, first_line
 from fastragen.model.attention import ROUTES, Layout, choose_route
-from fastragen_kernels import cross_scores, group_stats, linear_logprobs
+from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 
 _LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # a wrong kernel is far outside these
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
@@ -31,11 +31,18 @@ def check_kernels(device: torch.device, dtype: torch.dtype, width: int, softcap:
         inputs = hidden.to(precision, copy=True).requires_grad_(), weight.to(precision, copy=True).requires_grad_()
         logprobs, entropy = linear_logprobs(*inputs, labels, temperature=0.7, softcap=softcap, backend=backend)
         d_hidden, d_weight = torch.autograd.grad((logprobs, entropy), inputs, tuple(upstream))
+        loss, _, _ = linear_loss(
+            *inputs, labels, lambda lp, h, a, b: a * lp + b * h, tuple(upstream), None, 0.7, softcap, backend=backend
+        )
+        fused_d_hidden, fused_d_weight = torch.autograd.grad(loss, inputs)
         return {
             "log-probs": logprobs,
             "entropy": entropy,
             "gradient of the hidden states": d_hidden,
             "gradient of the head": d_weight,
+            "three-pass gradient of the hidden states": fused_d_hidden,
+            "three-pass gradient of the head": fused_d_weight,
+            "MI marginals": mi_row_stats(upstream.double(), index[:2], backend=backend).marginal.float(),
             "MI matrix": cross_scores(*inputs, labels, index % 12, (3, 4), softcap=softcap, backend=backend),
             "reward variance": group_stats(upstream[0], index % 7, backend=backend)[1],
         }

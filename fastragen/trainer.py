@@ -57,7 +57,7 @@ class Trainer:
         chat = Chat(plan.tokenizer, end_tokens(parts.policy.decoder.model))
         self.driver = Driver(parts.engine, chat, plan.task, config.rollout, plan.context)
         self.monitor = CollapseMonitor(
-            parts.policy.cross_score, config.collapse.samples, config.convention, plan.context
+            parts.policy.cross_score, config.collapse.samples, config.convention, plan.context, plan.kernels
         )
 
     def run(self) -> list[Metrics]:

@@ -1,11 +1,17 @@
 import json
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+import pytest
 
 ROOT = Path(__file__).parent.parent
+
+
+def require(package, target):
+    """Skip without it, except in CI, where a skip would hide that the test never runs."""
+    if find_spec(package) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed; run `make {target}`")
 
 
 def read_lines(path):
@@ -38,15 +44,3 @@ def assert_same_gradients(actual, expected, relative):
     for name, gradient in expected.items():
         scale = max(gradient.abs().max(), 1e-2 * largest)
         assert (actual[name] - gradient).abs().max() <= relative * scale, name
-
-
-class LargestTensor(TorchDispatchMode):
-    """The most elements in any floating-point tensor that an operation returned."""
-
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
-        self.elements = max([self.elements, *sizes])
-        return result

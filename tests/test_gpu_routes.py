@@ -108,4 +108,4 @@ def test_gpu_check_rehearsal(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "results.json").read_text())
     assert {check["status"] for check in report["checks"].values()} == {"passed"}
-    assert report["checks"]["speed toy bf16"]["triton, forward"] == "not timed"
+    assert report["checks"]["speed toy bf16"]["forward: linear_logprobs"] == "not timed"

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.memory import workspace
 from bench.reference import cell_by_cell, sequence_logprobs
 from bench.synthetic import random_model
 from fastragen import cross_score
@@ -14,7 +15,7 @@ from fastragen.model import decoder
 from fastragen.model.decoder import SHARING_MODELS, Decoder
 from fastragen.model.forest import KEYS_PER_TOKEN, Target, pack
 from fastragen.model.scoring import Scorer, logprobs_and_entropy
-from tests.helpers import LargestTensor, assert_near, assert_same_gradients, take_gradients
+from tests.helpers import assert_near, assert_same_gradients, take_gradients
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 # Windows and caps are small, so that getting one wrong shows.
@@ -136,11 +137,10 @@ def test_cross_score_runs_each_prompt_once_and_holds_no_logits():
     model, seen = random_model(vocab_size=20000), []
     model.get_input_embeddings().register_forward_hook(lambda _, tokens, __: seen.append(tokens[0].numel()))
     prompts, reasonings = [[p] * 100 for p in range(3)], [[r] * 21 for r in range(10, 20)]
-    with LargestTensor() as largest:
-        cross_score(model, prompts, reasonings, token_budget=150)
+    _, held = workspace(lambda: cross_score(model, prompts, reasonings, token_budget=150))
     assert sum(seen) == 3 * (100 + 10 * 20)
     assert max(seen) <= 150
-    assert largest.elements <= model.lm_head.weight.numel()
+    assert held < 4 * 150 * 20000 / 3
 
 
 def test_cross_score_leaves_the_model_as_it_found_it_even_after_an_error():

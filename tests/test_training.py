@@ -152,7 +152,8 @@ def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make
     assert results["torch"][2] == set()
     assert results["triton"][2] == {
         "summarize_kernel",
-        "logit_grads_kernel",
+        "kept_grads_kernel",
+        "row_stats_kernel",
         "cell_sums_kernel",
         "group_moments_kernel",
     }

@@ -3,13 +3,12 @@
 import os
 import re
 import signal
-from importlib.util import find_spec
 
 import pytest
 import torch
 
 from bench.synthetic import byte_tokenizer, random_model, save_model
-from tests.helpers import read_lines
+from tests.helpers import read_lines, require
 from tests.jobs import results, run, running, torchrun
 from tests.test_training import assert_really_trained
 from tests.vllm_on_cpu import OPTIONS
@@ -21,8 +20,7 @@ SHAPE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
 
 @pytest.fixture
 def with_vllm(make_config, tmp_path):
-    if find_spec("vllm") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("vLLM is not installed; run `make test-vllm`")
+    require("vllm", "test-vllm")
 
     def make(model_type="qwen2", tied=True, rollout=None, **changes):
         model = save_model(tmp_path / "model", random_model(model_type, tie_word_embeddings=tied, **SHAPE))

@@ -9,12 +9,19 @@ from torch import Tensor
 
 from fastragen.algo.arrays import as_integers, as_reals
 from fastragen.algo.options import check_convention
+from fastragen_kernels import mi_row_stats
 
 ZSCORE_EPSILON = 1e-3
 
 
 def collapse_metrics(
-    scores: Any, source: Any, lengths: Any, prompt_ids: Sequence[Hashable] | None = None, convention: str = "paper"
+    scores: Any,
+    source: Any,
+    lengths: Any,
+    prompt_ids: Sequence[Hashable] | None = None,
+    convention: str = "paper",
+    *,
+    backend: str = "auto",
 ) -> dict[str, float]:
     """Collapse metrics, under RAGEN's names, from `scores[r, p] = log p(reasoning r | prompt p)`.
 
@@ -22,16 +29,17 @@ def collapse_metrics(
     `prompt_ids` has one label for each column, equal for identical prompts. docs/metrics.md defines the keys.
     """
     check_convention(convention)
-    scores = as_reals("scores", scores).cpu()
-    source, lengths = as_integers("source", source).cpu(), as_reals("lengths", lengths).cpu()
+    scores = as_reals("scores", scores)
+    source, lengths = as_integers("source", source).to(scores.device), as_reals("lengths", lengths).to(scores.device)
     _check(scores, source, lengths)
     columns = scores.shape[1]
-    labels = _column_labels(prompt_ids, columns)
+    labels = _column_labels(prompt_ids, columns).to(scores.device)
 
-    matched_seq = scores.gather(1, source[:, None])[:, 0]
-    marginal_seq = _logmeanexp(scores)
-    matched = matched_seq / lengths
-    marginal = marginal_seq / lengths if convention == "paper" else _logmeanexp(scores / lengths[:, None])
+    stats = mi_row_stats(scores, source, labels, backend)
+    matched_seq, marginal_seq = stats.matched, stats.marginal
+    matched, marginal = matched_seq / lengths, marginal_seq / lengths
+    if convention == "ragen":
+        marginal = mi_row_stats(scores / lengths[:, None], source, labels, backend).marginal
 
     metrics = {
         "mi_upper_bound": math.log(columns),
@@ -45,21 +53,13 @@ def collapse_metrics(
         metrics[f"reasoning_entropy{suffix}_est"] = -mixture.mean().item()
         metrics[f"marginal_std{suffix}"] = spread
         metrics[f"mi_zscore{suffix}"] = information / (spread + ZSCORE_EPSILON)
-    return metrics | _retrieval(scores, labels == labels[source, None], convention)
+    ranks = torch.stack([stats.rank, stats.ties, stats.own_ties], 1).tolist()
+    return metrics | _retrieval(ranks, labels.bincount()[labels[source]].tolist(), columns, convention)
 
 
-def _logmeanexp(scores: Tensor) -> Tensor:
-    peak = scores.amax(1)
-    return peak + (scores - peak[:, None]).exp().mean(1).log()
-
-
-def _retrieval(scores: Tensor, correct: Tensor, convention: str) -> dict[str, float]:
+def _retrieval(ranks: list[list[int]], copies: list[int], columns: int, convention: str) -> dict[str, float]:
     """How often a correct column is among the best k, with ties broken at random, in expectation."""
-    rows, columns = scores.shape
-    best = scores.where(correct, -torch.inf).amax(1, keepdim=True)
-    tied = scores == best
-    ranks = torch.stack([(scores > best).sum(1), tied.sum(1), (tied & correct).sum(1)], 1).tolist()
-    copies = correct.sum(1).tolist()
+    rows = len(ranks)
     metrics = {}
     for k in (1, 2, 4, 8):
         accuracy = math.fsum(_chance_of_hit(ties, hits, k - above) for above, ties, hits in ranks) / rows

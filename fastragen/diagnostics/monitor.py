@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -31,8 +32,10 @@ class CollapseMonitor:
         samples: int,
         convention: str,
         context: int,
+        backend: str = "auto",
     ) -> None:
         self.cross_score, self.samples, self.convention, self.context = cross_score, samples, convention, context
+        self.backend = backend
         self.averages: dict[str, float] = {}
 
     def measure(self, episodes: list[Episode], rng: random.Random) -> tuple[dict[str, float], dict[str, dict]]:
@@ -48,14 +51,15 @@ class CollapseMonitor:
                 sample = draw(episodes, self.samples, rng)
                 values["clipped_reasoning"] = self._clip(sample)
                 prompts = [prompt.tobytes() for prompt in sample.prompts]
-                matrices[scope] = {
-                    "scores": self.cross_score(sample.prompts, sample.reasonings).tolist(),
+                scores = self.cross_score(sample.prompts, sample.reasonings)
+                arguments: dict[str, Any] = {
                     "source": sample.source,
                     "lengths": [len(reasoning) for reasoning in sample.reasonings],
                     "prompt_ids": [prompts.index(prompt) for prompt in prompts],
                     "convention": self.convention,
                 }
-                values |= collapse_metrics(**matrices[scope])
+                matrices[scope] = {"scores": scores.tolist(), **arguments}
+                values |= collapse_metrics(scores, **arguments, backend=self.backend)
                 values |= self._smoothed(scope, values)
             metrics |= {f"{scope}/{name}": value for name, value in values.items()}
         return metrics, matrices

@@ -7,15 +7,19 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+_HAS_TRITON = find_spec("triton") is not None
 
-def uses_triton(backend: str, device: torch.device) -> bool:
+
+def uses_triton(backend: str, device: torch.device, dtype: torch.dtype | None = None) -> bool:
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
     if backend == "torch":
         return False
     if backend == "auto":
-        return device.type == "cuda" and find_spec("triton") is not None
-    if find_spec("triton") is None:
+        return device.type == "cuda" and _HAS_TRITON and dtype != torch.float64
+    if dtype == torch.float64:
+        raise TypeError("backend 'triton' takes fp32, bf16 or fp16; use backend 'torch' for float64")
+    if not _HAS_TRITON:
         raise ValueError("backend 'triton' needs the triton package; install it, or use backend 'torch'")
     from fastragen_kernels._triton import INTERPRETED
 
@@ -42,14 +46,33 @@ def check_integers(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
 
 
-def check_range(name: str, indices: Tensor, size: int) -> None:
-    outside = (indices < 0) | (indices >= size)
-    if outside.any():
-        raise ValueError(f"{name} holds {indices[outside][0].item()}, which is outside [0, {size})")
+def check_floats(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            raise TypeError(f"{name} must be fp32, bf16, fp16 or float64, not {tensor.dtype}")
+
+
+def check_ranges(wanted: Tensor | None = None, **ranges: tuple[Tensor, int]) -> int | None:
+    """Each `indices` lies in [0, size) wherever `wanted` is set. Returns how many are wanted.
+
+    That takes one wait for the device in all. Compiled code asserts on the device instead, and gets None.
+    """
+    outside = {name: (indices < 0) | (indices >= size) for name, (indices, size) in ranges.items()}
+    if wanted is not None:
+        outside = {name: mask & wanted for name, mask in outside.items()}
+    if torch.compiler.is_compiling():
+        for name, mask in outside.items():
+            torch._assert_async(~mask.any(), f"{name} holds a value that is out of range")
+        return None
+    counts = torch.stack([mask.sum() for mask in (*outside.values(), *([] if wanted is None else [wanted]))]).tolist()
+    for (name, (indices, size)), count in zip(ranges.items(), counts, strict=False):
+        if count:
+            raise ValueError(f"{name} holds {indices[outside[name]][0].item()}, which is outside [0, {size})")
+    return None if wanted is None else counts[-1]
 
 
 def check_positive(name: str, value: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not (value > 0 and math.isfinite(value)):
+    if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, not {value}")

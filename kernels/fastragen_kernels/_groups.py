@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
-from fastragen_kernels._arguments import check_integers, check_range, check_tensors, uses_triton
+from fastragen_kernels._arguments import check_integers, check_ranges, check_tensors, uses_triton
 
 
 def group_stats(
@@ -26,15 +26,15 @@ def group_stats(
         raise ValueError(
             f"rewards and group_ids must both be [N], not {tuple(rewards.shape)} and {tuple(group_ids.shape)}"
         )
-    if not (finite := rewards.isfinite()).all():
-        index = int((~finite).nonzero()[0])
-        raise ValueError(f"rewards must be finite, but reward {index} is {rewards[index].item()}")
     if num_groups is None:
         num_groups = max(int(group_ids.max()), 0) + 1 if len(group_ids) else 0
     elif operator.index(num_groups) < 0:
         raise ValueError(f"num_groups cannot be negative, but is {num_groups}")
     group_ids = group_ids.long()
-    check_range("group_ids", group_ids, num_groups)
+    finite = rewards.isfinite()
+    if check_ranges(finite, group_ids=(group_ids, num_groups)) not in (None, len(rewards)):
+        index = int((~finite).nonzero()[0])
+        raise ValueError(f"rewards must be finite, but reward {index} is {rewards[index].item()}")
 
     values, order = rewards.detach().double().sort()
     values, offsets = sort_into_segments(values, group_ids[order], num_groups)

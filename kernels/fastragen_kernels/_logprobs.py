@@ -1,15 +1,11 @@
 """Token log-probs straight from hidden states, and their sums in the cells of a matrix."""
 
-import operator
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from fastragen_kernels import _torch_head
-from fastragen_kernels._arguments import check_integers, check_positive, check_range, check_tensors, uses_triton
-from fastragen_kernels._groups import sort_into_segments
-from fastragen_kernels._head import Backend, FusedHead, Head
+from fastragen_kernels import _operators
+from fastragen_kernels._arguments import check_integers, check_tensors, uses_triton
+from fastragen_kernels._head import Head, checked_inputs
+from fastragen_kernels._selection import Scored
 
 
 def linear_logprobs(
@@ -28,13 +24,11 @@ def linear_logprobs(
     soft-capped to `softcap * tanh(logits / softcap)` if asked, then divided by `temperature`. Labels are not shifted.
     Both results have the labels' shape, are fp32 and differentiable, and are 0 where the label is `ignore_index`.
     """
-    head = Head(weight, bias, temperature, softcap)
-    scored, logprobs, entropy = _score(hidden, labels, head, ignore_index, backend, with_entropy=True)
-    if len(scored) < labels.numel():
-        logprobs, entropy = (x.new_zeros(labels.numel()).index_copy(0, scored, x) for x in (logprobs, entropy))
-    if labels.ndim == 1:  # FSDP warns about an output that is a view
-        return logprobs, entropy
-    return logprobs.view(labels.shape), entropy.view(labels.shape)
+    rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
+    triton = uses_triton(backend, rows.device, rows.dtype)
+    scored = Scored(flat_labels, weight.shape[0], ignore_index)
+    summary = _summary(scored.take(rows), scored.take(flat_labels), head, True, triton)
+    return scored.put(summary[0], labels.shape), scored.put(summary[1], labels.shape)
 
 
 def cross_scores(
@@ -57,91 +51,17 @@ def cross_scores(
     check_integers("cells", cells)
     if cells.shape != labels.shape:
         raise ValueError(f"cells has shape {tuple(cells.shape)}, but labels has {tuple(labels.shape)}")
-    if len(shape) != 2 or min(map(operator.index, shape)) < 0:
+    if len(shape) != 2 or shape[0] < 0 or shape[1] < 0:
         raise ValueError(f"shape must be (rows, columns), not {shape}")
-    head = Head(weight, bias, temperature, softcap)
-    scored, logprobs, _ = _score(hidden, labels, head, ignore_index, backend, with_entropy=False)
-    cells = cells.flatten()[scored].long()
-    size = shape[0] * shape[1]
-    check_range("cells", cells, size)
-    return _CellSums.apply(logprobs, cells, size, uses_triton(backend, hidden.device)).view(shape)
+    rows, labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
+    triton = uses_triton(backend, rows.device, rows.dtype)
+    cells, size = cells.reshape(-1).long(), shape[0] * shape[1]
+    scored = Scored(labels, weight.shape[0], ignore_index, cells=(cells, size))
+    logprobs = _summary(scored.take(rows), scored.take(labels), head, False, triton)[0].float()
+    if scored.masking:
+        logprobs = scored.take(logprobs)
+    return _operators.cell_sums(logprobs, scored.take(cells), size, triton).view(shape)
 
 
-class _CellSums(torch.autograd.Function):
-    """Sorts instead of using atomics, so that every run gives the same bits."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, cells: Tensor, size: int, triton: bool) -> Tensor:
-        ctx.save_for_backward(cells)
-        if not len(values):
-            return values.new_zeros(size)
-        values, offsets = sort_into_segments(values, cells, size)
-        if triton:
-            from fastragen_kernels._triton.segments import cell_sums
-
-            return cell_sums(values, offsets)
-        return torch.segment_reduce(values.double(), "sum", offsets=offsets, unsafe=True).float()
-
-    @staticmethod
-    def backward(ctx: Any, d_sums: Tensor) -> tuple[Tensor | None, ...]:
-        return d_sums[ctx.saved_tensors[0]], None, None, None
-
-
-def _score(
-    hidden: Tensor, labels: Tensor, head: Head, ignore_index: int, backend: str, with_entropy: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The flat indices of the tokens that are not ignored, with their log-probs and entropies."""
-    _check(hidden, labels, head)
-    weight, bias = head.weight, head.bias
-    hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.flatten().long()
-    scored = (labels != ignore_index).nonzero()[:, 0]
-    if len(scored) < len(labels):
-        hidden, labels = hidden[scored], labels[scored]
-    check_range("labels", labels, len(weight))
-
-    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-    if hidden.dtype != weight.dtype:
-        raise TypeError(f"hidden is {hidden.dtype} and weight is {weight.dtype}; cast one of them, or use autocast")
-
-    implementation: Backend = _torch_head
-    if uses_triton(backend, hidden.device):
-        if hidden.dtype == torch.float64:
-            raise TypeError("the Triton back end takes fp32, bf16 or fp16; use backend 'torch' for float64")
-        from fastragen_kernels._triton import head as triton_head
-
-        implementation = triton_head
-    logprobs, entropy = FusedHead.apply(
-        hidden.contiguous(),
-        weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        labels.contiguous(),
-        float(head.temperature),
-        None if head.softcap is None else float(head.softcap),
-        with_entropy,
-        implementation,
-    )
-    return scored, logprobs, entropy
-
-
-def _check(hidden: Tensor, labels: Tensor, head: Head) -> None:
-    weight, bias = head.weight, head.bias
-    floats = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
-    check_tensors(labels=labels, **floats)
-    check_integers("labels", labels)
-    for name, tensor in floats.items():
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-            raise TypeError(f"{name} must be fp32, bf16, fp16 or float64, not {tensor.dtype}")
-    if weight.ndim != 2 or not weight.numel():
-        raise ValueError(f"weight must be [vocabulary, hidden size], not {tuple(weight.shape)}")
-    if hidden.shape != (*labels.shape, weight.shape[1]):
-        raise ValueError(
-            f"hidden has shape {tuple(hidden.shape)}, but labels {tuple(labels.shape)} and weight "
-            f"{tuple(weight.shape)} need {(*labels.shape, weight.shape[1])}"
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {len(weight)} rows")
-    check_positive("temperature", head.temperature)
-    if head.softcap is not None:
-        check_positive("softcap", head.softcap)
+def _summary(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool, triton: bool) -> Tensor:
+    return _operators.head(hidden, head.weight, head.bias, labels, head.temperature, head.softcap, with_entropy, triton)

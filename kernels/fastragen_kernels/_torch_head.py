@@ -1,56 +1,78 @@
 """The fused head's PyTorch back end: one tile of logits at a time."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from fastragen_kernels._head import FLOOR, LOG_UNDERFLOW, Head, merge_slices, spans, wide_dtype
+from fastragen_kernels._head import Head, KeptLogits
+from fastragen_kernels._softmax import merge_slices, spans, tile_gradients, tile_statistics, wide_dtype
 
 # A CPU tile stays in cache between its element-wise passes; a GPU tile is large enough to hide the launches.
 _CPU_TILE = (1024, 1024)
 _GPU_TILE = (4096, 4096)
+_CPU_KEPT_BYTES, _GPU_KEPT_BYTES = 224 << 20, 1 << 30
 
 
 def backward_tile(hidden: Tensor) -> tuple[int, int]:
     return _GPU_TILE if hidden.is_cuda else _CPU_TILE
 
 
+def rows_to_keep(hidden: Tensor, vocab: int) -> int:
+    rows = (_GPU_KEPT_BYTES if hidden.is_cuda else _CPU_KEPT_BYTES) // (vocab * wide_dtype(hidden.dtype).itemsize)
+    return max(1, min(rows, backward_tile(hidden)[0]))
+
+
 def summarize(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool) -> Tensor:
-    tile_rows, tile_columns = backward_tile(hidden)
-    slices = spans(len(head.weight), tile_columns)
-    summaries = []
-    for rows in spans(len(hidden), tile_rows):
-        block = hidden[rows]
-        partials = block.new_zeros(4, len(slices), len(block), dtype=wide_dtype(block.dtype))
-        for index, columns in enumerate(slices):
-            logits = _logits(block, head.columns(columns))
-            position, present = _locate(labels[rows] - columns.start, logits.shape[1])
-            partials[3, index] = logits.gather(1, position).where(present, 0)[:, 0]
-            peak = logits.amax(1).clamp_(min=FLOOR)
-            shifted = logits.sub_(peak[:, None])
-            weights = shifted.exp() if with_entropy else shifted.exp_()
-            partials[0, index] = peak
-            partials[1, index] = weights.sum(1)
-            if with_entropy:
-                partials[2, index] = weights.mul_(shifted.clamp_(min=LOG_UNDERFLOW)).sum(1)
-        summaries.append(merge_slices(partials))
-    return torch.cat(summaries, 1)
+    blocks = spans(len(hidden), backward_tile(hidden)[0])
+    partials = (_partials(hidden[rows], labels[rows], head, with_entropy) for rows in blocks)
+    return torch.cat([merge_slices(block, head.temperature) for block in partials], 1)
 
 
 def logit_grads(hidden: Tensor, labels: Tensor, head: Head, terms: Tensor) -> Tensor:
-    logsumexp, a, b, c = terms[:, :, None]
     logits = _logits(hidden, head)
-    slope = None if head.softcap is None else 1 - (logits * (head.temperature / head.softcap)).square_()
-    logprobs = logits.sub_(logsumexp).clamp_(min=LOG_UNDERFLOW)
-    probs = logprobs.exp()
-    grads = logprobs.mul_(-c).sub_(b).mul_(probs)
-    position, present = _locate(labels, grads.shape[1])
-    grads.scatter_add_(1, position, a.where(present, 0))
+    if head.temperature != 1:
+        logits /= head.temperature
+    return _gradients(logits.sub_(terms[0, :, None]), labels, head, terms)
+
+
+def summarize_and_keep(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, KeptLogits]:
+    tiles: list[tuple[slice, Tensor]] = []
+    partials = _partials(hidden, labels, head, with_entropy=True, keep=tiles)
+
+    def gradients(terms: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        offsets = partials[0] / head.temperature - terms[0]
+        for (columns, shifted), offset in zip(tiles, offsets, strict=True):
+            yield columns, _gradients(shifted.add_(offset[:, None]), labels - columns.start, head, terms)
+
+    return merge_slices(partials, head.temperature), gradients
+
+
+def _partials(
+    hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool, keep: list[tuple[slice, Tensor]] | None = None
+) -> Tensor:
+    slices = spans(len(head.weight), backward_tile(hidden)[1])
+    partials = hidden.new_empty(4, len(slices), len(hidden), dtype=wide_dtype(hidden.dtype))
+    for index, columns in enumerate(slices):
+        logits = _logits(hidden, head.columns(columns))
+        tile_statistics(logits, labels - columns.start, head.temperature, partials[:, index], with_entropy)
+        if keep is not None:
+            keep.append((columns, logits))
+    return partials
+
+
+def _gradients(logprobs: Tensor, labels: Tensor, head: Head, terms: Tensor) -> Tensor:
+    slope = None
+    if head.softcap is not None:
+        slope = 1 - (logprobs + terms[0, :, None]).mul_(head.temperature / head.softcap).square_()
+    gradients = tile_gradients(logprobs, labels, terms)
     if slope is not None:
-        grads *= slope
-    return grads.to(hidden.dtype) if hidden.is_cuda else grads
+        gradients *= slope
+    return gradients.to(head.weight.dtype) if gradients.is_cuda else gradients
 
 
 def _logits(hidden: Tensor, head: Head) -> Tensor:
+    """Before temperature."""
     wide = wide_dtype(hidden.dtype)
     if hidden.is_cuda and hidden.dtype != wide:
         logits = torch.mm(hidden, head.weight.T, out_dtype=wide)
@@ -58,12 +80,4 @@ def _logits(hidden: Tensor, head: Head) -> Tensor:
         logits = hidden.to(wide) @ head.weight.to(wide).T
     if head.bias is not None:
         logits += head.bias
-    if head.softcap is not None:
-        return logits.div_(head.softcap).tanh_().mul_(head.softcap / head.temperature)
-    return logits if head.temperature == 1 else logits.div_(head.temperature)
-
-
-def _locate(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """For each row, a column that is safe to index, and whether the label really is in this tile."""
-    position = labels.clamp(0, width - 1)
-    return position[:, None], (position == labels)[:, None]
+    return logits if head.softcap is None else logits.div_(head.softcap).tanh_().mul_(head.softcap)

@@ -1,10 +1,13 @@
-"""Compile every launch that the public functions make, for a GPU that is not there. Prints one JSON list.
+"""Compile every launch that the back end makes, for a GPU that is not there. Prints one JSON list.
 
 This runs in a process of its own, since Triton is either interpreted or compiled for a whole process.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -13,48 +16,83 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastragen_kernels._head import Head
-from fastragen_kernels._triton import head, segments
+from fastragen_kernels._triton import head, logits, rows, segments, tiles
+
+TOKEN_COUNTS = [1, 37, 4096]
+HEADS = [  # dtype, width, whether there are a bias and a soft cap
+    (torch.bfloat16, 896, False),
+    (torch.bfloat16, 100, True),
+    (torch.float16, 3584, False),
+    (torch.float32, 896, False),
+    (torch.float32, 100, True),
+]
 
 
-def main(capability):
-    target = GPUTarget("cuda", capability, 32)
-    backend, compiled = make_backend(target), {}
+def describe(binary, target):
+    if target.backend == "hip":
+        return {"matrix_units": "v_mfma" in binary.asm["amdgcn"], "atomics": "_atomic_" in binary.asm["amdgcn"]}
+    ptx, ir = binary.asm["ptx"], binary.asm["ttgir"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    buffers = [int(count) for count in re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", ir)]
+    return {
+        "matrix_units": {90: "wgmma", 100: "tcgen05.mma"}.get(target.arch, "mma.sync") in ptx,
+        "atomics": bool(re.search(r"\b(atom|red)\.global", ptx)),
+        "descriptors": "cp.async.bulk.tensor" in ptx,
+        "pipelined": "cp.async" in ptx and max(buffers, default=0) > 1,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+    }
+
+
+def launch_everything(report):
+    for dtype, width, extras in HEADS:
+        report["case"] = f"{dtype}, width {width}" + ", bias and soft cap" * extras
+        weight = torch.empty(4099 if extras else 4096, width, dtype=dtype)
+        options = Head(weight, weight[:, 0].contiguous() if extras else None, 0.7, 30.0 if extras else None)
+        for tokens in TOKEN_COUNTS:
+            report["tokens"] = tokens
+            hidden, labels = torch.empty(tokens, width, dtype=dtype), torch.empty(tokens, dtype=torch.long)
+            terms = torch.empty(4, tokens)
+            head.summarize(hidden, labels, options, with_entropy=True)
+            head.summarize(hidden, labels, options, with_entropy=False)
+            head.logit_grads(hidden, labels, options, terms)
+            list(head.summarize_and_keep(hidden, labels, options)[1](terms))
+            if not extras:
+                held = torch.empty(1, tokens, 4096, dtype=dtype)
+                logits.statistics(held, labels, 0.7, terms)
+                logits.gradients(held, labels, terms, 0.7, held)
+    report["case"] = "reductions"
+    for tokens in TOKEN_COUNTS:
+        report["tokens"] = tokens
+        segments.cell_sums(torch.empty(tokens), torch.arange(5))
+        segments.group_moments(torch.empty(tokens, dtype=torch.float64), torch.arange(5))
+        for dtype in (torch.float32, torch.float64):
+            rows.row_stats(torch.empty(tokens, tokens, dtype=dtype), torch.arange(tokens), torch.arange(tokens))
+
+
+def main(name):
+    target = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[2:]), 32)
+    backend, compiled, now = make_backend(target), {}, {}
 
     def compile_instead(kernel, *arguments, grid, warmup, **keywords):
         """Specialize as the JIT does; without its alignment hints the compiler would not pipeline."""
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, signature, constants, hints = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
         binary = triton.compile(ASTSource(kernel, signature, constants, hints), target, options.__dict__)
-        ptx = binary.asm["ptx"]
-        report = {
-            "kernel": kernel.__name__,
-            "dtype": str(arguments[0].dtype),
-            "shared": binary.metadata.shared,
-            "matrix_units": "wgmma" in ptx if capability == 90 else "mma.sync" in ptx,
-            "atomics": "atom." in ptx,
-            "token_counts": [],
-        }
-        compiled.setdefault(binary.hash, report)["token_counts"].append(len(arguments[0]))
+        if binary.hash not in compiled:
+            facts = {"kernel": kernel.__name__, "case": now["case"], "shared": binary.metadata.shared}
+            compiled[binary.hash] = facts | describe(binary, target) | {"token_counts": []}
+        compiled[binary.hash]["token_counts"].append(now["tokens"])
 
     JITFunction.run = compile_instead
-    for dtype, width, extras in [
-        (torch.bfloat16, 896, False),
-        (torch.bfloat16, 100, True),
-        (torch.float16, 3584, False),
-        (torch.float32, 896, True),
-    ]:
-        weight = torch.empty(4096, width, dtype=dtype)
-        options = Head(weight, weight[:, 0].contiguous() if extras else None, 0.7, 30.0 if extras else None)
-        for tokens in (1, 37, 16384):
-            hidden, labels = torch.empty(tokens, width, dtype=dtype), torch.empty(tokens, dtype=torch.long)
-            head.summarize(hidden, labels, options, with_entropy=True)
-            head.summarize(hidden, labels, options, with_entropy=False)
-            head.logit_grads(hidden, labels, options, torch.empty(4, tokens))
-    for tokens in (1, 37, 16384):
-        segments.cell_sums(torch.empty(tokens), torch.arange(5))
-        segments.group_moments(torch.empty(tokens, dtype=torch.float64), torch.arange(5))
+    chip = tiles.chip_named(0 if target.backend == "hip" else target.arch // 10)
+    tiles.chip_of = lambda _: chip
+    launch_everything(now)
     print(json.dumps(list(compiled.values())))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1])

@@ -8,7 +8,12 @@ import pytest
 from tests.helpers import ROOT
 
 COMPILED = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-LEAST_SHARED_MEMORY = 101376  # bytes for one block on sm86 and sm89, which run the sm80 code
+SHARED_MEMORY = {"sm80": 166912, "sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "gfx942": 65536}
+MATMUL_KERNELS = {"summarize_kernel", "logit_grads_kernel"}
+OTHER_KERNELS = {
+    "kept_grads_kernel", "logits_statistics_kernel", "logits_gradients_kernel", "cell_sums_kernel",
+    "group_moments_kernel", "row_stats_kernel",
+}  # fmt: skip
 
 
 def run_python(*arguments):
@@ -17,16 +22,22 @@ def run_python(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(("capability", "shared_memory"), [(80, LEAST_SHARED_MEMORY), (90, 232448)])
-def test_every_kernel_compiles(capability, shared_memory):
-    binaries = json.loads(run_python("-m", "tests.kernels.compile_offline", str(capability)))
-    kernels = {"summarize_kernel", "logit_grads_kernel", "cell_sums_kernel", "group_moments_kernel"}
-    assert {binary["kernel"] for binary in binaries} == kernels
+@pytest.mark.parametrize(
+    "chip", [chip if chip in ("sm80", "sm90") else pytest.param(chip, marks=pytest.mark.slow) for chip in SHARED_MEMORY]
+)
+def test_every_launch_compiles_well(chip):
+    binaries = json.loads(run_python("-m", "tests.kernels.compile_offline", chip))
+    assert {binary["kernel"] for binary in binaries} == MATMUL_KERNELS | OTHER_KERNELS
     for binary in binaries:
-        assert binary["shared"] <= shared_memory, binary
+        assert binary["shared"] <= SHARED_MEMORY[chip], binary
         assert not binary["atomics"], binary
-        assert binary["token_counts"] == [1, 37, 16384], f"a new token count recompiles: {binary}"
-        assert binary["matrix_units"] == binary["dtype"].endswith("float16"), binary
+        assert set(binary["token_counts"]) == {1, 37, 4096}, f"a new token count recompiles: {binary}"
+        assert binary["matrix_units"] == (binary["kernel"] in MATMUL_KERNELS), binary
+        if chip == "sm90":
+            assert binary["spilled"] == 0, binary
+        if binary["kernel"] in MATMUL_KERNELS and chip != "gfx942":
+            assert binary["descriptors"] == (chip not in ("sm80", "sm89")), binary
+            assert binary["pipelined"] or chip != "sm90", binary
 
 
 def test_the_kernels_need_only_torch():

@@ -5,10 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.memory import workspace
 from bench.reference import full_logits
-from fastragen_kernels import _torch_head, cross_scores, linear_logprobs
+from fastragen_kernels import _torch_head, cross_scores, linear_logprobs, linear_loss
 from fastragen_kernels._triton import head as triton_head
-from tests.helpers import LargestTensor, assert_near
+from fastragen_kernels._triton import tiles
+from tests.helpers import assert_near
 
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 # A gradient is rounded twice to its dtype, once as a logit's and once as an input's.
@@ -21,6 +23,12 @@ def make_inputs(shape=(37,), width=40, vocab=300, dtype=torch.float32, seed=0):
     return hidden.to(dtype), weight.to(dtype), torch.randint(vocab, shape)
 
 
+def three_passes(upstream, *arguments, **options):
+    """`linear_loss`, for the loss whose gradients at the log-probs and the entropy are `upstream`."""
+    hidden, weight, labels, *bias = arguments
+    return linear_loss(hidden, weight, labels, lambda lp, h, a, b: a * lp + b * h, upstream, *bias, **options)
+
+
 def compare(backend, hidden, weight, labels, bias=None, upstream=None, values=2e-5, gradients=None, **options):
     leaves = [tensor.detach().requires_grad_() for tensor in (hidden, weight, bias) if tensor is not None]
     exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
@@ -31,15 +39,20 @@ def compare(backend, hidden, weight, labels, bias=None, upstream=None, values=2e
         assert result.dtype == torch.float32
         torch.testing.assert_close(result.double(), wanted, rtol=values, atol=values)
     grads = torch.autograd.grad(actual, leaves, upstream), torch.autograd.grad(expected, exact, upstream)
-    for leaf, grad, wanted in zip(leaves, *grads, strict=True):
-        assert grad.dtype == leaf.dtype
-        assert_near(grad, wanted, gradients or GRADIENT_ERROR[hidden.dtype])
+    loss, *detached = three_passes(upstream, *leaves[:2], labels, *leaves[2:], backend=backend, **options)
+    torch.testing.assert_close([x.double() for x in detached], list(expected), rtol=values, atol=values)
+    torch.testing.assert_close(loss, (torch.stack(upstream) * torch.stack(detached)).sum(), rtol=1e-5, atol=1e-4)
+    for leaf, four_pass, wanted, three_pass in zip(leaves, *grads, torch.autograd.grad(loss, leaves), strict=True):
+        for grad in (four_pass, three_pass):
+            assert grad.dtype == leaf.dtype
+            assert_near(grad, wanted, gradients or GRADIENT_ERROR[hidden.dtype])
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(_torch_head, "_CPU_TILE", (16, 64))
     monkeypatch.setattr(triton_head, "backward_tile", lambda _: (24, 128))
+    monkeypatch.setattr(triton_head, "rows_to_keep", lambda *_: 16)
 
 
 @both_backends
@@ -63,6 +76,48 @@ def test_matches_float64(backend, dtype, options):
 def test_any_shape_and_mask(backend, shape, width, vocab, ignored, seed):
     hidden, weight, labels = make_inputs(shape, width, vocab, seed=seed)
     compare(backend, hidden, weight, labels.where(torch.rand(shape) >= ignored, 3), ignore_index=3, gradients=1e-4)
+
+
+@pytest.mark.parametrize("chip", tiles.TILES)
+@pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, None), (torch.bfloat16, 4.0), (torch.float32, None)])
+def test_every_shipped_tile(chip, dtype, softcap, monkeypatch):
+    monkeypatch.setattr(tiles, "chip_of", lambda _: chip)
+    compare("triton", *make_inputs((130,), 72, 300, dtype), softcap=softcap)
+
+
+def test_programs_cover_several_bands_of_rows():
+    compare("triton", *make_inputs((64 * 19 + 5,), 8, 130))
+
+
+@both_backends
+@given(
+    dtype=st.sampled_from(list(GRADIENT_ERROR)),
+    steps=st.tuples(*[st.integers(1, 3)] * 3),
+    transposed=st.booleans(),
+    offset=st.integers(0, 3),
+    seed=st.integers(0, 99),
+)
+def test_any_strides_and_dtype(backend, dtype, steps, transposed, offset, seed):
+    rows, depth, columns = (slice(offset, None, step) for step in steps)
+    hidden, weight, labels = make_inputs((4, 16), 48, 90, dtype, seed)
+    if transposed:
+        hidden, weight = hidden.mT.contiguous().mT, weight.T.contiguous().T
+    weight = weight[columns, depth]
+    compare(backend, hidden[:, rows, depth], weight, (labels % len(weight))[:, rows])
+
+
+@both_backends
+def test_large_bf16_logits_lose_nothing_to_being_kept(backend):
+    """bf16 would round a logit of 100 by up to 0.25."""
+    hidden, weight, labels = make_inputs(dtype=torch.bfloat16)
+    compare(backend, hidden, weight, labels, torch.full((300,), 100.0), values=1e-4)
+
+
+@both_backends
+def test_a_banned_label_has_no_probability(backend):
+    hidden, weight, labels = make_inputs()
+    bias = torch.zeros(300).index_fill(0, labels[:1], -torch.inf)
+    assert linear_logprobs(hidden, weight, labels, bias, backend=backend)[0][0] == -torch.inf
 
 
 @both_backends
@@ -101,6 +156,7 @@ def test_gradients_are_summed_across_tiles_in_fp32(backend, monkeypatch):
     """300 equal terms: a bf16 sum stalls at 256 of them."""
     monkeypatch.setattr(_torch_head, "_CPU_TILE", (1, 64))
     monkeypatch.setattr(triton_head, "backward_tile", lambda _: (1, 64))
+    monkeypatch.setattr(triton_head, "rows_to_keep", lambda *_: 1)
     hidden, weight, labels = make_inputs((1,), 16, 20, torch.bfloat16)
     compare(backend, hidden.repeat(300, 1), weight, labels.repeat(300), upstream=torch.ones(2, 300).unbind())
 
@@ -144,13 +200,15 @@ def test_autocast_and_a_frozen_head(backend):
     assert weight.grad is None
 
 
-@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 64, 17000)])
+@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 130, 40000)])
 def test_never_holds_tokens_by_vocabulary(backend, tokens, vocab):
-    hidden, weight, labels = make_inputs((tokens,), 8, vocab, torch.float16 if backend == "triton" else torch.float32)
-    with LargestTensor() as largest:
+    hidden, weight, labels = make_inputs((tokens,), 8, vocab)
+
+    def run():
         sum(linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(), labels, backend=backend)).sum().backward()
         cross_scores(hidden, weight, labels, labels % 4, (2, 2), backend=backend)
-    assert largest.elements < tokens * vocab / 4
+
+    assert 0 < workspace(run)[1] < 4 * tokens * vocab / 3
 
 
 @both_backends

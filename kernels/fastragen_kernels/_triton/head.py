@@ -1,192 +1,116 @@
-"""The fused head's Triton back end. In the forward pass, logits never leave the registers."""
+"""The fused head's Triton back end: buffers, grids and launches."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+from triton import cdiv
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastragen_kernels._head import FLOOR, LOG_UNDERFLOW, Head, merge_slices
-from fastragen_kernels._triton import INTERPRETED, on_device_of
+from fastragen_kernels._head import Head, KeptLogits
+from fastragen_kernels._softmax import merge_slices
+from fastragen_kernels._triton import INTERPRETED, on_device_of, tiles
+from fastragen_kernels._triton.head_kernels import kept_grads_kernel, logit_grads_kernel, summarize_kernel
 
-_FLOOR = tl.constexpr(FLOOR)
-_LOG_UNDERFLOW = tl.constexpr(LOG_UNDERFLOW)
-_INTERPRETED = tl.constexpr(INTERPRETED)
-
-# Fixed, not autotuned: a run gives the same bits every time, and never stops to tune.
-_TILE_16_BIT = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
-_TILE_FP32 = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 2}
-# The vocabulary is split until there are about this many programs: several waves on any GPU.
+# The vocabulary is split until there are about this many programs, so that even a few tokens fill a GPU.
 _PROGRAMS = 8 if INTERPRETED else 2048
-
-
-@triton.jit
-def _logits(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    inverse_temperature: tl.tensor,
-    softcap: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """One fp32 tile. Callers clamp `rows` and `columns` into range, so that the loads need no mask for them."""
-    depth = tl.arange(0, DEPTH)
-    left = hidden + rows.to(tl.int64)[:, None] * WIDTH + depth[None, :]
-    right = weight + columns.to(tl.int64)[None, :] * WIDTH + depth[:, None]
-    logits = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        if WIDTH % DEPTH == 0:
-            x, w = tl.load(left + start), tl.load(right + start)
-        else:
-            inside = start + depth < WIDTH
-            x, w = tl.load(left + start, inside[None, :], 0.0), tl.load(right + start, inside[:, None], 0.0)
-        if _INTERPRETED:  # its bf16 dot is silently wrong
-            x, w = x.to(tl.float32), w.to(tl.float32)
-        logits = tl.dot(x, w, logits, input_precision="ieee")
-    if bias is not None:
-        logits += tl.load(bias + columns).to(tl.float32)[None, :]
-    if softcap is not None:
-        decay = tl.exp(tl.abs(logits) * (-2.0 / softcap))
-        logits = tl.where(logits < 0, -softcap, softcap) * (1.0 - decay) / (1.0 + decay)
-    return logits * inverse_temperature
-
-
-@triton.jit
-def _without_infinity(logprobs: tl.tensor) -> tl.tensor:
-    # Not tl.maximum, which would also hide a NaN.
-    return tl.where(logprobs < _LOG_UNDERFLOW, _LOG_UNDERFLOW, logprobs)
-
-
-@triton.jit(do_not_specialize=["tokens", "slice_tiles"])
-def summarize_kernel(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    labels: tl.tensor,
-    partials: tl.tensor,
-    tokens: tl.tensor,
-    vocab: tl.tensor,
-    slice_tiles: tl.tensor,
-    inverse_temperature: tl.tensor,
-    softcap: tl.tensor,
-    WITH_ENTROPY: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """An online softmax of one block of rows over one slice of the vocabulary. See `merge_slices` for the output."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    safe_rows = tl.minimum(rows, tokens - 1)
-    label = tl.load(labels + safe_rows).to(tl.int32)
-    peak = tl.full([ROWS], _FLOOR, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    moment = tl.zeros([ROWS], tl.float32)
-    label_logit = tl.zeros([ROWS], tl.float32)
-
-    first_tile = tl.program_id(1) * slice_tiles
-    for tile in range(first_tile, tl.minimum(first_tile + slice_tiles, tl.cdiv(vocab, COLUMNS))):
-        columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-        safe_columns = tl.minimum(columns, vocab - 1)
-        logits = _logits(hidden, weight, bias, safe_rows, safe_columns, inverse_temperature, softcap, WIDTH, DEPTH)
-        logits = tl.where(columns[None, :] < vocab, logits, float("-inf"))
-        label_logit += tl.sum(tl.where(columns[None, :] == label[:, None], logits, 0.0), 1)
-
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        rescale = tl.exp(peak - new_peak)
-        shifted = _without_infinity(logits - new_peak[:, None])
-        weights = tl.exp(shifted)
-        if WITH_ENTROPY:
-            moment = rescale * (moment + (peak - new_peak) * total) + tl.sum(weights * shifted, 1)
-        total = rescale * total + tl.sum(weights, 1)
-        peak = new_peak
-
-    plane = tl.num_programs(1).to(tl.int64) * tokens
-    out = partials + tl.program_id(1).to(tl.int64) * tokens + rows
-    tl.store(out, peak, rows < tokens)
-    tl.store(out + plane, total, rows < tokens)
-    tl.store(out + 2 * plane, moment, rows < tokens)
-    tl.store(out + 3 * plane, label_logit, rows < tokens)
-
-
-@triton.jit(do_not_specialize=["tokens", "terms_stride"])
-def logit_grads_kernel(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    labels: tl.tensor,
-    terms: tl.tensor,
-    grads: tl.tensor,
-    tokens: tl.tensor,
-    vocab: tl.tensor,
-    terms_stride: tl.tensor,
-    inverse_temperature: tl.tensor,
-    softcap: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    safe_rows, safe_columns = tl.minimum(rows, tokens - 1), tl.minimum(columns, vocab - 1)
-    logits = _logits(hidden, weight, bias, safe_rows, safe_columns, inverse_temperature, softcap, WIDTH, DEPTH)
-
-    label = tl.load(labels + safe_rows).to(tl.int32)[:, None]
-    logsumexp = tl.load(terms + safe_rows)[:, None]
-    a = tl.load(terms + terms_stride + safe_rows)[:, None]
-    b = tl.load(terms + 2 * terms_stride + safe_rows)[:, None]
-    c = tl.load(terms + 3 * terms_stride + safe_rows)[:, None]
-    logprobs = _without_infinity(logits - logsumexp)
-    grad = tl.where(columns[None, :] == label, a, 0.0) - tl.exp(logprobs) * (b + c * logprobs)
-    if softcap is not None:
-        tanh = logits * (1.0 / (softcap * inverse_temperature))
-        grad *= 1.0 - tanh * tanh
-    out = grads + rows.to(tl.int64)[:, None] * vocab + columns[None, :]
-    tl.store(out, grad.to(grads.dtype.element_ty), (rows[:, None] < tokens) & (columns[None, :] < vocab))
-
-
-def _options(head: Head) -> dict[str, Any]:
-    tile = _TILE_FP32 if head.weight.dtype == torch.float32 else _TILE_16_BIT
-    return {
-        "inverse_temperature": 1 / head.temperature,
-        "softcap": head.softcap,
-        "WIDTH": head.weight.shape[1],
-        # A fused multiply-add would round the same logit differently in the maximum and in the sum.
-        "enable_fp_fusion": False,
-        **tile,
-    }
+# With fewer slices, the programs that run together would share too few rows to keep them in L2.
+_LEAST_SLICES = 1 if INTERPRETED else 16
+_KEPT_BYTES = 1280 << 20  # 4,096 rows of Qwen's vocabulary, in 16 bits
+_KEPT_GRADS_ROWS = 16
 
 
 def summarize(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool) -> Tensor:
-    options = _options(head)
-    tokens, vocab = len(hidden), len(head.weight)
-    blocks, tiles = triton.cdiv(tokens, options["ROWS"]), triton.cdiv(vocab, options["COLUMNS"])
-    slice_tiles = triton.cdiv(tiles, triton.cdiv(_PROGRAMS, blocks))
-    slices = triton.cdiv(tiles, slice_tiles)
-    partials = hidden.new_empty(4, slices, tokens, dtype=torch.float32)
-    with on_device_of(hidden):
-        summarize_kernel[blocks, slices](
-            hidden, head.weight, head.bias, labels, partials, tokens, vocab, slice_tiles,
-            WITH_ENTROPY=with_entropy, **options,
-        )  # fmt: skip
-    return merge_slices(partials)
+    return merge_slices(_partials(hidden, labels, head, with_entropy, kept=None), head.temperature)
 
 
 def backward_tile(hidden: Tensor) -> tuple[int, int]:
-    return 32768 // hidden.element_size(), 4096  # 128 MiB
+    return 32768 // hidden.element_size(), 8192  # 256 MiB
 
 
 def logit_grads(hidden: Tensor, labels: Tensor, head: Head, terms: Tensor) -> Tensor:
-    options = _options(head)
-    tokens, vocab = len(hidden), len(head.weight)
-    grads = hidden.new_empty(tokens, vocab)
+    tile, tokens, vocab = tiles.tile_for(head), len(hidden), len(head.weight)
+    grads = hidden.new_empty(tokens, cdiv(vocab, tile.columns) * tile.columns)
     with on_device_of(hidden):
-        logit_grads_kernel[triton.cdiv(tokens, options["ROWS"]), triton.cdiv(vocab, options["COLUMNS"])](
-            hidden, head.weight, head.bias, labels, terms, grads, tokens, vocab, terms.stride(0), **options
+        logit_grads_kernel[(cdiv(tokens, tile.rows) * cdiv(vocab, tile.columns),)](
+            terms=terms, terms_stride=terms.stride(0), grads=_output(grads, tile), **_shared(hidden, labels, head, tile)
         )
-    return grads
+    return grads[:, :vocab]
+
+
+def rows_to_keep(hidden: Tensor, vocab: int) -> int:
+    return min(max(1, _KEPT_BYTES // (vocab * hidden.element_size()) // 128) * 128, 32768)
+
+
+def summarize_and_keep(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, KeptLogits]:
+    columns, tokens, vocab = tiles.tile_for(head).columns, len(hidden), len(head.weight)
+    grads = hidden.new_empty(tokens, cdiv(vocab, columns) * columns)
+    kept = grads.view(torch.float16) if hidden.element_size() == 2 else grads
+    partials = _partials(hidden, labels, head, with_entropy=True, kept=kept)
+    peaks = partials[0]
+
+    def gradients(terms: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        with on_device_of(hidden):
+            kept_grads_kernel[len(peaks), cdiv(tokens, _KEPT_GRADS_ROWS)](
+                kept, peaks, labels.contiguous(), terms, grads, tokens, 1 / head.temperature, head.softcap,
+                ROWS=_KEPT_GRADS_ROWS, COLUMNS=columns, num_warps=4, enable_fp_fusion=True,
+            )  # fmt: skip
+        yield slice(0, vocab), grads[:, :vocab]
+
+    return merge_slices(partials, head.temperature), gradients
+
+
+def _partials(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool, kept: Tensor | None) -> Tensor:
+    tile = tiles.tile_for(head)
+    blocks, vocab_tiles = cdiv(len(hidden), tile.rows), cdiv(len(head.weight), tile.columns)
+    slice_tiles = cdiv(vocab_tiles, max(cdiv(_PROGRAMS, blocks), _LEAST_SLICES)) if kept is None else 1
+    slices = cdiv(vocab_tiles, slice_tiles)
+    partials = hidden.new_empty(4, slices, len(hidden), dtype=torch.float32)
+    with on_device_of(hidden):
+        summarize_kernel[(blocks * slices,)](
+            partials=partials,
+            kept=None if kept is None else _output(kept, tile),
+            slice_tiles=slice_tiles,
+            WITH_ENTROPY=with_entropy,
+            **_shared(hidden, labels, head, tile),
+        )
+    return partials
+
+
+def _shared(hidden: Tensor, labels: Tensor, head: Head, tile: tiles.Tile) -> dict[str, Any]:
+    """The arguments of both kernels that compute logits."""
+    left, right = _aligned(hidden), _aligned(head.weight)
+    return {
+        "hidden": TensorDescriptor.from_tensor(left, [tile.rows, tile.depth]) if tile.descriptors else left,
+        "weight": TensorDescriptor.from_tensor(right, [tile.columns, tile.depth]) if tile.descriptors else right,
+        "bias": None if head.bias is None else head.bias.contiguous(),
+        "labels": labels.contiguous(),
+        "tokens": len(hidden),
+        "vocab": len(head.weight),
+        "inverse_temperature": 1 / head.temperature,
+        "softcap": head.softcap,
+        "WIDTH": left.shape[1],
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": tile.depth,
+        "DESCRIPTORS": tile.descriptors,
+        "PRECISION": tile.precision if hidden.dtype == torch.float32 else "ieee",
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "enable_fp_fusion": True,
+    }
+
+
+def _output(matrix: Tensor, tile: tiles.Tile) -> Any:
+    return TensorDescriptor.from_tensor(matrix, [tile.rows, tile.columns]) if tile.descriptors else matrix
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """Dense rows that start on 16 bytes, as descriptors and asynchronous copies need. Real models' are already."""
+    rows, width = matrix.shape
+    if width % 8 == 0 and matrix.stride() == (width, 1) and matrix.data_ptr() % 16 == 0:
+        return matrix
+    padded = matrix.new_zeros(rows, cdiv(width, 8) * 8)
+    padded[:, :width] = matrix
+    return padded

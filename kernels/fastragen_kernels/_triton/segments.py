@@ -49,7 +49,7 @@ def group_moments_kernel(
 def cell_sums(values: Tensor, offsets: Tensor) -> Tensor:
     sums = values.new_empty(len(offsets) - 1)
     with on_device_of(values):
-        cell_sums_kernel[(len(sums),)](values, offsets, sums, BLOCK=_BLOCK, num_warps=1)
+        cell_sums_kernel[(len(sums),)](values, offsets, sums, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False)
     return sums
 
 
@@ -57,5 +57,7 @@ def group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     means = values.new_empty(len(offsets) - 1)
     variances = torch.empty_like(means)
     with on_device_of(values):
-        group_moments_kernel[(len(means),)](values, offsets, means, variances, BLOCK=_BLOCK, num_warps=1)
+        group_moments_kernel[(len(means),)](
+            values, offsets, means, variances, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False
+        )
     return means, variances

@@ -1,0 +1,68 @@
+"""The mathematics of a softmax taken in slices, and of its gradient, common to all kernels and both back ends."""
+
+import torch
+from torch import Tensor
+
+# Stands in for a logit of −inf, so that neither −inf − −inf nor 0 × −inf makes a NaN.
+FLOOR = -1e20
+
+
+def merge_slices(partials: Tensor, temperature: float) -> Tensor:
+    """Merge [4, slices, N] statistics into a summary: [3, N] log-prob, entropy and logsumexp.
+
+    With z the logits before temperature, m their maximum in a slice and s = (z − m) / temperature, the statistics are
+    m, Σ exp(s), Σ exp(s) × s, and the label's z if it lies in that slice.
+    """
+    peaks, sums, moments, label_logits = partials
+    peak, label_logit = peaks.amax(0), label_logits.sum(0)
+    shifts = (peaks - peak) / temperature
+    rescale = shifts.exp()
+    total = (rescale * sums).sum(0)
+    moment = (rescale * (moments + shifts * sums)).sum(0)
+    log_total = total.log()
+    logprob = ((label_logit - peak) / temperature - log_total).masked_fill(label_logit < FLOOR / 2, -torch.inf)
+    return torch.stack([logprob, log_total - moment / total, peak / temperature + log_total])
+
+
+def row_terms(summary: Tensor, d_summary: Tensor, temperature: float) -> Tensor:
+    """[4, N]: logsumexp, a, b and c, such that the gradient at z is a × onehot − p × (b + c × log p)."""
+    _, entropy, logsumexp = summary
+    d_logprob, d_entropy, d_logsumexp = d_summary / temperature
+    return torch.stack([logsumexp, d_logprob, d_logprob + d_entropy * entropy - d_logsumexp, d_entropy])
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def spans(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def tile_statistics(logits: Tensor, labels: Tensor, temperature: float, out: Tensor, with_entropy: bool) -> None:
+    """Fill `out` [4, rows] for one slice. `logits` is left holding s; see `merge_slices`."""
+    position, present = _locate(labels, logits.shape[1])
+    out[3] = logits.gather(1, position).where(present, 0)[:, 0]
+    out[0] = peak = logits.amax(1).clamp_(min=FLOOR)
+    shifted = logits.sub_(peak[:, None])
+    if temperature != 1:
+        shifted /= temperature
+    weights = shifted.exp()
+    out[1] = weights.sum(1)
+    # 0 × −inf is the only NaN that is dropped here, since any other also shows in the plain sum.
+    out[2] = weights.mul_(shifted).nansum(1) if with_entropy else 0
+
+
+def tile_gradients(logprobs: Tensor, labels: Tensor, terms: Tensor) -> Tensor:
+    """Turn a tile of log-probs, in place, into the gradient at its logits."""
+    _, a, b, c = terms[:, :, None]
+    probs = logprobs.clamp_(min=FLOOR).exp()
+    gradients = torch.addcmul(-b, logprobs, -c, out=logprobs).mul_(probs)
+    position, present = _locate(labels, gradients.shape[1])
+    return gradients.scatter_add_(1, position, a.where(present, 0))
+
+
+def _locate(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """For each row, a column that is safe to index, and whether the label really is in this tile."""
+    position = labels.clamp(0, width - 1)
+    return position[:, None], (position == labels)[:, None]
