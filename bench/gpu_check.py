@@ -19,6 +19,7 @@ from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import torch
 from triton import OutOfResources
@@ -63,7 +64,10 @@ class Checks:
         for name, dtype in DTYPES.items():
             yield f"prefix sharing Gemma 2 {name}", partial(self.sharing, "gemma2", None, dtype)
             yield f"two training steps {name}", partial(self.training, dtype, "native")
-        yield "two training steps bf16, offloaded", partial(self.training, torch.bfloat16, "native", offload=True)
+        yield (
+            "two training steps bf16, offloaded and resumed",
+            partial(self.training, torch.bfloat16, "native", offload=True),
+        )
         if not self.rehearse:
             yield "offsets past 2^31", self.large_offsets
         for model, width in self.widths.items():
@@ -210,7 +214,7 @@ class Checks:
                 "algorithm": {"kl_coef": 0.01},
                 "train": {"steps": 2, "lr": 1e-5, "kernels": "triton"},
                 "parallel": {"cpu_offload": offload},
-                "checkpoint": {"every": 2 * (engine == "native" and dtype == torch.bfloat16 and not offload)},
+                "checkpoint": {"every": int(offload), "keep": 1},
                 "eval": {"every": 0},
                 "collapse": {"every": 1, "samples": 2 * prompts},
                 "output_dir": str(Path(folder) / "run"),
@@ -219,8 +223,9 @@ class Checks:
             runner = ["-m", "tests.interpreter"] if self.rehearse else ["-m"]
             ranks = f"--nproc={max(torch.cuda.device_count(), 1)}"
             command = [sys.executable, *runner, "fastragen", "train", f"{folder}/config.yaml", ranks]
-            result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200)
-            assert result.returncode == 0, result.stdout[-4000:]
+            for extra in (["train.steps=1"], ["--resume"]) if offload else ([],):
+                result = subprocess.run(command + extra, stdout=PIPE, stderr=STDOUT, text=True, timeout=200)
+                assert result.returncode == 0, result.stdout[-4000:]
             rows = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()]
         assert all(row["train/updates"] and row["train/grad_norm"] > 0 for row in rows), "a step made no update"
         assert all(None not in row.values() for row in rows), "a metric is not finite"

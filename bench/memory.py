@@ -1,5 +1,6 @@
 """The most memory that a call holds at once, beyond what was there before it and what it returns."""
 
+import gc
 import itertools
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 def workspace(function, device="cpu"):
     """The call's result, and those bytes."""
+    gc.collect()  # or what an earlier call left could be freed during this one
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_allocated(), function()

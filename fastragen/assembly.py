@@ -6,8 +6,10 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fastragen.config import Config
 from fastragen.errors import UserError
@@ -60,7 +62,10 @@ def _placement(config: Config, plan: Plan, world: World) -> Placement:
     if shards == world.size:
         mesh = init_device_mesh(plan.device.type, (shards,))
     else:
-        mesh = init_device_mesh(plan.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard"))
+        # init_device_mesh would give these groups PyTorch's default time-out.
+        grid, timeout = torch.arange(world.size).view(-1, shards), timedelta(seconds=config.parallel.timeout)
+        groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)[0] for ranks in (grid.T, grid)]
+        mesh = DeviceMesh.from_group(groups, plan.device.type, grid, mesh_dim_names=("replicate", "shard"))
     return Placement(world, mesh, plan.device, plan.dtype, config.parallel.cpu_offload)
 
 

@@ -12,6 +12,7 @@ from fastragen import __version__
 from fastragen.config_file import dump_config, load_config, preset_names, preset_text
 from fastragen.envs import find_task
 from fastragen.errors import Interrupted, RunError, UserError, first_line
+from fastragen.launch import follow_launcher, launch
 from fastragen.run.folder import RunFolder
 
 
@@ -53,6 +54,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    follow_launcher()
     config = load_config(arguments.config, overrides)
     find_task(config.env)
     if arguments.dry_run:
@@ -64,8 +66,6 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
     if not under_torchrun:
         RunFolder(config).check(arguments.resume)  # before the slow imports
     if arguments.nproc > 1:
-        from fastragen.launch import launch
-
         return launch(
             config, arguments.nproc, ["train", arguments.config, *overrides, *["--resume"] * arguments.resume]
         )

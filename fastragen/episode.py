@@ -31,6 +31,8 @@ class Episode:
     success: bool = False
     out_of_context: bool = False
     error: str | None = None  # set if the environment failed or hung; the episode is then left out
+    engine: int = 0  # the rank that played it
+    logprob_gap: float | None = None  # between the engine and the trainer, if the trainer has scored it
 
     @property
     def total_reward(self) -> float:

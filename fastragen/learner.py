@@ -55,10 +55,10 @@ class Learner:
             "optimizer": {name: dict(self.optimizer.state[parameter]) for name, parameter in self.parameters.items()},
         }
 
-    def logprob_gap(self, episodes: list[Episode]) -> float:
-        """For a step with no update, which would otherwise have measured it."""
-        logprobs = self.policy.logprobs([Target(episode.tokens, episode.sampled) for episode in episodes]).cpu()
-        return (logprobs - torch.tensor([value for e in episodes for value in e.logprobs])).abs().mean().item()
+    def measure_gaps(self, episodes: list[Episode]) -> None:
+        """For episodes that no update will score."""
+        if episodes:
+            _record_gaps(episodes, self.policy.logprobs([Target(e.tokens, e.sampled) for e in episodes]))
 
     def update(self, episodes: list[Episode], advantages: list[float]) -> dict[str, float]:
         """One optimizer step for each mini-batch. Episodes keep their order, so that groups still share prefixes."""
@@ -70,9 +70,7 @@ class Learner:
         reports = [self.accumulate_gradients(batch) | self._step() for batch in batches]
 
         metrics = {f"train/{name}": fmean(report[name] for report in reports) for name in reports[0]}
-        tokens = sum(len(episode.sampled) for episode in episodes)
-        del metrics["train/gap"]
-        metrics["rollout/logprob_gap"] = sum(report["gap"] for report in reports) / tokens
+        _record_gaps(episodes, torch.cat([batch.old_logprobs for batch in batches if batch.old_logprobs is not None]))
         metrics["train/updates"] = sum(math.isfinite(report["grad_norm"]) for report in reports)
         return metrics
 
@@ -100,10 +98,14 @@ class Learner:
             return linear_loss(loss_fn=weighted_loss, inputs=[slots], **arguments)
 
         totals: dict[str, Tensor] = defaultdict(lambda: batch.weights.new_zeros(()))
+        seen = torch.zeros_like(batch.engine_logprobs)
         for slots, (loss, logprobs, entropy) in self.policy.sweep(batch.targets, head):
             loss.backward()
+            seen[slots] = logprobs
             for name, term in self._token_terms(batch, logprobs, entropy, slots).items():
                 totals[name] += term.sum()
+        if batch.old_logprobs is None:
+            batch.old_logprobs = self.world.sum(seen)
         return dict(zip(totals, self.world.sum(torch.stack(list(totals.values()))).tolist(), strict=True))
 
     def _token_terms(self, batch: MiniBatch, logprobs: Tensor, entropy: Tensor, slots: Tensor) -> dict[str, Tensor]:
@@ -121,7 +123,7 @@ class Learner:
             terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
             terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
         weights = batch.weights[slots]
-        return {name: weights * term for name, term in terms.items()} | {"gap": (old - engine).abs()}
+        return {name: weights * term for name, term in terms.items()}
 
     def _step(self) -> dict[str, float]:
         total = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.train.max_grad_norm)
@@ -132,3 +134,8 @@ class Learner:
             logger.warning("A gradient was not finite, so that mini-batch made no update.")
         self.optimizer.zero_grad()
         return {"grad_norm": norm}
+
+
+def _record_gaps(episodes: list[Episode], logprobs: Tensor) -> None:
+    for episode, own in zip(episodes, logprobs.cpu().split([len(e.sampled) for e in episodes]), strict=True):
+        episode.logprob_gap = (own - torch.tensor(episode.logprobs)).abs().mean().item()

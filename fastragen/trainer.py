@@ -14,10 +14,11 @@ from fastragen.assembly import assemble, connect
 from fastragen.config import Config
 from fastragen.diagnostics.monitor import CollapseMonitor
 from fastragen.episode import Episode
-from fastragen.errors import Interrupted, RunError
+from fastragen.errors import Interrupted
 from fastragen.learner import Learner
 from fastragen.model.loading import end_tokens
 from fastragen.preflight import check_device, preflight
+from fastragen.rollout.agreement import check_agreement, witnesses
 from fastragen.rollout.chat import Chat
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engine import Sampling
@@ -71,7 +72,7 @@ class Trainer:
                 self.stop.check(self.world)
                 progress.unlogged = self.step(progress.step + 1)
                 progress.step += 1
-            self.record.finish(reason, self.parts.whole_model(), self.plan.tokenizer)
+            self.record.finish(reason, self.parts.whole_model, self.plan.tokenizer)
         return progress.history
 
     def step(self, step: int) -> Metrics:
@@ -87,11 +88,10 @@ class Trainer:
                 self.record.save_matrices(step, matrices)
         with self._phase("update", row):
             selection = select(episodes, config, self.plan.device)
+            self.learner.measure_gaps(witnesses(episodes, selection.episodes))
             row |= self.learner.update(selection.episodes, selection.advantages)
-            if not selection.episodes:  # an engine with wrong weights would earn equal rewards, so look anyway
-                row["rollout/logprob_gap"] = self.learner.logprob_gap(episodes[:: -(-len(episodes) // self.world.size)])
         self.record.save_rollouts(step, "train", played, selection.groups)
-        self._check_agreement(step, row["rollout/logprob_gap"])
+        row["rollout/logprob_gap"] = check_agreement(episodes, self.plan.max_logprob_gap, step)
         return row | summarize(played, "train") | selection.metrics | {"time/step": time.perf_counter() - started}
 
     def validate(self, step: int) -> Metrics:
@@ -123,15 +123,6 @@ class Trainer:
             return "Done"
         reason = self.config.train.early_stop and reason_to_stop(history, self.config.convention)
         return f"Stopped early: {reason}" if reason else None
-
-    def _check_agreement(self, step: int, gap: float) -> None:
-        if not gap <= self.plan.max_logprob_gap:
-            raise RunError(
-                f"At step {step} the engine's log-probs differ from the trainer's by {gap:.3g} a token, over the limit "
-                f"of {self.plan.max_logprob_gap:g}. That is too much for rounding: the weight sync has failed, or the "
-                "engine computes this architecture differently. Nothing from this step was kept in a checkpoint. Try "
-                "rollout.engine=native; if such a gap is normal for this model, raise rollout.max_logprob_gap."
-            )
 
     def _rng(self, purpose: str, step: int = 0) -> random.Random:
         return random.Random(f"{self.config.seed}/{purpose}/{step}")

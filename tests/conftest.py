@@ -6,14 +6,16 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from bench.synthetic import random_model, save_model
 from fastragen.config import Config
 from tests import interpreter
 
 interpreter.mend()
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, database=None, phases=[Phase.generate]
+)
 settings.load_profile("seeded")
 
 

@@ -2,6 +2,7 @@ import json
 import random
 import re
 import resource
+import shutil
 import signal
 import time
 from functools import partial
@@ -157,6 +158,15 @@ def test_a_full_disk_is_reported_and_the_earlier_checkpoint_still_works(named, t
     assert_identical(named("a"), named("b"))
 
 
+def test_a_full_disk_at_the_export_is_reported(named, tmp_path):
+    train(named("a", 1))
+    shutil.rmtree(tmp_path / "a/model")
+    small_files_only = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    output = run(named("a", 1), "--resume", status=1, preexec_fn=small_files_only)
+    assert re.search(r"error: Could not save .*model .*File too large", output)
+    assert not list(tmp_path.glob("a/model*"))
+
+
 def test_what_resume_refuses_it_leaves_untouched(named, tmp_path):
     def refusal(config):
         before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -169,8 +179,10 @@ def test_what_resume_refuses_it_leaves_untouched(named, tmp_path):
     assert "left no checkpoint" in refusal(named("none", 2))
     train(named("run", 1))
     assert "seed was 0" in refusal(named("run", 2, seed=1))
+    train(named("run", 3, every=0), resume=True)
+    assert "finished at step 3, and its newest checkpoint is from step 1" in refusal(named("run", 2))
     flip_a_bit(tmp_path / "run/checkpoints/step_000001")
-    assert "Every checkpoint is damaged" in refusal(named("run", 2))
+    assert "Every checkpoint is damaged" in refusal(named("run", 4))
     (tmp_path / "run/checkpoints/step_000001/manifest.json").write_text(json.dumps({"version": 2}))
     assert "needs a newer fastragen" in refusal(named("run", 2))
 

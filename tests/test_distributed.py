@@ -2,13 +2,16 @@
 
 import os
 import signal
+import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.synthetic import Lottery
 from fastragen.model.forest import Target, pack
 from fastragen.trainer import Trainer, train
 from fastragen.world import World
@@ -91,8 +94,8 @@ def test_nproc_reports_a_mistake_once(make_config):
     assert output == "error: parallel.shard_size is 3, which must divide the number of ranks, 2. See --nproc.\n"
 
 
-def start_nodes(stack, config):
-    return [stack.enter_context(running(config, launcher=launcher)) for launcher in nodes(2)]
+def start_nodes(stack, config, ranks_each=1):
+    return [stack.enter_context(running(config, launcher=launcher)) for launcher in nodes(2, ranks_each)]
 
 
 def test_two_nodes_train_together(make_config, tmp_path):
@@ -105,13 +108,18 @@ def test_two_nodes_train_together(make_config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("victim", "fate"),
-    [(1, signal.SIGKILL), pytest.param(0, signal.SIGKILL, marks=pytest.mark.slow), (1, signal.SIGSTOP)],
+    ("victim", "fate", "ranks_each"),
+    [
+        (1, signal.SIGKILL, 1),
+        pytest.param(0, signal.SIGKILL, 1, marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGSTOP, 1, marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGSTOP, 2, marks=pytest.mark.slow),
+    ],
 )
-def test_when_a_rank_dies_or_hangs_the_other_node_exits(make_config, victim, fate):
+def test_when_a_rank_dies_or_hangs_the_other_node_exits(make_config, victim, fate, ranks_each):
     config = make_config(train={"steps": 10000}, parallel={"timeout": 15})
     with ExitStack() as stack:
-        jobs = start_nodes(stack, config)
+        jobs = start_nodes(stack, config, ranks_each)
         jobs[0].wait_until(lambda: "step     2/" in jobs[0].output)
         os.kill(jobs[victim].workers()[0], fate)
         assert "Another rank has died, or has not answered" in jobs[1 - victim].expect(1, timeout=90)
@@ -129,3 +137,35 @@ def test_sigterm_to_the_launcher_saves_on_every_rank_and_the_resumed_run_is_iden
     run(stopped, "--resume", launcher=torchrun(2))
     run(whole, launcher=torchrun(2))
     assert_identical(stopped, whole)
+
+
+class Stuck(Lottery):
+    def step(self, action):
+        print("stuck", flush=True)
+        time.sleep(600)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("signals", "status"), [([signal.SIGKILL], -9), ([signal.SIGINT] * 2, 130)], ids=["killed", "Ctrl-C twice"]
+)
+def test_a_launcher_that_is_ended_at_once_takes_its_ranks_along(make_config, signals, status):
+    with running(make_config(env={"name": "tests.test_distributed:Stuck"}), "--nproc", "2") as job:
+        job.wait_until(lambda: "stuck" in job.output)
+        ranks = job.workers()
+        for number in signals:
+            job.process.send_signal(number)
+            time.sleep(0.1)
+        job.expect(status, timeout=25)
+        deadline = time.monotonic() + 10
+        while any(map(is_alive, ranks)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert len(ranks) == 2
+        assert not any(map(is_alive, ranks))

@@ -290,6 +290,23 @@ def test_an_engine_with_other_weights_stops_the_run(make_config, rollout):
         trainer.run()
 
 
+def test_a_broken_engine_is_found_though_the_filter_drops_all_that_it_played(make_config):
+    trainer = make_trainer(make_config())
+    play = trainer._play
+
+    def with_a_broken_engine(*arguments):
+        episodes = play(*arguments)
+        for episode in episodes[-4:]:
+            episode.engine, episode.logprobs = 1, [value - 0.02 for value in episode.logprobs]
+            for turn in episode.turns:
+                turn.rewards = [0.0]
+        return episodes
+
+    trainer._play = with_a_broken_engine
+    with pytest.raises(RunError, match=r"by 0\.02 a token on rank 1"):
+        trainer.run()
+
+
 @pytest.mark.parametrize(
     ("method", "setting"), [("accumulate_gradients", "train.token_budget"), ("play", "rollout.max_active")]
 )

@@ -46,6 +46,7 @@ def test_multi_turn_training(with_vllm, tmp_path, ranks, team, model_type, tied)
     assert_really_trained(config, rows)
     assert all(row["train/updates"] and row["train/turns"] == 2 for row in rows[1:])
     assert "engine vllm" in output
+    assert "Failed to load weights" not in output
     cycle = ["wake_up (['weights'],)", "collective_rpc ('reload_weights',)", "reset_prefix_cache "]
     cycle += ["wake_up (['kv_cache'],)", "sleep 2"]
     for rank in range(ranks):

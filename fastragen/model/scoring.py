@@ -75,9 +75,9 @@ class Scorer:
         # Each pass gathers weights from every rank, so all make equally many.
         pieces += [idle_piece()] * (max(self.world.gather(len(pieces))) - len(pieces))
         with self.decoder.engaged():
-            for piece in pieces:
+            for index, piece in enumerate(pieces, 1):
                 work = partial(self.forward, piece, trunk, head)
-                yield work() if self.shards is None else self.shards.run(work)
+                yield work() if self.shards is None else self.shards.run(work, is_last=index == len(pieces))
         if self.shards is not None:
             self.shards.reshard()
 

@@ -74,8 +74,9 @@ class ShardedModel:
             with torch.no_grad():
                 parameter.to_local().copy_(distribute_tensor(whole, placement.mesh, parameter.placements).to_local())
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        """Call `work` with the model usable. Every rank must do so equally often."""
+    def run(self, work: Callable[[], Result], is_last: bool) -> Result:
+        """Call `work` with the model usable, equally often on every rank. Gradients cross nodes after the last call."""
+        self._root.set_requires_all_reduce(is_last)
         return self._root(work)
 
     def reshard(self) -> None:

@@ -24,6 +24,8 @@ def play_everywhere(
     (team, seat), teams = divmod(world.rank, team_size), world.size // team_size
     # Neighbours stay together, so that a group shares one prefix cache.
     mine = slice(0) if seat else slice(len(episodes) * team // teams, len(episodes) * (team + 1) // teams)
+    for episode in episodes[mine]:
+        episode.engine = world.rank
     driver.play(episodes[mine], split, sampling, seeds[mine], should_stop=lambda: stop.signal is not None)
     played = [episode for share in world.gather(episodes[mine]) for episode in share]
     stop.check(world)

@@ -1,6 +1,7 @@
 """vLLM, colocated in the trainer's process. It sleeps while the trainer works, and gets its weights from memory."""
 
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +36,11 @@ class VllmEngine:
         self, config: Config, world: World, device: torch.device, dtype: torch.dtype, context: int, weights: Weights
     ) -> None:
         self.device, self.weights = device, weights
+        # On a GPU vLLM cuts PyTorch down to one thread, which would cripple an offloaded optimizer.
+        self._trainer_threads = torch.get_num_threads()
         self.llm = _start(config, world, device, dtype, context)
+        self._engine_threads = torch.get_num_threads()
+        torch.set_num_threads(self._trainer_threads)
         self.llm.sleep(level=2)
         self._team = None
         if config.rollout.tensor_parallel > 1:
@@ -57,7 +62,9 @@ class VllmEngine:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
         self.llm.wake_up(["kv_cache"])
+        torch.set_num_threads(self._engine_threads)
         yield
+        torch.set_num_threads(self._trainer_threads)
         if self._team is None or self._team.is_first_rank:
             self._orders[0].extend(self._pending)  # left over from an interrupted rollout
             self._orders[1].clear()
@@ -131,6 +138,11 @@ def _start(config: Config, world: World, device: torch.device, dtype: torch.dtyp
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import LLM
+
+    # Rotary tables have no weights to load, which vLLM would warn of at every sync.
+    logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
+        lambda record: "RotaryEmbedding: Failed to load weights" not in record.getMessage()
+    )
 
     rollout = config.rollout
     fixed = {

@@ -14,13 +14,14 @@ from typing import IO, Any
 from fastragen.config import Config
 from fastragen.config_file import dump_config, load_config
 from fastragen.episode import Episode
-from fastragen.errors import UserError
+from fastragen.errors import RunError, UserError, first_line
 from fastragen.run.files import flush, write_atomically
-from fastragen.run.progress import Metrics
+from fastragen.run.progress import Metrics, Progress
 
 logger = logging.getLogger(__name__)
 
-METRICS_VERSION = ROLLOUTS_VERSION = MATRIX_VERSION = 1
+METRICS_VERSION = ROLLOUTS_VERSION = MATRIX_VERSION = ENDING_VERSION = 1
+_ENDING = "fastragen.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "mi", "checkpoints", "model")
 # With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
 _FIXED_ON_RESUME = ("model.name", "env.", "rollout.prompts", "seed", "convention")
@@ -64,11 +65,17 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def begin(self, history: list[Metrics]) -> None:
-        """Record the config, and take the metrics back to `history`, the point from which the run goes on."""
-        metrics = self.path / "metrics.jsonl"
-        if not history and (self.path / "model").exists():
-            raise UserError(f"The run in {self.path} has finished, and left no checkpoint to continue from.")
+    def begin(self, progress: Progress) -> None:
+        """Record the config, and take the metrics back to the point from which the run goes on."""
+        metrics, history = self.path / "metrics.jsonl", progress.history
+        if (self.path / "model").exists():
+            if not progress.step:
+                raise UserError(f"The run in {self.path} has finished, and left no checkpoint to continue from.")
+            if (exported := self._exported_step()) > progress.step and exported >= self.config.train.steps:
+                raise UserError(
+                    f"The run in {self.path} finished at step {exported}, and its newest checkpoint is from step "
+                    f"{progress.step}. To go on from there, raise train.steps past {exported}."
+                )
         for key, (old, new) in self._changes().items():
             logger.warning("%s changes from %r to %r.", key, old, new)
         write_atomically(self.path / "config.yaml", dump_config(self.config))
@@ -92,19 +99,35 @@ class RunFolder:
             header = {"version": MATRIX_VERSION, "step": step, "scope": scope}
             self._write(f"mi/{scope}_{step:06d}.json", [header | matrix])
 
-    def save_model(self, model: Any, tokenizer: Any) -> Path:
+    def save_model(self, model: Any, tokenizer: Any, step: int, reason: str) -> Path:
         final, partial, old = (self.path / name for name in ("model", "model.partial", "model.old"))
         shutil.rmtree(partial, ignore_errors=True)
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        for path in partial.iterdir():
-            flush(path)
+        try:
+            model.save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+            write_atomically(partial / _ENDING, json.dumps({"version": ENDING_VERSION, "step": step, "reason": reason}))
+            for path in partial.iterdir():
+                flush(path)
+        except Exception as error:  # safetensors and tokenizers report a failed write with errors of their own
+            free = shutil.disk_usage(self.path).free >> 20
+            shutil.rmtree(partial, ignore_errors=True)
+            raise RunError(
+                f"Could not save {final} ({first_line(error)}); the disk had {free} MiB free. "
+                "Make room, then add --resume."
+            ) from error
         if final.exists():  # a finished run was resumed for more steps
             shutil.rmtree(old, ignore_errors=True)
             final.rename(old)
         partial.rename(final)
         shutil.rmtree(old, ignore_errors=True)
         return final
+
+    def _exported_step(self) -> int:
+        path = self.path / "model" / _ENDING
+        try:
+            return int(json.loads(path.read_bytes())["step"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Cannot read {path} ({first_line(error)}). Move {path.parent} away to resume.") from error
 
     def _never_began(self) -> bool:
         """A start that failed before it had any result leaves nothing to protect."""

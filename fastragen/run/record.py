@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -14,6 +14,7 @@ from fastragen.errors import Interrupted, UserError
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.console import Display
 from fastragen.run.folder import RunFolder
+from fastragen.run.memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
 from fastragen.world import World
 
@@ -42,7 +43,7 @@ class Record:
             self._check_folder_is_shared()
             if self.resume:
                 self._restore()
-            self.world.on_main(partial(self.folder.begin, self.progress.history))
+            self.world.on_main(partial(self.folder.begin, self.progress))
             with self.display.live():
                 yield self.progress
         except Interrupted:
@@ -71,10 +72,12 @@ class Record:
     def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
         self.world.on_main(partial(self.folder.save_matrices, step, matrices))
 
-    def finish(self, reason: str, model: Any, tokenizer: Any) -> None:
+    def finish(self, reason: str, whole_model: Callable[[], Any], tokenizer: Any) -> None:
         if self.config.checkpoint.every:
             self._save()
-        path = self.world.on_main(partial(self.folder.save_model, model, tokenizer))
+        with explaining_out_of_memory("export"):
+            model = whole_model()
+        path = self.world.on_main(partial(self.folder.save_model, model, tokenizer, self.progress.step, reason))
         self.display.say(f"{reason}. The model is in {path}")
 
     def _save(self) -> None:

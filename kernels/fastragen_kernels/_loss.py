@@ -34,8 +34,8 @@ def linear_loss(
     """The sum over tokens of `loss_fn(logprobs, entropy, *inputs)`, then the log-probs and entropies, detached.
 
     `loss_fn` is called on flat blocks of the tokens that are not ignored, and returns one loss for each, which may
-    depend on that token alone. Each of `inputs` has the labels' shape, and is cut into the same blocks; for a mean, pass
-    weights. Gradients reach `hidden`, `weight` and `bias` only. The other arguments are those of `linear_logprobs`.
+    depend on that token alone. Each of `inputs` has the labels' shape, and is cut into the same blocks; for a mean,
+    pass weights. Gradients reach `hidden`, `weight` and `bias` only. The other arguments are `linear_logprobs`'s.
     """
     if torch.compiler.is_compiling():  # it runs autograd inside, which cannot be traced
         arguments = hidden, weight, labels, loss_fn, inputs, bias, temperature, softcap, ignore_index, backend
@@ -47,6 +47,8 @@ def linear_loss(
     for index, tensor in enumerate(inputs):
         if tensor.shape != labels.shape:
             raise ValueError(f"inputs[{index}] has shape {tuple(tensor.shape)}, but labels has {tuple(labels.shape)}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"inputs[{index}] requires grad, and would get none. Detach it, or use linear_logprobs.")
     implementation = load_backend(uses_triton(backend, rows.device, rows.dtype))
     scored = Scored(flat_labels, len(weight), ignore_index)
     inputs = [scored.take(tensor.reshape(-1)) for tensor in inputs]

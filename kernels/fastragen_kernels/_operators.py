@@ -111,6 +111,6 @@ def cell_sums(values: Tensor, cells: Tensor, size: int, triton: bool) -> Tensor:
 
 cell_sums.register_fake(lambda values, cells, size, triton: values.new_empty(size))
 cell_sums.register_autograd(
-    lambda ctx, d_sums: (d_sums[ctx.saved_tensors[0]], None, None, None),
+    lambda ctx, d_sums: (d_sums.index_select(0, ctx.saved_tensors[0]), None, None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
 )

@@ -19,8 +19,8 @@ class RowStats(NamedTuple):
 def mi_row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor | None = None, backend: str = "auto") -> RowStats:
     """Statistics, each [R], of `scores` [R, P], where row r came from the prompt in column `source[r]`.
 
-    `prompt_ids` [P] holds integers, equal for identical prompts; a row's own columns are those like its source. Sums are
-    taken in float64. The two scores are float64 if `scores` is, and fp32 otherwise; they carry no gradient.
+    `prompt_ids` [P] holds integers, equal for identical prompts; a row's own columns are those like its source. Sums
+    are taken in float64. The two scores are float64 if `scores` is, and fp32 otherwise; they carry no gradient.
     """
     check_tensors(scores=scores, source=source, **({} if prompt_ids is None else {"prompt_ids": prompt_ids}))
     check_floats(scores=scores)

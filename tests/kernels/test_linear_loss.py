@@ -1,5 +1,7 @@
 """What is particular to the three-pass path. Its values and gradients are compared in test_linear_logprobs.py."""
 
+import gc
+
 import pytest
 import torch
 from torch.profiler import profile
@@ -72,12 +74,14 @@ def test_the_number_of_passes():
 def test_workspace_does_not_grow_with_the_tokens(backend, monkeypatch):
     for module in (_torch_head, triton_head):
         monkeypatch.setattr(module, "rows_to_keep", lambda *_: 64)
+    summarize = triton_head.summarize_and_keep  # the interpreter leaves its arguments in reference cycles
+    monkeypatch.setattr(triton_head, "summarize_and_keep", lambda *a: (gc.collect(), summarize(*a))[1])
 
     def held(tokens):
-        hidden, weight, labels = make_inputs((tokens,), 8, 3000)
+        hidden, weight, labels = make_inputs((tokens,), 8, 600)
         return workspace(lambda: linear_loss(hidden, weight.requires_grad_(), labels, torch.add, backend=backend))[1]
 
-    assert 64 * 3000 * 4 <= held(256) < 1.1 * held(64)
+    assert 64 * 600 * 4 <= held(256) < 1.1 * held(64)
 
 
 def test_the_kept_rows_are_bounded_in_bytes():

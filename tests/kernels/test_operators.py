@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastragen_kernels import cross_scores, linear_logprobs, linear_loss, logits_logprobs
@@ -44,17 +43,16 @@ def everything(hidden, weight, labels, backend):
     [("torch", "aot_eager"), ("triton", "aot_eager"), pytest.param("torch", "inductor", marks=pytest.mark.slow)],
 )
 def test_one_full_graph_serves_every_token_count(backend, compiler):
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=compiler)
     for tokens in (7, 21, 33):
         hidden, weight, labels = make_inputs((2, tokens), 16, 50)
         labels[0, : tokens // 2] = -100
         leaves = hidden.requires_grad_(), weight.requires_grad_()
-        actual, expected = compiled(*leaves, labels, backend), everything(*leaves, labels, backend)
+        with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
+            actual, expected = compiled(*leaves, labels, backend), everything(*leaves, labels, backend)
         upstream = [torch.randn_like(output) for output in expected]
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close(*(torch.autograd.grad(outputs, leaves, upstream) for outputs in (actual, expected)))
-    assert counter.frame_count == 1
     labels[1, 0] = 50
     with pytest.raises(RuntimeError, match="labels holds a value that is out of range"):
         compiled(*leaves, labels, backend)

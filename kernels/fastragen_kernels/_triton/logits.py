@@ -63,7 +63,7 @@ def logits_gradients_kernel(
     terms += tl.program_id(0) + tl.arange(0, 1)
     columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]).to(tl.int64)
     source = _row_start(logits, length, batch_stride, row_stride) + columns * stride
-    tile = tl.load(source, (columns < vocab) & (label >= 0), 0.0).to(tl.float32)
+    tile = tl.load(source, columns < tl.where(label < 0, 0, vocab), 0.0).to(tl.float32)
     logprobs = tile * inverse_temperature - tl.load(terms)[:, None]
     result = tl.where(label < 0, 0.0, gradient(logprobs, columns == label, terms, tl.num_programs(0).to(tl.int64)))
     target = _row_start(out, length, out_batch_stride, out_row_stride) + columns * out_stride
