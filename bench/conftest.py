@@ -8,7 +8,6 @@ import torch
 
 from bench import report
 from bench.memory import workspace
-from fastragen.selfcheck import relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _GROUPS, _NOTES = defaultdict(list), []
@@ -16,15 +15,22 @@ _GROUPS, _NOTES = defaultdict(list), []
 
 def pytest_addoption(parser):
     parser.addoption("--plot", metavar="FILE", help="write the plot for the docs")
+    parser.addoption("--rounds", type=int, default=10 if DEVICE == "cuda" else 1, help="timed runs of each contender")
+
+
+def error_against(actual, exact):
+    """In pieces, since a float64 copy of a head's gradient takes longer to allocate than to compare."""
+    pairs = zip(actual.flatten().split(2**20), exact.flatten().split(2**20), strict=True)
+    return (sum((a - b).double().square().sum() for a, b in pairs).sqrt() / exact.double().norm()).item()
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, pytestconfig):
     """Time `function`, which returns a dict of tensors. Returns their largest relative error against `exact`."""
     if DEVICE == "cuda" and os.environ.get("TRITON_INTERPRET", "0") != "0":
         pytest.fail("TRITON_INTERPRET is set, and the interpreter's times are not speed")
 
-    def run(group, name, role, function, exact=None, rounds=2):
+    def run(group, name, role, function, exact=None, rounds=1):
         def finished():
             function()
             if DEVICE == "cuda":
@@ -33,10 +39,10 @@ def race(benchmark):
         size = error = None
         if exact is not None:  # this run is also the warm-up
             results, size = workspace(function, DEVICE)
-            error = max((relative_error(value, exact[key]) for key, value in results.items()), default=None)
+            error = max((error_against(value, exact[key]) for key, value in results.items()), default=None)
             del results
         benchmark.group = group
-        benchmark.pedantic(finished, rounds=max(rounds, 10) if DEVICE == "cuda" else rounds)
+        benchmark.pedantic(finished, rounds=max(rounds, pytestconfig.getoption("--rounds")))
         if benchmark.stats:
             _GROUPS[group].append(report.Entry(name, role, benchmark.stats.stats.min, size, error))
         return error

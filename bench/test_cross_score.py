@@ -26,7 +26,7 @@ def test_full_forward_for_each_cell(race, case):
 
 
 def test_cross_score(race, case):
-    race(GROUP, "cross_score", "ours", lambda: cross_score(*case), rounds=3)
+    race(GROUP, "cross_score", "ours", lambda: cross_score(*case))
     model, prompts, reasonings = case
     expected = cell_by_cell(model, prompts, reasonings[:2])
     torch.testing.assert_close(cross_score(*case)[:2], expected, rtol=1e-4, atol=0)

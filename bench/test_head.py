@@ -22,9 +22,8 @@ def case(request):
 @pytest.mark.parametrize("contender", list(head_contenders()), ids=lambda contender: ": ".join(contender[:2]))
 def test_head(race, case, contender):
     direction, name, role, prepare = contender
-    rounds = 3 if role in ("floor", "ours") else 2
     try:
-        error = race(f"head, {direction}: {case}", name, role, prepare(case), case.exact, rounds)
+        error = race(f"head, {direction}: {case}", name, role, prepare(case), case.exact)
     except Unavailable as reason:
         pytest.skip(f"{name}: {reason}")
     except torch.OutOfMemoryError:

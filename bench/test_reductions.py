@@ -52,7 +52,7 @@ def test_held_logits(race, held, name):
         f"held logits, forward and backward: {list(logits.shape)} {str(logits.dtype).removeprefix('torch.')} {DEVICE}"
     )
     try:
-        error = race(group, name, role, partial(both_ways, function, logits, labels), exact, rounds=3)
+        error = race(group, name, role, partial(both_ways, function, logits, labels), exact)
     except Unavailable as reason:
         pytest.skip(f"{name}: {reason}")
     assert error < (1e-4 if logits.dtype == torch.float32 else 1e-2 if role == "ours" else 0.5)
