@@ -6,5 +6,8 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["fastragen", "fastragen.*"]) + find_packages("kernels"),
     package_dir={"fastragen": "fastragen", "fastragen_kernels": "kernels/fastragen_kernels"},
-    package_data={"fastragen": ["py.typed", "configs/*.yaml"], "fastragen_kernels": ["py.typed"]},
+    package_data={
+        "fastragen": ["py.typed", "configs/*.yaml", "configs/algorithms/*.yaml"],
+        "fastragen_kernels": ["py.typed"],
+    },
 )

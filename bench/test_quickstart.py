@@ -1,4 +1,4 @@
-"""The quickstart's gain, time and memory on three seeds: `pytest bench/ -m slow`."""
+"""The quickstart's gain, time and memory on three seeds, with PPO and with LoRA: `pytest bench/ -m slow`."""
 
 import json
 import os
@@ -10,10 +10,12 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_quickstart(seed, tmp_path, note):
+@pytest.mark.parametrize(
+    "overrides", ["algorithm.name=ppo", "lora.rank=16 train.lr=2e-4", "seed=0", "seed=1", "seed=2"]
+)
+def test_quickstart(overrides, tmp_path, note):
     started = time.perf_counter()
-    command = [sys.executable, "-m", "fastragen", "train", "quickstart", f"seed={seed}", f"output_dir={tmp_path}"]
+    command = [sys.executable, "-m", "fastragen", "train", "quickstart", *overrides.split(), f"output_dir={tmp_path}"]
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     seconds = time.perf_counter() - started
     assert status == 0
@@ -21,7 +23,7 @@ def test_quickstart(seed, tmp_path, note):
     before, after = rows[0]["val/success"], rows[-1]["val/success"]
     gap = max(row.get("rollout/logprob_gap", 0) for row in rows)
     note(
-        f"quickstart, seed {seed}: validation success {before:.0%} -> {after:.0%}, {seconds:.0f} s, "
+        f"quickstart, {overrides}: validation success {before:.0%} -> {after:.0%}, {seconds:.0f} s, "
         f"{usage.ru_maxrss / 2**20:.1f} GiB, largest log-prob gap {gap:.0e}"
     )
     assert after - before >= 0.4

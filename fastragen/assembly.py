@@ -1,9 +1,10 @@
 """Load the models and start the engine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,41 +14,75 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fastragen.config import Config
 from fastragen.errors import UserError
+from fastragen.model import lora
 from fastragen.model.decoder import Decoder
 from fastragen.model.loading import load_model
 from fastragen.model.scoring import Scorer
 from fastragen.model.sharding import Placement, ShardedModel, checkpoint_activations
+from fastragen.model.weights import plain_weights, whole
 from fastragen.preflight import Plan
 from fastragen.rollout.engine import Engine
 from fastragen.rollout.native import NativeEngine
 from fastragen.rollout.vllm import VllmEngine
+from fastragen.update.critic import add_value_head
+from fastragen.update.learner import Reference
 from fastragen.world import World
 
 
 @dataclass(frozen=True)
 class Parts:
     policy: Scorer
-    reference: Scorer | None
+    reference: Reference | None
+    critic: Scorer | None
     engine: Engine
-
-    def whole_model(self) -> Any:
-        """The trained fp32 model, on rank 0. Every rank must ask."""
-        return self.policy.decoder.model if self.policy.shards is None else self.policy.shards.on_host()
 
 
 def assemble(config: Config, plan: Plan, world: World) -> Parts:
+    def adapt_policy(model: Any) -> None:
+        if config.lora.rank is not None:
+            lora.add_adapters(config, model)
+
+    def adapt_critic(model: Any) -> None:
+        adapt_policy(model)
+        add_value_head(model)
+
+    def load(adapt: Callable[[Any], object]) -> Scorer:
+        shards = None if placement is None else ShardedModel(config.model.location, placement, adapt)
+        model = load_model(config.model.location) if shards is None else shards.model
+        if shards is None:
+            adapt(model)
+        if plan.recompute_activations:
+            checkpoint_activations(model)
+        decoder = Decoder(model, plan.device)
+        return Scorer(decoder, config.train.token_budget, config.rollout.temperature, plan.kernels, shards)
+
     def weights() -> Iterator[tuple[str, Tensor]]:
-        return iter(policy.decoder.model.state_dict().items()) if policy.shards is None else policy.shards.stream()
+        return plain_weights(policy.decoder.model, plan.device, plan.dtype)
 
     engine: Engine | None = None
     if plan.engine == "vllm":  # first, while the GPU is empty: it sizes its cache from what is free
         engine = VllmEngine(config, world, plan.device, plan.dtype, plan.context, weights)
     placement = _placement(config, plan, world) if plan.sharded else None
-    policy = _scorer(config, plan, placement, trainable=True)
-    reference = _scorer(config, plan, placement, trainable=False) if config.algorithm.kl_coef else None
-    if plan.recompute_activations:
-        checkpoint_activations(policy.decoder.model)
-    return Parts(policy, reference, engine or _native_engine(policy))
+    policy = load(adapt_policy)
+    reference: Reference | None = None
+    if config.algorithm.kl_coef and config.lora.rank is not None:
+        reference = partial(lora.without_adapters, policy.decoder.model, policy.logprobs)
+    elif config.algorithm.kl_coef:
+        reference = load(lambda model: model.requires_grad_(False)).logprobs
+    critic = load(adapt_critic) if config.algorithm.name == "ppo" else None
+    return Parts(policy, reference, critic, engine or _native_engine(policy))
+
+
+def gather_export(config: Config, policy: Scorer) -> Callable[[Path], None]:
+    """Every rank must ask. Rank 0 may then call the result, which writes the trained model to a folder."""
+    model, device = policy.decoder.model, policy.decoder.device
+    if config.lora.rank is not None:
+        adapters = {
+            key: whole(p, device, torch.float32).cpu() for key, p in model.named_parameters() if p.requires_grad
+        }
+        return partial(lora.export, config, adapters)
+    model = model if policy.shards is None else policy.shards.on_host()
+    return lambda folder: model.save_pretrained(folder)
 
 
 def connect(config: Config, plan: Plan, world: World) -> None:
@@ -67,13 +102,6 @@ def _placement(config: Config, plan: Plan, world: World) -> Placement:
         groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)[0] for ranks in (grid.T, grid)]
         mesh = DeviceMesh.from_group(groups, plan.device.type, grid, mesh_dim_names=("replicate", "shard"))
     return Placement(world, mesh, plan.device, plan.dtype, config.parallel.cpu_offload)
-
-
-def _scorer(config: Config, plan: Plan, placement: Placement | None, trainable: bool) -> Scorer:
-    shards = None if placement is None else ShardedModel(config.model.location, placement, trainable)
-    model = load_model(config.model.location) if shards is None else shards.model
-    decoder = Decoder(model, plan.device)
-    return Scorer(decoder, config.train.token_budget, config.rollout.temperature, plan.kernels, shards)
 
 
 def _native_engine(policy: Scorer) -> NativeEngine:

@@ -9,8 +9,10 @@ import sys
 from collections.abc import Sequence
 
 from fastragen import __version__
+from fastragen.algo.options import AGGREGATIONS
 from fastragen.config_file import dump_config, load_config, preset_names, preset_text
 from fastragen.envs import find_task
+from fastragen.envs.mixture import Mixture
 from fastragen.errors import Interrupted, RunError, UserError, first_line
 from fastragen.launch import follow_launcher, launch
 from fastragen.run.folder import RunFolder
@@ -56,7 +58,7 @@ def _fail(message: str, status: int) -> int:
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
     follow_launcher()
     config = load_config(arguments.config, overrides)
-    find_task(config.env)
+    Mixture(config.env).each(find_task)
     if arguments.dry_run:
         print(dump_config(config), end="")
         return 0
@@ -81,7 +83,8 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    presets = ", ".join(preset_names())
+    presets = ", ".join(name for name in preset_names() if name.partition("-")[2] not in AGGREGATIONS)
+    presets += ", or a task with an algorithm, such as sokoban-ppo"
     parser = argparse.ArgumentParser(prog="fastragen", description="A fast trainer for multi-turn LLM agents.")
     parser.add_argument("--version", action="version", version=f"fastragen {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

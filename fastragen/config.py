@@ -1,11 +1,13 @@
 """The schema of a run's config. docs/config.md describes every key."""
 
+import random
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fastragen.algo.options import Convention, Mass, Strategy, check_filter
+from fastragen.algo.options import AGGREGATIONS, Aggregation, Convention, Mass, Strategy, check_filter
+from fastragen.conflicts import conflicts
 
 
 def not_boolean(value: Any) -> Any:
@@ -23,6 +25,7 @@ Period = Annotated[Integer, Field(ge=0)]  # in steps; 0 is off
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Discount = Annotated[Number, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -58,7 +61,9 @@ class RolloutConfig(Section):
     group_size: Count = 16
     max_turns: Count = 5
     max_tokens: Count = 400
+    think: bool = True
     think_budget: Count | None = None
+    context_turns: Count | None = None
     max_actions: Count | None = None
     max_context: Count | None = None
     max_active: Count = 128
@@ -86,6 +91,14 @@ class FilterConfig(Section):
     value: Number = 0.9
     mass: Mass = "linear"
     include_zero: bool = False
+    metric: Literal["reward_variance", "reward", "reward_sum", "entropy", "entropy_variance", "length"] = (
+        "reward_variance"
+    )
+    keep: Literal["largest", "smallest"] = "largest"
+    skip: NonNegative = 0.0
+    extremes: Count | None = None
+    soft_weights: bool = False
+    loss_scale: Literal["none", "linear", "sqrt"] = "none"
 
     @model_validator(mode="after")
     def _value_suits_strategy(self) -> Self:
@@ -94,19 +107,44 @@ class FilterConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "ppo", "dr_grpo", "dapo", "rloo"] = "grpo"
+    aggregation: Aggregation | None = None
     clip_low: Fraction = 0.2
     clip_high: NonNegative = 0.28
     dual_clip: Annotated[Number, Field(gt=1)] = 3.0
     entropy_coef: Number = 0.001
     kl_coef: NonNegative = 0.0
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"
     importance_cap: Annotated[Number, Field(ge=1)] | None = None
+    credit: Literal["episode", "turn"] = "episode"
+    turn_gamma: Discount = 0.95
+    gamma: Discount = 1.0
+    lam: Discount = 1.0
+    max_resamples: Annotated[Integer, Field(ge=0)] = 3
+
+    @property
+    def averaging(self) -> Aggregation:
+        return self.aggregation or AGGREGATIONS[self.name]
+
+
+class CriticConfig(Section):
+    lr: NonNegative = 1e-5
+    warmup: Period = 0
+    value_clip: Positive = 0.5
+
+
+class LoraConfig(Section):
+    rank: Count | None = None
+    alpha: Positive = 64.0
+    targets: Annotated[list[Name], Field(min_length=1)] | None = None
+    export: Literal["adapter", "merged"] = "adapter"
 
 
 class TrainConfig(Section):
     steps: Count = 200
     lr: NonNegative = 1e-6
+    lr_warmup: Period = 0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
@@ -130,6 +168,11 @@ class CollapseConfig(Section):
     samples: Annotated[Integer, Field(ge=2)] = 64
 
 
+class GradientsConfig(Section):
+    every: Period = 0
+    buckets: Count = 6
+
+
 class CheckpointConfig(Section):
     every: Period = 50
     keep: Count = 2
@@ -149,8 +192,11 @@ class Config(Section):
     filter: FilterConfig = FilterConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    critic: CriticConfig = CriticConfig()
+    lora: LoraConfig = LoraConfig()
     eval: EvalConfig = EvalConfig()
     collapse: CollapseConfig = CollapseConfig()
+    gradients: GradientsConfig = GradientsConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     parallel: ParallelConfig = ParallelConfig()
     convention: Convention = "paper"
@@ -158,10 +204,11 @@ class Config(Section):
     output_dir: Name = "runs/fastragen"
 
     @model_validator(mode="after")
-    def _filter_needs_variance(self) -> Self:
-        if self.rollout.group_size == 1 and self.filter.strategy != "none":
-            raise ValueError(
-                f"filter.strategy {self.filter.strategy!r} ranks groups by reward variance, and a group of one has "
-                "none. Raise rollout.group_size to 2 or more, or set filter.strategy=none"
-            )
+    def _options_agree(self) -> Self:
+        if found := list(conflicts(self)):
+            raise ValueError(".\n".join(found))
         return self
+
+    def rng(self, purpose: str, step: int = 0) -> random.Random:
+        """All of a run's randomness comes from here, so a checkpoint need not hold any."""
+        return random.Random(f"{self.seed}/{purpose}/{step}")

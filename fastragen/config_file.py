@@ -9,10 +9,12 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from fastragen.algo.options import AGGREGATIONS
 from fastragen.config import Config
 from fastragen.errors import UserError, suggest
 from fastragen.text import read_text
 
+PAPER_TASKS = ("sokoban", "frozen_lake", "math")  # each also comes as TASK-ALGORITHM
 _PRESETS = files("fastragen") / "configs"
 _NAMES = ("output_dir", "model.name", "env.name")  # an override of these is taken as typed, even `1.10`
 
@@ -53,13 +55,19 @@ for _dialect in (_Loader, _Dumper):
 
 
 def preset_names() -> list[str]:
-    return sorted(entry.name.removesuffix(".yaml") for entry in _PRESETS.iterdir() if entry.name.endswith(".yaml"))
+    stored = sorted(entry.name.removesuffix(".yaml") for entry in _PRESETS.iterdir() if entry.name.endswith(".yaml"))
+    return stored + [f"{task}-{algorithm}" for task in PAPER_TASKS for algorithm in AGGREGATIONS]
 
 
 def preset_text(name: str) -> str:
     if name not in preset_names():
         raise UserError(f"There is no preset named {name!r}. {suggest(name, preset_names())}")
-    return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
+    task, _, algorithm = name.partition("-")
+    if algorithm not in AGGREGATIONS:
+        return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
+    section = (_PRESETS / "algorithms" / f"{algorithm}.yaml").read_text(encoding="utf-8")
+    text = re.sub(r"^algorithm:\n(  .*\n)+", section, preset_text(task), flags=re.M)
+    return text.replace(f"runs/{task}", f"runs/{name}")
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
@@ -131,7 +139,7 @@ def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -
             first = next(iter(_section(schema, location).model_fields))
             lines.append(f"{key} must hold keys, as in `{key}: {{{first}: ...}}`, not {mistake['input']!r}.")
         elif kind == "value_error":
-            lines.append(f"{key}: " * bool(key) + f"{mistake['ctx']['error']}.")
+            lines.append(f"{key.rstrip('.')}: " * bool(key) + re.sub(r"(?<![.?])\Z", ".", str(mistake["ctx"]["error"])))
         elif kind == "string_type":
             lines.append(f"{key} is {mistake['input']!r}, but it should be text. Put it in quotes.")
         elif key == "version" and kind == "less_than_equal":

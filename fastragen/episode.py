@@ -1,7 +1,11 @@
 """The record that flows from the rollout to the update."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import pairwise
+
+DECIMALS = 9  # returns are rounded, so that the order of equal rewards cannot look like variance
 
 
 @dataclass
@@ -16,11 +20,15 @@ class Turn:
     actions: list[str] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)  # one for each action taken, then any penalty
     invalid: bool = False
+    context: int = 0  # the first token that the model could see
 
 
 @dataclass
 class Episode:
-    """Tokens are only ever appended, so every turn is trained on exactly the context it was sampled in."""
+    """Tokens are only ever appended, so every turn is trained on exactly the context it was sampled in.
+
+    When old turns leave the context, the whole new prompt is appended, and starts a sequence of its own.
+    """
 
     group: int
     seed: int  # of the task; the same throughout a group
@@ -31,19 +39,32 @@ class Episode:
     success: bool = False
     out_of_context: bool = False
     error: str | None = None  # set if the environment failed or hung; the episode is then left out
+    task: str = ""  # its label in a mixture
+    kept: bool = False  # by the filter
     engine: int = 0  # the rank that played it
     logprob_gap: float | None = None  # between the engine and the trainer, if the trainer has scored it
 
     @property
     def total_reward(self) -> float:
-        """Rounded, so that the order of equal rewards cannot look like variance."""
-        return round(math.fsum(reward for turn in self.turns for reward in turn.rewards), 9)
+        return round(math.fsum(reward for turn in self.turns for reward in turn.rewards), DECIMALS)
 
     @property
     def usable(self) -> bool:
         return self.error is None and bool(self.sampled)
 
+    def sequences(self) -> list[tuple[list[int], list[int]]]:
+        """Each run of tokens that the model saw as one, with the sampled positions in it."""
+        bounds = sorted({0, *(turn.context for turn in self.turns), len(self.tokens)})
+        return [(self.tokens[a:b], [i - a for i in self._sampled_between(a, b)]) for a, b in pairwise(bounds)]
+
+    def turn_spans(self) -> list[tuple[int, float]]:
+        """Each turn's count of sampled tokens, and its reward."""
+        return [(len(self._sampled_between(turn.start, turn.end)), math.fsum(turn.rewards)) for turn in self.turns]
+
     def append_sampled(self, tokens: list[int], logprobs: list[float]) -> None:
         self.sampled += range(len(self.tokens), len(self.tokens) + len(tokens))
         self.tokens += tokens
         self.logprobs += logprobs
+
+    def _sampled_between(self, start: int, end: int) -> list[int]:
+        return self.sampled[bisect_left(self.sampled, start) : bisect_left(self.sampled, end)]

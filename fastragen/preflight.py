@@ -9,9 +9,11 @@ import torch
 
 from fastragen.config import Config
 from fastragen.envs import Task, load_task
+from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
 from fastragen.model.decoder import obstacle_to_sharing
 from fastragen.model.loading import inspect_model
+from fastragen.model.lora import check_lora
 from fastragen.selfcheck import check_attention, check_kernels
 from fastragen.world import World
 from fastragen_kernels._arguments import uses_triton
@@ -24,7 +26,8 @@ _CONTEXT_IF_UNBOUNDED = 32768
 
 @dataclass(frozen=True)
 class Plan:
-    task: Task
+    mixture: Mixture
+    tasks: dict[str, Task]
     tokenizer: Any
     model_config: Any
     device: torch.device
@@ -39,7 +42,9 @@ class Plan:
 
 def preflight(config: Config, world: World) -> Plan:
     """This does not yet put anything on a GPU."""
-    task = load_task(config.env)
+    mixture = Mixture(config.env)
+    tasks = mixture.each(load_task)
+    _check_tasks(config, mixture, tasks)
     device = _choose_device(config, world)
     dtype, engine = _choose_dtype(config, device), choose_engine(config.rollout.engine, device)
     _check_ranks(config, world, engine)
@@ -48,10 +53,13 @@ def preflight(config: Config, world: World) -> Plan:
     except ValueError as error:
         raise UserError(f"train.kernels: {error}") from None
     model, tokenizer = inspect_model(config.model.location)
+    if config.lora.rank is not None:
+        check_lora(config, model)
     model = model.get_text_config()
     recompute = config.train.activation_checkpointing
     return Plan(
-        task,
+        mixture,
+        tasks,
         tokenizer,
         model,
         device,
@@ -77,13 +85,12 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if obstacle_to_sharing(model) is None:
         head_size = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
         attention = check_attention(device, dtype, head_size, getattr(model, "attn_logit_softcapping", None))
-    if config.rollout.group_size == 1:
-        logger.warning("With rollout.group_size 1 every advantage is 0, so only the entropy and KL terms train.")
     engine = plan.engine
     if config.rollout.engine == "auto" and engine == "native":
         engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
     return (
-        f"Training {config.model.name} on {config.env.name}, into {config.output_dir}\n"
+        f"Training {config.model.name} on {', '.join(plan.tasks) or config.env.name} with {config.algorithm.name}"
+        f"{' and LoRA' * bool(config.lora.rank)}, into {config.output_dir}\n"
         f"{world.size} × {device.type}, {str(dtype).removeprefix('torch.')}{', FSDP2' * plan.sharded}, "
         f"engine {engine}, kernels {plan.kernels}, attention {attention}, convention {config.convention}"
     )
@@ -104,6 +111,19 @@ def choose_engine(wanted: str, device: torch.device) -> str:
     if release > _NEWEST_VLLM:
         logger.warning("vLLM %s is newer than the supported 0.32 to 0.35.", installed)
     return "vllm"
+
+
+def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, Task]) -> None:
+    validated = {mixture.draw(number)[0] for number in range(config.eval.episodes)}
+    forgets = (config.rollout.context_turns or config.rollout.max_turns) < config.rollout.max_turns
+    for label, task in tasks.items():
+        if config.eval.every and label not in validated:
+            raise UserError(f"eval.episodes is too few for the task {label} to be validated. Raise it.")
+        if forgets and task.needs_history:
+            raise UserError(
+                f"{label or config.env.name} states its task in the first turn only, which rollout.context_turns would "
+                "hide. Set rollout.context_turns=null."
+            )
 
 
 def _choose_device(config: Config, world: World) -> torch.device:

@@ -4,32 +4,35 @@ tasks → rollout → episodes → filter → advantages → pack → score → 
                      └→ pack → score → MI matrix → collapse metrics
 """
 
-import random
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from fastragen.algo.selection import select
-from fastragen.assembly import assemble, connect
+from fastragen.assembly import assemble, connect, gather_export
 from fastragen.config import Config
+from fastragen.diagnostics.gradients import gradient_norms
+from fastragen.diagnostics.hints import filter_hint
 from fastragen.diagnostics.monitor import CollapseMonitor
-from fastragen.episode import Episode
 from fastragen.errors import Interrupted
-from fastragen.learner import Learner
 from fastragen.model.loading import end_tokens
 from fastragen.preflight import check_device, preflight
 from fastragen.rollout.agreement import check_agreement, witnesses
 from fastragen.rollout.chat import Chat
+from fastragen.rollout.collector import Collector
 from fastragen.rollout.driver import Driver
-from fastragen.rollout.engine import Sampling
-from fastragen.rollout.job import play_everywhere
 from fastragen.rollout.summary import summarize, usable_episodes
 from fastragen.run.memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics
 from fastragen.run.record import Record
 from fastragen.run.signals import StopRequest
 from fastragen.run.stopping import reason_to_stop
+from fastragen.update.learner import Learner
 from fastragen.world import World
+
+logger = logging.getLogger(__name__)
 
 
 def train(config: Config, resume: bool = False) -> list[Metrics]:
@@ -54,9 +57,10 @@ class Trainer:
         self.record.display.say(description)
         with explaining_out_of_memory("loading"):
             self.parts = parts = assemble(config, plan, world)
-            self.learner = Learner(parts.policy, parts.reference, config.algorithm, config.train)
-        chat = Chat(plan.tokenizer, end_tokens(parts.policy.decoder.model))
-        self.driver = Driver(parts.engine, chat, plan.task, config.rollout, plan.context)
+            self.learner = Learner(parts.policy, parts.reference, parts.critic, config)
+        chat = Chat(plan.tokenizer, end_tokens(parts.policy.decoder.model), config.rollout.think)
+        self.driver = Driver(parts.engine, chat, plan.tasks, config.rollout, plan.context)
+        self.collector = Collector(self.driver, plan.mixture, config, world, self.stop)
         self.monitor = CollapseMonitor(
             parts.policy.cross_score, config.collapse.samples, config.convention, plan.context, plan.kernels
         )
@@ -67,52 +71,47 @@ class Trainer:
             while True:
                 if (row := progress.unlogged) is not None:
                     self.record.log(row | self.validate(row["step"]) if self._validation_is_due(row) else row)
+                    if hint := filter_hint(progress.history, self.config.filter):
+                        logger.warning(hint)
                 if reason := self._reason_to_end(progress.history):
                     break
                 self.stop.check(self.world)
                 progress.unlogged = self.step(progress.step + 1)
                 progress.step += 1
-            self.record.finish(reason, self.parts.whole_model, self.plan.tokenizer)
+            self.record.finish(reason, partial(gather_export, self.config, self.parts.policy), self.plan.tokenizer)
         return progress.history
 
     def step(self, step: int) -> Metrics:
         config, started = self.config, time.perf_counter()
         row: Metrics = {"step": step}
         with self._phase("rollout", row):
-            played = self._play(self._training_tasks(step), "train", Sampling(config.rollout.temperature), step)
+            played = self.collector.training(step, self.record.progress.tasks_drawn)
             episodes = usable_episodes(played)
-        if config.collapse.every and (step == 1 or step % config.collapse.every == 0):
-            with self._phase("collapse", row):  # on the whole batch, under the weights that sampled it
-                metrics, matrices = self.monitor.measure(episodes, self._rng("collapse", step))
+            row["rollout/groups_played"] = len(played) // config.rollout.group_size
+        # Diagnostics see the batch before the filter and any refill, under the weights that sampled it.
+        unfiltered = [episode for episode in episodes if episode.group < config.rollout.prompts]
+        if _is_due(step, config.collapse.every):
+            with self._phase("collapse", row):
+                metrics, matrices = self.monitor.measure(unfiltered, config.rng("collapse", step))
                 row |= metrics
                 self.record.save_matrices(step, matrices)
+        if _is_due(step, config.gradients.every) and unfiltered:
+            with self._phase("gradients", row):
+                row |= gradient_norms(self.learner, unfiltered)
         with self._phase("update", row):
-            selection = select(episodes, config, self.plan.device)
+            selection = select(episodes, config, self.plan.device, self.learner.mean_entropies)
             self.learner.measure_gaps(witnesses(episodes, selection.episodes))
-            row |= self.learner.update(selection.episodes, selection.advantages)
-        self.record.save_rollouts(step, "train", played, selection.groups)
+            row |= selection.metrics | self.learner.update(selection, step)
+        self.record.save_rollouts(step, "train", played)
         row["rollout/logprob_gap"] = check_agreement(episodes, self.plan.max_logprob_gap, step)
-        return row | summarize(played, "train") | selection.metrics | {"time/step": time.perf_counter() - started}
+        return row | summarize(played, "train") | {"time/step": time.perf_counter() - started}
 
     def validate(self, step: int) -> Metrics:
-        """The same tasks and the same random draws every time, so that a change comes from the weights."""
-        config, row = self.config.eval, Metrics()
-        tasks = [Episode(group=seed, seed=seed) for seed in range(config.episodes)]
+        row = Metrics()
         with self._phase("validation", row):
-            played = self._play(tasks, "val", Sampling(config.temperature, config.top_p, config.top_k))
-            usable_episodes(played)
-        self.record.save_rollouts(step, "val", played, kept=[])
+            usable_episodes(played := self.collector.validation())
+        self.record.save_rollouts(step, "val", played)
         return summarize(played, "val") | row
-
-    def _training_tasks(self, step: int) -> list[Episode]:
-        config = self.config.rollout
-        # Consecutive seeds let a data set be walked without repeats. They start far above validation's.
-        first = self._rng("tasks").randrange(2**24, 2**30) + (step - 1) * config.prompts
-        return [Episode(group, first + group) for group in range(config.prompts) for _ in range(config.group_size)]
-
-    def _play(self, tasks: list[Episode], split: str, sampling: Sampling, step: int = 0) -> list[Episode]:
-        rng = self._rng("sampling" if split == "train" else split, step)
-        return play_everywhere(self.driver, self.world, self.stop, tasks, split, sampling, rng)
 
     def _validation_is_due(self, row: Metrics) -> bool:
         every = self.config.eval.every
@@ -121,11 +120,7 @@ class Trainer:
     def _reason_to_end(self, history: list[Metrics]) -> str | None:
         if history and history[-1]["step"] >= self.config.train.steps:
             return "Done"
-        reason = self.config.train.early_stop and reason_to_stop(history, self.config.convention)
-        return f"Stopped early: {reason}" if reason else None
-
-    def _rng(self, purpose: str, step: int = 0) -> random.Random:
-        return random.Random(f"{self.config.seed}/{purpose}/{step}")
+        return reason_to_stop(history, self.config.convention) if self.config.train.early_stop else None
 
     @contextmanager
     def _phase(self, name: str, row: Metrics) -> Iterator[None]:
@@ -134,3 +129,7 @@ class Trainer:
         with explaining_out_of_memory(self.plan.engine if name in ("rollout", "validation") else name):
             yield
         row[f"time/{name}"] = time.perf_counter() - started
+
+
+def _is_due(step: int, every: int) -> bool:
+    return bool(every) and (step == 1 or step % every == 0)

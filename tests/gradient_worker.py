@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from fastragen.config_file import load_config
-from fastragen.episode import Episode
+from fastragen.episode import Episode, Turn
 from fastragen.trainer import Trainer
 from fastragen.world import World
 
@@ -23,6 +23,7 @@ def batches():
             count = rng.randint(1, 9)
             made.append_sampled(rng.choices(range(384), k=count), [-6.0] * count)
             made.tokens += [7, 8]
+        made.turns.append(Turn(0, 0, 0, "", "", rewards=[rng.random()]))
         return made
 
     prompts = [rng.choices(range(384), k=length) for length in (10, 90, 30)]
@@ -37,21 +38,27 @@ def measure(trainer):
         with policy.decoder.model.get_input_embeddings().register_forward_hook(
             lambda _, inputs, __, tokens=tokens: tokens.append(inputs[0].numel())
         ):
-            batch = learner.prepare(episodes, [(-1.0) ** i for i in range(len(episodes))], is_first=True)
-            batch.reference_logprobs += 0.5  # so that the KL term has a gradient
+            batch = learner.prepare(episodes)
+            batch.columns["advantages"] += 1  # a lone episode's is 0
+            batch.columns["reference_logprobs"] += 0.5  # so that the KL term has a gradient
             report = learner.accumulate_gradients(batch)
-        gradients = {key: parameter.grad for key, parameter in learner.parameters.items()}
+        gradients = {key: parameter.grad for key, parameter in learner.optimizer.named.items()}
+        if critic := learner.critic:
+            report["value loss"] = critic.accumulate_gradients(batch)["loss"]
+            gradients |= {f"critic {key}": parameter.grad for key, parameter in critic.optimizer.named.items()}
         found[name] = {
             "gradients": {
                 key: g.full_tensor() if isinstance(g, DTensor) else g.clone() for key, g in gradients.items()
             },
-            "report": report | learner._step(),
+            "report": report | learner.optimizer.apply_gradients(1),
             "tokens": trainer.world.gather(sum(tokens)),
         }
+        if critic:
+            found[name]["report"]["critic's norm"] = critic.optimizer.discard_gradients()
     sequences = [np.array(episode.tokens) for episode in batches()["uneven work"]]
     found["matrix"] = policy.cross_score(sequences[::5], [tokens[-7:] for tokens in sequences])
-    held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in learner.parameters.values())
-    return found | {"share of the weights": held / sum(p.numel() for p in learner.parameters.values())}
+    held = sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in learner.optimizer.named.values())
+    return found | {"share of the weights": held / sum(p.numel() for p in learner.optimizer.named.values())}
 
 
 if __name__ == "__main__":

@@ -95,6 +95,21 @@ def test_a_signal_saves_and_the_resumed_run_is_identical(named, tmp_path, resets
     assert_identical(stopped, whole)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "critic": {"lr": 1e-3}},
+        {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "lora": {"rank": 2, "export": "merged"}},
+        {"algorithm": {"name": "dapo"}, "env": {"name": "tests.test_algorithms:Flat", "period": 3}},
+    ],
+    ids=["ppo", "ppo and lora", "dapo"],
+)
+def test_every_kind_of_run_resumes_exactly(named, changes):
+    for name, steps in (("halves", 2), ("halves", 4), ("whole", 4)):
+        train(named(name, **changes, train={"steps": steps, "lr_warmup": 4}), resume=True)
+    assert_identical(named("halves"), named("whole"))
+
+
 def test_ctrl_c_exits_130_without_a_traceback(named, tmp_path):
     with running(named("run", 10000, every=0)) as job:
         job.wait_until(lambda: "ETA" in job.output)

@@ -35,16 +35,25 @@ def assert_same_run(config, expected_config):
     ("ranks", "changes", "share"),
     [
         (2, {}, 0.5),
-        (2, {"parallel": {"cpu_offload": True}, "train": {"activation_checkpointing": True}}, 0.5),
+        (
+            2,
+            {
+                "algorithm": {"name": "ppo"},
+                "parallel": {"cpu_offload": True},
+                "train": {"activation_checkpointing": True},
+            },
+            0.5,
+        ),
         pytest.param(4, {"parallel": {"shard_size": 2}}, 0.5, marks=pytest.mark.slow),
         pytest.param(3, {}, 0.34, marks=pytest.mark.slow),
     ],
-    ids=["sharded", "offloaded and recomputed", "sharded and replicated", "uneven shards"],
+    ids=["sharded", "ppo, offloaded and recomputed", "sharded and replicated", "uneven shards"],
 )
 def test_any_number_of_ranks_gives_one_ranks_gradients(make_config, tmp_path, ranks, changes, share):
     settings = {"algorithm": {"kl_coef": 0.1, "importance_cap": 2}, "train": {"lr": 0, "token_budget": 64}}
+    settings["algorithm"] |= changes.get("algorithm", {})
     expected = gradient_worker.measure(Trainer(make_config(**settings), World()))
-    config = make_config(**settings | changes | {"train": settings["train"] | changes.get("train", {})})
+    config = make_config(**changes | settings | {"train": settings["train"] | changes.get("train", {})})
     run(config, launcher=torchrun(ranks), module=["tests.gradient_worker"])
     actual = torch.load(tmp_path / "run.pt")
     for name in gradient_worker.batches():
@@ -76,9 +85,17 @@ def test_every_target_goes_to_one_rank_and_none_is_overloaded(sequences, parts):
     assert max(tokens_by_rank(sequences, parts)) <= alone / parts + 2 * max(map(len, sequences), default=0)
 
 
-def test_nproc_trains_as_one_process_does_and_resumes_on_other_numbers_of_ranks(make_config, tmp_path):
+PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "critic": {"lr": 1e-3}, "gradients": {"every": 2, "buckets": 3}}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [PPO, pytest.param(PPO | {"lora": {"rank": 3, "export": "merged", "alpha": 3}}, marks=pytest.mark.slow)],
+    ids=["ppo", "ppo and lora"],
+)
+def test_nproc_trains_as_one_process_does_and_resumes_on_other_numbers_of_ranks(make_config, tmp_path, changes):
     def config(name, steps):
-        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **FULL)
+        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **FULL | changes)
 
     train(config("alone", 6))
     output = run(config("mixed", 2), "--nproc", "2")

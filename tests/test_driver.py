@@ -60,10 +60,10 @@ class Adder:
         return f"got {action}", int(action), action == "0", False, {"success": action == "0"}
 
 
-def play(engine, env=Adder, count=1, context=10000, blocking=False, **settings):
+def play(engine, env=Adder, count=1, context=10000, blocking=False, chat=CHAT, **settings):
     episodes = [Episode(seed, seed) for seed in range(count)]
     config = RolloutConfig(**{"max_turns": 2} | settings)
-    Driver(engine, CHAT, Task(env, 2, blocking), config, context).play(episodes, "train", Sampling(), [0] * count)
+    Driver(engine, chat, {"": Task(env, 2, blocking)}, config, context).play(episodes, "train", Sampling(), [0] * count)
     return episodes
 
 

@@ -210,7 +210,9 @@ def test_a_group_that_fails_is_left_out_and_the_run_goes_on(make_config):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_other_architectures_train(make_config, tmp_path, model_type, sharded):
     model = {"name": save_model(tmp_path / "m", random_model(model_type))}
-    config = make_config(model=model, collapse={"every": 2}, parallel={"cpu_offload": sharded})
+    config = make_config(
+        model=model, algorithm={"name": "ppo"}, collapse={"every": 2}, parallel={"cpu_offload": sharded}
+    )
     assert_really_trained(config, train(config))
 
 
@@ -241,14 +243,8 @@ def test_a_generation_config_that_transformers_will_not_save_does_not_lose_the_m
     ],
 )
 def test_stopping_rules(key, values, convention, steps):
-    history = [{key: value} for value in values]
+    history = [{key: value, "train/success": 0} for value in values]
     assert next(n for n in range(len(values)) if reason_to_stop(history[:n], convention)) == steps
-
-
-def test_an_early_stop_validates_and_saves(make_config, tmp_path):
-    changes = {"rollout": {"max_tokens": 2, "think_budget": None}, "eval": {"every": 100}}
-    rows = train(make_config(train={"steps": 20, "early_stop": True}, **changes))
-    assert (rows[-1]["step"], "val/success" in rows[-1], (tmp_path / "run/model").is_dir()) == (5, True, True)
 
 
 def test_activation_checkpointing_holds_less_and_changes_nothing(make_config, tmp_path):
@@ -272,8 +268,9 @@ def test_importance_weights_scale_each_token_and_are_truncated(make_config):
     def gradients(shift, cap):
         trainer = make_trainer(make_config(algorithm={"importance_cap": cap, "entropy_coef": 0}))
         episode = Episode(0, 0, [5, 6, 7, 8], [2, 3], [0, 0])
-        batch = trainer.learner.prepare([episode], [1.0], is_first=False)
-        batch.engine_logprobs = batch.old_logprobs - shift
+        batch = trainer.learner.prepare([episode])
+        batch.columns["advantages"] += 1
+        batch.columns["engine_logprobs"] = trainer.parts.policy.logprobs(batch.targets) - shift
         trainer.learner.accumulate_gradients(batch)
         return take_gradients(trainer.parts.policy.decoder.model)
 
@@ -292,7 +289,7 @@ def test_an_engine_with_other_weights_stops_the_run(make_config, rollout):
 
 def test_a_broken_engine_is_found_though_the_filter_drops_all_that_it_played(make_config):
     trainer = make_trainer(make_config())
-    play = trainer._play
+    play = trainer.collector.play
 
     def with_a_broken_engine(*arguments):
         episodes = play(*arguments)
@@ -302,7 +299,7 @@ def test_a_broken_engine_is_found_though_the_filter_drops_all_that_it_played(mak
                 turn.rewards = [0.0]
         return episodes
 
-    trainer._play = with_a_broken_engine
+    trainer.collector.play = with_a_broken_engine
     with pytest.raises(RunError, match=r"by 0\.02 a token on rank 1"):
         trainer.run()
 

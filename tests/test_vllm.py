@@ -101,3 +101,19 @@ def test_a_signal_and_a_resume_under_tensor_parallelism(with_vllm):
     rows, _ = results(config)
     assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]
     assert_really_trained(config, rows)
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 4, "export": "merged"}], ids=["all weights", "lora"])
+def test_ppo_on_two_ranks_and_then_resumed_on_one(with_vllm, lora):
+    settings = {
+        "algorithm": {"name": "ppo", "kl_coef": 0.1},
+        "lora": lora,
+        "rollout": {"max_turns": 3, "context_turns": 2},
+    }
+    config = with_vllm(**settings, train={"steps": 4})
+    run(config, "train.steps=2", launcher=torchrun(2), module=MODULE)
+    assert "Resuming from" in run(config, "--resume", module=MODULE)
+    rows = results(config)[0][1:]
+    assert [row["step"] for row in rows] == [1, 2, 3, 4]
+    assert all(row["train/updates"] and row["critic/updates"] and row["rollout/logprob_gap"] < 1e-3 for row in rows)
+    assert all(row["train/kl"] > 1e-2 for row in rows[1:])  # so an engine with the starting weights would have shown

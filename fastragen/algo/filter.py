@@ -62,31 +62,42 @@ def snr_filter(
 
 
 def select_groups(
-    variances: list[float], strategy: str, value: float, mass: str, include_zero: bool, convention: str
+    scores: list[float],
+    strategy: str,
+    value: float,
+    mass: str,
+    include_zero: bool,
+    convention: str,
+    keep: str = "largest",
+    skip: float = 0,
+    are_variances: bool = True,
 ) -> list[int]:
-    """The indices of the groups to keep, ascending."""
+    """The indices of the groups to keep, ascending. `skip` passes over the best ranks, in the units of `value`."""
     if strategy == "none":
-        return list(range(len(variances)))
-    scores = variances if convention == "paper" else [math.sqrt(variance) for variance in variances]
-    candidates = [group for group, score in enumerate(scores) if score > 0 or include_zero]
-    candidates.sort(key=lambda group: -float(f"{scores[group]:.{_DIGITS}g}"))
-    ranked = [scores[group] for group in candidates]
+        return list(range(len(scores)))
+    if are_variances and convention == "ragen":
+        scores = [math.sqrt(score) for score in scores]
+    sign = 1 if keep == "largest" else -1
+    candidates = [group for group, score in enumerate(scores) if score != 0 or include_zero]
+    candidates.sort(key=lambda group: -sign * float(f"{scores[group]:.{_DIGITS}g}"))
+    ranked, start = [scores[group] for group in candidates], 0
     if not ranked:
         return []
     if strategy == "top_k":
-        count = max(1, math.floor(value * len(scores) / _ALMOST))
+        start = math.floor(skip * len(scores) / _ALMOST)
+        stop = max(start + 1, math.floor((skip + value) * len(scores) / _ALMOST))
     elif strategy == "top_k_abs":
-        count = int(value)
+        start, stop = int(skip), int(skip + value)
     elif strategy == "min_p":
-        count = sum(score >= value * ranked[0] * _ALMOST for score in ranked)
+        stop = sum(score >= value * ranked[0] * _ALMOST for score in ranked)
     elif value >= 1:
-        count = len(ranked)
+        stop = len(ranked)
     elif mass == "softmax":
-        weights = [math.exp(score - ranked[0]) for score in ranked]
-        count = max(1, _count_to_reach(weights, value * math.fsum(weights)))
+        weights = [math.exp(sign * (score - ranked[0])) for score in ranked]
+        stop = max(1, _count_to_reach(weights, value * math.fsum(weights)))
     else:
-        count = _count_to_reach(ranked, value * math.fsum(ranked) - (0.01 if convention == "ragen" else 0))
-    return sorted(candidates[:count])
+        stop = _count_to_reach(ranked, value * math.fsum(ranked) - (0.01 if convention == "ragen" else 0))
+    return sorted(candidates[start:stop])
 
 
 def _count_to_reach(weights: list[float], threshold: float) -> int:

@@ -1,4 +1,4 @@
-"""GRPO. Every function of tokens takes flat tensors that hold sampled tokens only, so there is nothing to mask."""
+"""The losses. Every function takes flat tensors that hold sampled tokens only, so there is nothing to mask."""
 
 import math
 
@@ -9,11 +9,6 @@ from torch import Tensor
 _MAX_LOG_RATIO = 20.0
 
 
-def grpo_advantages(returns: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    """All [episodes], with each episode's group statistics. Exactly 0 where a group's returns are equal."""
-    return ((returns - mean) / (variance.sqrt() + 1e-6)).where(variance > 0, 0)
-
-
 def policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float
 ) -> tuple[Tensor, Tensor]:
@@ -21,6 +16,11 @@ def policy_loss(
     ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
     bounded = torch.where(advantages < 0, ratio.clamp(1 - clip_low, dual_clip), ratio.clamp(max=1 + clip_high))
     return -advantages * bounded, (bounded != ratio) & (advantages != 0)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
 
 
 def importance_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
@@ -38,9 +38,14 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) ->
     return torch.expm1(-difference) + difference
 
 
-def token_weights(lengths: Tensor, episodes: int) -> Tensor:
-    """[tokens]: weights whose sum with per-token terms is the mean over `episodes` of each episode's mean.
+def token_weights(lengths: Tensor, aggregation: str) -> Tensor:
+    """[tokens], from each episode's count of them: the loss is the sum of these times the per-token terms.
 
     They are fixed for a whole mini-batch, so the gradient does not depend on how it is then cut.
     """
-    return (1 / (lengths * episodes)).repeat_interleave(lengths)
+    divisors = {
+        "token-mean": lengths.sum().expand_as(lengths),
+        "seq-mean-token-mean": lengths * len(lengths),
+        "seq-mean-token-sum": torch.full_like(lengths, len(lengths)),
+    }
+    return (1 / divisors[aggregation]).repeat_interleave(lengths)

@@ -7,6 +7,15 @@ from typing import Literal, get_args
 Convention = Literal["paper", "ragen"]
 Strategy = Literal["top_p", "top_k", "top_k_abs", "min_p", "none"]
 Mass = Literal["linear", "softmax"]
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+
+AGGREGATIONS: dict[str, Aggregation] = {
+    "ppo": "token-mean",
+    "grpo": "seq-mean-token-mean",
+    "dr_grpo": "seq-mean-token-sum",
+    "dapo": "token-mean",
+    "rloo": "token-mean",
+}
 
 
 def check_convention(convention: str) -> None:

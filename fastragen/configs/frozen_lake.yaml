@@ -1,8 +1,8 @@
-# FrozenLake with GRPO, at the settings of the RAGEN-2 paper. It needs a GPU.
+# FrozenLake at the settings of the RAGEN-2 paper. It needs a GPU.
 version: 1
 
 model:
-  name: Qwen/Qwen2.5-3B-Instruct  # a Hub name or a folder
+  name: Qwen/Qwen2.5-3B  # a Hub name or a folder
 
 env:
   name: frozen_lake
@@ -21,7 +21,7 @@ filter:
   value: 0.9       # ...this share of the reward variance
 
 algorithm:
-  name: grpo
+  name: grpo  # or ppo, dr_grpo, dapo, rloo
   entropy_coef: 0.001
 
 train:

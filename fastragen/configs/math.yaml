@@ -1,18 +1,18 @@
-# GSM8K with retries, trained with GRPO. It needs a GPU and the `math` extra.
+# MetaMathQA at the settings of the RAGEN-2 paper. It needs a GPU and the `math` extra.
 version: 1
 
 model:
-  name: Qwen/Qwen2.5-3B-Instruct  # a Hub name or a folder
+  name: Qwen/Qwen2.5-3B  # a Hub name or a folder
 
 env:
   name: math
-  data: openai/gsm8k  # or a JSON, JSON Lines, CSV or Parquet file; a tenth of it is held out
+  data: meta-math/MetaMathQA  # or openai/gsm8k, or a JSON, JSON Lines, CSV or Parquet file; a tenth is held out
 
 rollout:
   engine: auto
   prompts: 8       # tasks in a step
   group_size: 16   # episodes of each task
-  max_turns: 3
+  max_turns: 1     # with more, a wrong answer gets a retry for half the reward
   max_tokens: 400  # sampled in one turn
   env_timeout: 10  # seconds; an answer such as 10^{10^{10}} would take for ever to judge
 
@@ -21,7 +21,7 @@ filter:
   value: 0.9       # ...this share of the reward variance
 
 algorithm:
-  name: grpo
+  name: grpo  # or ppo, dr_grpo, dapo, rloo
   entropy_coef: 0.001
 
 train:

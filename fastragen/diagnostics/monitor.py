@@ -23,6 +23,7 @@ class Sample:
     prompts: list[Indices]
     reasonings: list[Indices]
     source: list[int]
+    tasks: list[str]  # of each prompt
 
 
 class CollapseMonitor:
@@ -60,9 +61,26 @@ class CollapseMonitor:
                 }
                 matrices[scope] = {"scores": scores.tolist(), **arguments}
                 values |= collapse_metrics(scores, **arguments, backend=self.backend)
-                values |= self._smoothed(scope, values)
+                values |= self._smoothed(scope, values) | self._by_task(scores, sample, arguments)
             metrics |= {f"{scope}/{name}": value for name, value in values.items()}
         return metrics, matrices
+
+    def _by_task(self, scores: Tensor, sample: Sample, arguments: dict[str, Any]) -> dict[str, float]:
+        """From each task's block of the matrix. Across tasks, even one template for each would show a high MI."""
+        metrics: dict[str, float] = {}
+        for task in filter(None, dict.fromkeys(sample.tasks[column] for column in sample.source)):
+            columns = [column for column, label in enumerate(sample.tasks) if label == task]
+            rows = [row for row, column in enumerate(sample.source) if sample.tasks[column] == task]
+            own = collapse_metrics(
+                scores[rows][:, columns],
+                [columns.index(sample.source[row]) for row in rows],
+                [arguments["lengths"][row] for row in rows],
+                [arguments["prompt_ids"][column] for column in columns],
+                self.convention,
+                backend=self.backend,
+            )
+            metrics |= {f"{task}/{name}": value for name, value in own.items()}
+        return metrics
 
     def _clip(self, sample: Sample) -> int:
         """A reasoning that fitted behind its own prompt may not fit behind the longest: score the part that does."""
@@ -86,7 +104,7 @@ def _has_reasoning(turn: Turn) -> bool:
 
 
 def _prompt(episode: Episode, turn: Turn) -> Indices:
-    return np.array(episode.tokens[: turn.start], np.int64)
+    return np.array(episode.tokens[turn.context : turn.start], np.int64)
 
 
 def _reasoning(episode: Episode, turn: Turn) -> Indices:
@@ -104,6 +122,7 @@ def _first_turns(episodes: list[Episode], samples: int, rng: random.Random) -> S
         [np.frombuffer(prompt, np.int64) for _, prompt in columns],
         [_reasoning(episodes[i], episodes[i].turns[0]) for i in rows],
         [columns.index(keys[i]) for i in rows],
+        [episodes[keys.index(column)].task for column in columns],
     )
 
 
@@ -111,4 +130,5 @@ def _trajectory_turns(episodes: list[Episode], samples: int, rng: random.Random)
     """Pick an episode uniformly, then one of its turns. Each pick is a row and a column."""
     eligible = [(episode, turns) for episode in episodes if (turns := list(filter(_has_reasoning, episode.turns)))]
     picks = [(episode, rng.choice(turns)) for episode, turns in rng.choices(eligible, k=samples)]
-    return Sample([_prompt(*pick) for pick in picks], [_reasoning(*pick) for pick in picks], list(range(samples)))
+    prompts, reasonings = [_prompt(*pick) for pick in picks], [_reasoning(*pick) for pick in picks]
+    return Sample(prompts, reasonings, list(range(samples)), [episode.task for episode, _ in picks])

@@ -38,6 +38,7 @@ class Task:
     make: Callable[[], Env]  # one instance plays one episode
     max_actions: int  # in one turn
     blocking: bool  # its calls wait on something outside the process, so they run on threads
+    needs_history: bool = False  # a later observation makes no sense without the first
 
 
 def find_task(config: EnvConfig) -> Callable[[], Env]:
@@ -60,7 +61,8 @@ def load_task(config: EnvConfig) -> Task:
         inspect.signature(env.reset).bind(seed=0, options={})
     except TypeError:
         raise UserError(f"env: {config.name} must define reset(self, *, seed, options).") from None
-    task = Task(make, getattr(env, "max_actions", 2), bool(getattr(env, "blocking", False)))
+    flags = (bool(getattr(env, name, False)) for name in ("blocking", "needs_history"))
+    task = Task(make, getattr(env, "max_actions", 2), *flags)
     if not isinstance(task.max_actions, int) or task.max_actions < 1:
         raise UserError(f"env: max_actions of {config.name} must be 1 or more, not {task.max_actions!r}.")
     try:
@@ -74,7 +76,7 @@ def _find_class(name: str) -> type:
     home, colon, attribute = BUILT_IN.get(name, name).rpartition(":")
     if not colon:
         raise UserError(
-            f"env.name: there is no task named {name!r}. {suggest(name, BUILT_IN)} "
+            f"env.name: there is no task named {name!r}. {suggest(name, [*BUILT_IN, 'mixture'])} "
             "For a task of your own, write module:Class or file.py:Class."
         )
     try:

@@ -34,6 +34,7 @@ class Math:
     """1 for the right answer, halved for each retry."""
 
     max_actions = 1
+    needs_history = True  # a retry does not repeat the question
 
     def __init__(
         self,

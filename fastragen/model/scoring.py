@@ -82,12 +82,18 @@ class Scorer:
             self.shards.reshard()
 
     @torch.no_grad()
-    def logprobs(self, targets: Sequence[Target]) -> Tensor:
-        """[slots], without gradients."""
+    def collect(self, targets: Sequence[Target], head: Callable[..., Tensor]) -> Tensor:
+        """[slots]: what `head` gives for each, without gradients, on every rank."""
         result = torch.zeros(sum(len(t.scored) for t in targets), dtype=torch.float32, device=self.decoder.device)
-        for slots, (logprobs, _) in self.sweep(targets, logprobs_and_entropy):
-            result[slots] = logprobs
+        for slots, values in self.sweep(targets, head):
+            result[slots] = values
         return self.world.sum(result)
+
+    def logprobs(self, targets: Sequence[Target]) -> Tensor:
+        return self.collect(targets, lambda _, **arguments: linear_logprobs(**arguments)[0])
+
+    def entropy(self, targets: Sequence[Target]) -> Tensor:
+        return self.collect(targets, lambda _, **arguments: linear_logprobs(**arguments)[1])
 
     @torch.no_grad()
     def cross_score(self, prompts: Sequence[Indices], reasonings: Sequence[Indices]) -> Tensor:

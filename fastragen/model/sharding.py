@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 from fastragen.model.loading import load_model
+from fastragen.model.weights import plain_weights
 from fastragen.world import World
 
 Result = TypeVar("Result")
@@ -44,17 +45,23 @@ class _Root(nn.Module):
 class ShardedModel:
     """Rank 0 reads the checkpoint into host memory and deals it out a parameter at a time."""
 
-    def __init__(self, name: str, placement: Placement, trainable: bool) -> None:
+    def __init__(self, name: str, placement: Placement, adapt: Callable[[Any], object]) -> None:
+        """`adapt` changes a model in place, as by freezing it. What is frozen is held in the compute dtype."""
         self.placement, world = placement, placement.world
         source: Any = None
 
         def read() -> tuple[Any, Any, dict[str, Tensor]]:
             nonlocal source
             source = load_model(name)
+            adapt(source)
             return source.config, source.generation_config, dict(source.named_buffers())
 
         self._config, self._generation_config, self._buffers = world.on_main(read)
-        self.model = self._empty(torch.float32 if trainable else placement.dtype).requires_grad_(trainable)
+        self.model = self._empty(torch.float32)
+        adapt(self.model)
+        for parameter in self.model.parameters():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(placement.dtype)
         self._root: Any = _Root(self.model)
         shard = partial(
             fully_shard,
@@ -83,11 +90,6 @@ class ShardedModel:
         """Only a backward pass would do it otherwise."""
         self._root.reshard()
 
-    def stream(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole weights in the compute dtype, one at a time. A tied head comes under both of its names."""
-        for key, tensor in self.model.state_dict().items():
-            yield key, tensor if key in self._buffers else self._gather(tensor, self.placement.dtype)
-
     def skeleton(self) -> Any:
         """An unsharded twin whose parameters hold nothing yet."""
         twin = self._empty(self.placement.dtype).requires_grad_(False)
@@ -97,10 +99,9 @@ class ShardedModel:
     @contextmanager
     def lend(self, twin: nn.Module) -> Iterator[None]:
         """Fill a `skeleton` with the current weights for the length of the block."""
-        pairs = [
-            (parameter, nn.Parameter(self._gather(self.model.get_parameter(key), parameter.dtype), False))
-            for key, parameter in twin.named_parameters()
-        ]
+        empty = dict(twin.named_parameters())
+        weights = plain_weights(self.model, self.placement.device, self.placement.dtype, empty)
+        pairs = [(empty[name], nn.Parameter(weight, False)) for name, weight in weights]
         for pair in pairs:
             torch.utils.swap_tensors(*pair)
         try:
@@ -113,15 +114,11 @@ class ShardedModel:
         """The whole fp32 model in rank 0's host memory; None elsewhere."""
         twin = self._empty(torch.float32)
         self._restore_buffers(twin, torch.device("cpu"))
-        for key, parameter in twin.named_parameters():
-            whole = self._gather(self.model.get_parameter(key), torch.float32)
+        empty = dict(twin.named_parameters())
+        for name, weight in plain_weights(self.model, self.placement.device, torch.float32, empty):
             if self.placement.world.is_main:
-                torch.utils.swap_tensors(parameter, nn.Parameter(whole.to("cpu", copy=True)))
+                torch.utils.swap_tensors(empty[name], nn.Parameter(weight.to("cpu", copy=True)))
         return twin if self.placement.world.is_main else None
-
-    @torch.no_grad()
-    def _gather(self, parameter: Any, dtype: torch.dtype) -> Tensor:
-        return parameter.detach().to(self.placement.device, dtype).full_tensor()
 
     def _empty(self, dtype: torch.dtype) -> Any:
         with torch.device("meta"):

@@ -30,10 +30,10 @@ class Chat:
     Replies themselves never pass through it, so it cannot drop their reasoning, nor the tokenizer re-split them.
     """
 
-    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = (), think: bool = True) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(f"{type(tokenizer).__name__} is not supported. The model needs a tokenizer.json.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self.think = tokenizer, think
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         if self._template:
             logger.warning("The tokenizer has no chat template, so turns are written as 'User: …' and 'Assistant: …'.")
@@ -50,14 +50,14 @@ class Chat:
         self.end_tokens = frozenset(token for token in candidates if token is not None)
 
     def opening(self, instruction: str, observation: str) -> list[int]:
-        """The first prompt, up to and including <think>."""
+        """The first prompt, up to and including <think>, or <answer> if there is to be no reasoning."""
         instruction, observation = self._escape(instruction), self._escape(observation)
         if self._has_system_role:
             return self._encode(self._render(system=instruction, user=observation))
         return self._encode(self._render(user=f"{instruction}\n\n{observation}"))
 
     def between(self, last_token: int, observation: str) -> list[int]:
-        """What follows a reply that ended in `last_token`: the end of its turn, the observation, and <think>."""
+        """What follows a reply that ended in `last_token`: the end of its turn, the observation, and that tag."""
         text = self._after_reply(self._escape(observation))
         ending = self.decode([last_token]) if last_token in self.end_tokens else ""
         if ending and text.lstrip().startswith(ending):
@@ -78,10 +78,12 @@ class Chat:
         return self._apply([{"role": role, "content": content} for role, content in contents.items()])
 
     def _apply(self, messages: list[dict[str, str]]) -> str:
+        switch = {} if self.think else {"enable_thinking": False}  # for the templates that know it
         text = self.tokenizer.apply_chat_template(
-            messages, chat_template=self._template, tokenize=False, add_generation_prompt=True
+            messages, chat_template=self._template, tokenize=False, add_generation_prompt=True, **switch
         )
-        return text if text.rstrip().endswith(THINK) else text + THINK
+        opened = text.rstrip().endswith(THINK)
+        return text + (THINK * (not opened) if self.think else END_THINK * opened + ANSWER)
 
     def _after_reply(self, observation: str) -> str:
         turns = [("user", "?"), ("assistant", _REPLY), ("user", observation)]

@@ -22,9 +22,8 @@ _TAIL_TOKENS = 16
 
 
 class Driver:
-    def __init__(self, engine: Engine, chat: Chat, task: Task, config: RolloutConfig, context: int) -> None:
-        self.engine, self.chat, self.task, self.config, self.context = engine, chat, task, config, context
-        self.max_actions = config.max_actions or task.max_actions
+    def __init__(self, engine: Engine, chat: Chat, tasks: dict[str, Task], config: RolloutConfig, context: int) -> None:
+        self.engine, self.chat, self.tasks, self.config, self.context = engine, chat, tasks, config, context
 
     def play(
         self,
@@ -37,7 +36,7 @@ class Driver:
         """Fill in `episodes`. Each has a seed in `seeds`, so what it samples does not depend on the others."""
         waiting = deque(enumerate(zip(episodes, seeds, strict=True)))
         scripts: dict[int, Script] = {}
-        calls = EnvCalls(self.config.env_timeout, self.task.blocking)
+        calls = EnvCalls(self.config.env_timeout, any(task.blocking for task in self.tasks.values()))
         generating: set[int] = set()
 
         def resume(key: int, result: Any) -> None:
@@ -67,40 +66,56 @@ class Driver:
                         resume(key, completion)
 
     def _episode(self, episode: Episode, split: str, sampling: Sampling, rng: random.Random) -> Script:
-        game = yield partial(Game, self.task.make, episode.seed, split)
+        task = self.tasks[episode.task]
+        game = yield partial(Game, task.make, episode.seed, split)
         if isinstance(game, Failure):
             episode.error = game.cause
             return
-        prompt = self.chat.opening(protocol.system_prompt(game.instruction, self.max_actions), game.observation)
-        for remaining in reversed(range(self.config.max_turns)):
-            if len(episode.tokens) + len(prompt) >= self.context:
+        max_actions = self.config.max_actions or task.max_actions
+        instruction = protocol.system_prompt(game.instruction, max_actions, self.config.think)
+        for _ in range(self.config.max_turns):
+            origin, prompt = self._prompt(episode, instruction, game.observation)
+            if len(episode.tokens) - origin + len(prompt) >= self.context:
                 episode.out_of_context = True
                 break
             episode.tokens += prompt
             start = len(episode.tokens)
-            yield from self._reply(episode, sampling, rng)
-            episode.turns.append(turn := self._read_turn(episode.tokens, start, game.observation))
+            yield from self._reply(episode, origin, sampling, rng)
+            episode.turns.append(turn := self._read_turn(episode.tokens, origin, start, game.observation, max_actions))
             if failure := (yield partial(game.take, turn, self.config.invalid_penalty)):
                 episode.error = failure.cause
                 break
             episode.success = game.success
-            if game.over or not remaining:
+            if game.over:
                 break
-            prompt = self.chat.between(episode.tokens[-1], game.observation)
         if failure := (yield game.close):
             episode.error = episode.error or failure.cause
 
-    def _reply(self, episode: Episode, sampling: Sampling, rng: random.Random) -> Script:
-        start, budget = len(episode.tokens), self.config.think_budget
+    def _prompt(self, episode: Episode, instruction: str, observation: str) -> tuple[int, list[int]]:
+        """Where the next turn's context starts in the episode, and the tokens to append for it."""
+        turns, window = episode.turns, self.config.context_turns or self.config.max_turns
+        if 0 < len(turns) < window:
+            return 0, self.chat.between(episode.tokens[-1], observation)
+        shown = turns[len(turns) - window + 1 :] if turns else []
+        observations = [*(turn.observation for turn in shown), observation]
+        prompt = self.chat.opening(instruction, observations[0])
+        for turn, following in zip(shown, observations[1:], strict=True):
+            prompt += episode.tokens[turn.start : turn.end] + self.chat.between(episode.tokens[turn.end - 1], following)
+        return len(episode.tokens), prompt
+
+    def _reply(self, episode: Episode, origin: int, sampling: Sampling, rng: random.Random) -> Script:
+        start, end, budget = len(episode.tokens), origin + self.context, self.config.think_budget
         # Under a budget, a reply that is cut off gets its answer opened, and then closed, for it.
         stages: list[tuple[int, Callable[[str], str] | None]] = [(self.config.max_tokens, None)]
-        if budget is not None:
+        if not self.config.think:
+            stages = [(self.config.max_tokens, protocol.to_close_answer)]
+        elif budget is not None:
             stages = [(budget, protocol.to_open_answer), (self.config.max_tokens - budget, protocol.to_close_answer)]
         for allowance, missing_tags in stages:
-            limit = min(allowance, self.context - len(episode.tokens))
+            limit = min(allowance, end - len(episode.tokens))
             is_complete = partial(self._closes_answer, episode.tokens[start:][-_TAIL_TOKENS:])
             completion: Completion = yield Request(
-                list(episode.tokens), limit, sampling, rng.getrandbits(63), self.chat.end_tokens, is_complete
+                episode.tokens[origin:], limit, sampling, rng.getrandbits(63), self.chat.end_tokens, is_complete
             )
             episode.append_sampled(completion.tokens, completion.logprobs)
             if completion.reason != "length":
@@ -108,7 +123,7 @@ class Driver:
             tags = (
                 self.chat.continuation(missing_tags(self.chat.decode(episode.tokens[start:]))) if missing_tags else []
             )
-            if limit < allowance or (missing_tags and len(episode.tokens) + len(tags) >= self.context):
+            if limit < allowance or (missing_tags and len(episode.tokens) + len(tags) >= end):
                 episode.out_of_context = True
                 return
             episode.tokens += tags
@@ -116,9 +131,9 @@ class Driver:
     def _closes_answer(self, before: list[int], sampled: Sequence[int]) -> bool:
         return protocol.END_ANSWER in self.chat.decode([*before, *sampled[-_TAIL_TOKENS:]][-_TAIL_TOKENS:])
 
-    def _read_turn(self, tokens: list[int], start: int, observation: str) -> Turn:
+    def _read_turn(self, tokens: list[int], origin: int, start: int, observation: str, max_actions: int) -> Turn:
         body = tokens[start:-1] if tokens[-1] in self.chat.end_tokens else tokens[start:]
-        reply = self.chat.decode(body)
-        reasoning_end = start + protocol.reasoning_length(body, self.chat.decode)
-        actions = protocol.parse_actions(reply, self.max_actions)
-        return Turn(start, reasoning_end, len(tokens), observation, reply, actions)
+        reply, think = self.chat.decode(body), self.config.think
+        reasoning_end = start + (protocol.reasoning_length(body, self.chat.decode) if think else 0)
+        actions = protocol.parse_actions(reply if think else protocol.END_THINK + protocol.ANSWER + reply, max_actions)
+        return Turn(start, reasoning_end, len(tokens), observation, reply, actions, context=origin)

@@ -11,8 +11,8 @@ NO_ANSWER = "Your reply held no answer."
 _ANSWER = re.compile(f"{END_THINK}.*?{ANSWER}(.*?){END_ANSWER}", re.S)
 
 
-def system_prompt(instruction: str, max_actions: int) -> str:
-    form = f"Reply as {THINK}your reasoning{END_THINK}{ANSWER}your answer{END_ANSWER}."
+def system_prompt(instruction: str, max_actions: int, think: bool = True) -> str:
+    form = f"Reply as {f'{THINK}your reasoning{END_THINK}' * think}{ANSWER}your answer{END_ANSWER}."
     if max_actions > 1:
         form += f" An answer may hold up to {max_actions} actions, separated by {SEPARATOR}."
     return f"{instruction}\n{form}".strip()

@@ -25,17 +25,32 @@ def usable_episodes(episodes: list[Episode]) -> list[Episode]:
     raise UserError("No first prompt fits in the context. Raise rollout.max_context, or shorten the task's text.")
 
 
-def summarize(episodes: list[Episode], prefix: str) -> dict[str, float]:
+def summarize(episodes: list[Episode], split: str) -> dict[str, float]:
+    """For all of them, and then for each task of a mixture."""
+    metrics = {f"{split}/{name}": value for name, value in _summary(episodes, split).items()}
+    for task in filter(None, dict.fromkeys(episode.task for episode in episodes)):
+        own = _summary([episode for episode in episodes if episode.task == task], split)
+        metrics |= {f"{split}/{task}/{name}": value for name, value in own.items()}
+    return metrics
+
+
+def _summary(episodes: list[Episode], split: str) -> dict[str, float]:
     usable = [episode for episode in episodes if episode.usable]
     turns = [turn for episode in usable for turn in episode.turns]
-    values = {
+    values: dict[str, float] = {
+        "episodes": len(usable),
+        "out_of_context": sum(episode.out_of_context for episode in episodes),
+        "failed_episodes": sum(episode.error is not None for episode in episodes),
+    }
+    if split == "train":
+        values["kept_episodes"] = sum(episode.kept for episode in usable)
+    if not usable:
+        return values
+    return {
         "reward": fmean(episode.total_reward for episode in usable),
         "success": fmean(episode.success for episode in usable),
         "turns": len(turns) / len(usable),
         "sampled_tokens": fmean(len(episode.sampled) for episode in usable),
         "reasoning_tokens": fmean(turn.reasoning_end - turn.start for turn in turns),
         "invalid_turns": fmean(turn.invalid for turn in turns),
-        "out_of_context": sum(episode.out_of_context for episode in episodes),
-        "failed_episodes": sum(episode.error is not None for episode in episodes),
-    }
-    return {f"{prefix}/{name}": value for name, value in values.items()}
+    } | values

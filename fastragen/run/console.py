@@ -15,8 +15,8 @@ _MI = "collapse_trajectory_sample/mi_seq_estimate"
 
 
 class Display:
-    def __init__(self, steps: int, groups: int, quiet: bool) -> None:
-        self.steps, self.groups = steps, groups
+    def __init__(self, steps: int, quiet: bool) -> None:
+        self.steps = steps
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         columns = BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
         self._bar = Progress(
@@ -45,12 +45,14 @@ class Display:
             self._durations.append(now - self._clock)
             eta = timedelta(seconds=round((self.steps - step) * fmean(self._durations)))
             parts += [f"ETA {eta}", f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
-            parts.append(f"kept {row['rollout/groups_kept']}/{self.groups}")
+            parts.append(f"kept {row['rollout/groups_kept']}/{row['rollout/groups_played']}")
         if _MI in row:
             parts.append(f"MI {row[_MI]:+.2f}")
         if "val/success" in row:
             parts.append(f"val success {row['val/success']:.0%}")
-        if step and not row["train/updates"]:
+        if row.get("critic/updates") and not row["train/updates"]:
+            parts.append("(the critic alone was updated)")
+        elif step and not row["train/updates"]:
             parts.append("(no update)" if row["rollout/groups_kept"] else "(nothing kept, so no update)")
         self._clock = now
         self._bar.update(self._task, completed=step)

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +24,16 @@ METRICS_VERSION = ROLLOUTS_VERSION = MATRIX_VERSION = ENDING_VERSION = 1
 _ENDING = "fastragen.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "rollouts", "mi", "checkpoints", "model")
 # With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
-_FIXED_ON_RESUME = ("model.name", "env.", "rollout.prompts", "seed", "convention")
+_FIXED_ON_RESUME = (
+    "model.name",
+    "env.",
+    "algorithm.name",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+    "seed",
+    "convention",
+)
 
 
 class RunFolder:
@@ -89,9 +98,9 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(_metrics_line(row))
 
-    def save_rollouts(self, step: int, split: str, episodes: list[Episode], kept: list[int]) -> None:
+    def save_rollouts(self, step: int, split: str, episodes: list[Episode]) -> None:
         header = {"version": ROLLOUTS_VERSION, "step": step, "split": split}
-        rows = (header | {"return": e.total_reward, "kept": e.usable and e.group in kept} | asdict(e) for e in episodes)
+        rows = (header | {"return": e.total_reward} | asdict(e) for e in episodes)
         self._write(f"rollouts/{split}_{step:06d}.jsonl", rows)
 
     def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
@@ -99,11 +108,11 @@ class RunFolder:
             header = {"version": MATRIX_VERSION, "step": step, "scope": scope}
             self._write(f"mi/{scope}_{step:06d}.json", [header | matrix])
 
-    def save_model(self, model: Any, tokenizer: Any, step: int, reason: str) -> Path:
+    def save_model(self, write: Callable[[Path], None], tokenizer: Any, step: int, reason: str) -> Path:
         final, partial, old = (self.path / name for name in ("model", "model.partial", "model.old"))
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            model.save_pretrained(partial)
+            write(partial)
             tokenizer.save_pretrained(partial)
             write_atomically(partial / _ENDING, json.dumps({"version": ENDING_VERSION, "step": step, "reason": reason}))
             for path in partial.iterdir():

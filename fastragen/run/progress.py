@@ -14,6 +14,10 @@ class Progress:
     averages: dict[str, float] = field(default_factory=dict)  # the collapse monitor's
 
     @property
+    def tasks_drawn(self) -> int:
+        return sum(row.get("rollout/groups_played", 0) for row in self.history)
+
+    @property
     def best_step(self) -> int | None:
         """The trained step with the highest validation success, then reward; the earliest of equals."""
         validated = [row for row in self.history if row["step"] and "val/success" in row]

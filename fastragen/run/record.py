@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastragen.config import Config
@@ -28,7 +29,7 @@ class Record:
         self.config, self.world, self.resume = config, world, resume
         self.folder = RunFolder(config)
         self.checkpoints = Checkpoints(self.folder.path, world)
-        self.display = Display(config.train.steps, config.rollout.prompts, quiet=not world.is_main)
+        self.display = Display(config.train.steps, quiet=not world.is_main)
         self.progress = Progress()
         self._tensors: dict[str, Any] = {}
         self._saved_step = 0  # step 0 is the model as it was loaded
@@ -64,20 +65,20 @@ class Record:
         if every and (progress.step % every == 0 or progress.step == progress.best_step):
             self._save()
 
-    def save_rollouts(self, step: int, split: str, episodes: list[Episode], kept: list[int]) -> None:
+    def save_rollouts(self, step: int, split: str, episodes: list[Episode]) -> None:
         every = self.config.rollout.save_every
         if every and (split == "val" or step % every == 0):
-            self.world.on_main(partial(self.folder.save_rollouts, step, split, episodes, kept))
+            self.world.on_main(partial(self.folder.save_rollouts, step, split, episodes))
 
     def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
         self.world.on_main(partial(self.folder.save_matrices, step, matrices))
 
-    def finish(self, reason: str, whole_model: Callable[[], Any], tokenizer: Any) -> None:
+    def finish(self, reason: str, gather: Callable[[], Callable[[Path], None]], tokenizer: Any) -> None:
         if self.config.checkpoint.every:
             self._save()
         with explaining_out_of_memory("export"):
-            model = whole_model()
-        path = self.world.on_main(partial(self.folder.save_model, model, tokenizer, self.progress.step, reason))
+            write = gather()
+        path = self.world.on_main(partial(self.folder.save_model, write, tokenizer, self.progress.step, reason))
         self.display.say(f"{reason}. The model is in {path}")
 
     def _save(self) -> None:

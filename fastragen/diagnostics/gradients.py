@@ -1,0 +1,25 @@
+"""Gradient signal and noise: how the loss's terms pull on the weights, from low reward variance to high."""
+
+from statistics import fmean
+
+from fastragen.algo.selection import reward_variances
+from fastragen.episode import Episode
+from fastragen.update.learner import Learner
+
+
+def gradient_norms(learner: Learner, episodes: list[Episode]) -> dict[str, float]:
+    """Three passes over the batch, which change neither the weights nor the optimizer."""
+    config, whole = learner.config, learner.prepare(episodes)
+    variances = reward_variances(episodes, learner.device, config.train.kernels)
+    ranked, buckets = sorted(variances, key=variances.__getitem__), config.gradients.buckets
+    terms = {"task": "policy_loss", "entropy": "entropy"} | ({} if learner.reference is None else {"kl": "kl"})
+    metrics = {}
+    for bucket in range(buckets):
+        if not (groups := ranked[len(ranked) * bucket // buckets : len(ranked) * (bucket + 1) // buckets]):
+            continue  # failed episodes have left too few groups
+        batch = whole.take([index for index, episode in enumerate(episodes) if episode.group in groups])
+        metrics[f"gradients/{bucket + 1}/reward_variance"] = fmean(variances[group] for group in groups)
+        for name, term in terms.items():
+            learner.accumulate_gradients(batch, term)
+            metrics[f"gradients/{bucket + 1}/{name}"] = learner.optimizer.discard_gradients()
+    return metrics

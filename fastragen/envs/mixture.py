@@ -1,0 +1,63 @@
+"""The tasks of a run. A lone task is a mixture of one, whose label is empty."""
+
+from collections.abc import Callable
+from typing import Annotated, Self, TypeVar
+
+from pydantic import Field, ValidationError, model_validator
+
+from fastragen.config import EnvConfig, Integer, Section
+from fastragen.config_file import explain
+from fastragen.errors import UserError, suggest
+
+Result = TypeVar("Result")
+
+
+class _Options(Section):
+    tasks: Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], dict[str, object] | None], Field(min_length=1)]
+    weights: dict[str, Annotated[Integer, Field(ge=1, le=10000)]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _weights_name_tasks(self) -> Self:
+        for label in self.weights.keys() - self.tasks.keys():
+            raise ValueError(f"weights has {label!r}, which is not in env.tasks. {suggest(label, self.tasks)}")
+        return self
+
+
+class Mixture:
+    def __init__(self, config: EnvConfig) -> None:
+        self.configs, weights = {"": config}, {}
+        if config.name == "mixture":
+            try:
+                options = _Options.model_validate(config.model_extra)
+            except ValidationError as error:
+                raise UserError(explain(error, _Options, prefix="env.")) from None
+            self.configs = {label: _task_config(label, own or {}) for label, own in options.tasks.items()}
+            weights = options.weights
+        self.weights = {label: weights.get(label, 1) for label in self.configs}
+        # Each task's turns are spread evenly, so that even a small batch is near the proportions.
+        turns = [(label, count) for label, weight in self.weights.items() for count in range(weight)]
+        self._cycle = sorted(turns, key=lambda turn: (turn[1] + 0.5) / self.weights[turn[0]])
+
+    def draw(self, number: int) -> tuple[str, int]:
+        """The label of the run's `number`th task, and how many earlier ones had that label."""
+        cycles, position = divmod(number, len(self._cycle))
+        label, count = self._cycle[position]
+        return label, cycles * self.weights[label] + count
+
+    def each(self, function: Callable[[EnvConfig], Result]) -> dict[str, Result]:
+        results = {}
+        for label, config in self.configs.items():
+            try:
+                results[label] = function(config)
+            except UserError as error:
+                if not label:
+                    raise
+                raise UserError(f"In env.tasks.{label}: {error}") from error
+        return results
+
+
+def _task_config(label: str, options: dict[str, object]) -> EnvConfig:
+    try:
+        return EnvConfig.model_validate({"name": label} | options)
+    except ValidationError as error:
+        raise UserError(explain(error, EnvConfig, prefix=f"env.tasks.{label}.")) from None

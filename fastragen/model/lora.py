@@ -1,0 +1,84 @@
+"""LoRA, through peft. The adapters are put into the model in place, so that it stays a plain causal LM."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from fastragen.config import Config
+from fastragen.errors import UserError, first_line
+from fastragen.model.loading import load_model
+
+
+def check_lora(config: Config, model_config: Any) -> None:
+    """On a model with no weights."""
+    try:
+        from peft.tuners import lora
+    except ModuleNotFoundError:
+        raise UserError("lora.rank needs peft. Install the `lora` extra: pip install 'fastragen[lora]'.") from None
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(model_config)
+    try:
+        add_adapters(config, model)
+    except ValueError as error:
+        raise UserError(f"lora.targets does not fit {config.model.name} ({first_line(error)})") from error
+    adapted = {name: module for name, module in model.named_modules() if isinstance(module, lora.LoraLayer)}
+    for name, module in adapted.items():
+        if type(module) is not lora.Linear or module is model.get_output_embeddings():
+            raise UserError(
+                f"lora.targets takes in {name}, but only linear layers other than the head can be adapted. "
+                "Name them, as in lora.targets=[q_proj,k_proj,v_proj,o_proj]."
+            )
+    for target in () if config.lora.targets is None else config.lora.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in adapted):  # peft is content if any other matches
+            raise UserError(f"lora.targets has {target!r}, but {config.model.name} has no such layer.")
+
+
+def add_adapters(config: Config, model: Any) -> None:
+    """Everything else is frozen."""
+    from peft import inject_adapter_in_model
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        inject_adapter_in_model(_peft_config(config, model), model)
+
+
+def without_adapters(model: Any, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """peft's own switch would also change which parameters require grad, behind FSDP's back."""
+    from peft.helpers import rescale_adapter_scale
+
+    with rescale_adapter_scale(model, 0.0):
+        return function(*arguments)
+
+
+def export(config: Config, adapters: dict[str, Tensor], folder: Path) -> None:
+    """The base is read again, since the trainer may hold it rounded to bf16."""
+    from peft import get_peft_model
+
+    base = load_model(location := config.model.location)
+    if Path(location).is_dir():  # so that the adapter finds it from any folder
+        base.name_or_path = str(Path(location).resolve())
+    model = get_peft_model(base, _peft_config(config, base))
+    with torch.no_grad():
+        for name, weight in adapters.items():
+            base.get_parameter(name).copy_(weight)
+    if config.lora.export == "merged":
+        model.merge_and_unload().save_pretrained(folder)
+    else:
+        model.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def _peft_config(config: Config, model: Any) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules=config.lora.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )

@@ -1,0 +1,52 @@
+"""AdamW as every trained model gets it: warmed up, clipped, guarded and ready for a checkpoint."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fastragen.config import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+
+class Optimizer(torch.optim.AdamW):
+    def __init__(self, model: nn.Module, lr: float, config: TrainConfig) -> None:
+        self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.peak_lr, self.config = lr, config
+        super().__init__(self.named.values(), lr, config.betas, weight_decay=config.weight_decay, fused=True)
+        # Made now, not at the first update, so that a checkpoint can be saved from it or loaded into it at any time.
+        for parameter in self.named.values():
+            moments = {name: torch.zeros_like(parameter.detach()) for name in ("exp_avg", "exp_avg_sq")}
+            self.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
+    def live_state(self) -> dict[str, Any]:
+        """The tensors that a checkpoint holds."""
+        return {
+            "model": {name: parameter.detach() for name, parameter in self.named.items()},
+            "optimizer": {name: dict(self.state[parameter]) for name, parameter in self.named.items()},
+        }
+
+    def apply_gradients(self, step: int) -> dict[str, float]:
+        """`step` counts the training steps of this model from 1, however many mini-batches each has."""
+        lr = self.param_groups[0]["lr"] = self.peak_lr * min(1, step / max(self.config.lr_warmup, 1))
+        norm = _whole(torch.nn.utils.clip_grad_norm_(self.named.values(), self.config.max_grad_norm))
+        if math.isfinite(norm):
+            self.step()
+        else:
+            logger.warning("A gradient was not finite, so that mini-batch made no update.")
+        self.zero_grad()
+        return {"grad_norm": norm, "lr": lr}
+
+    def discard_gradients(self) -> float:
+        """Returns their norm."""
+        norm = _whole(torch.nn.utils.get_total_norm([p.grad for p in self.named.values() if p.grad is not None]))
+        self.zero_grad()
+        return norm
+
+
+def _whole(norm: Tensor) -> float:
+    return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()

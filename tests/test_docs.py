@@ -1,0 +1,67 @@
+"""The manual against the product."""
+
+import re
+import shlex
+
+import pytest
+
+from fastragen.config import Config
+from fastragen.config_file import load_config
+from fastragen.envs import find_task
+from fastragen.envs.mixture import Mixture
+from tests.helpers import ROOT
+from tests.test_training import train
+
+KEYS = [
+    f"{name}.{key}".rstrip(".")
+    for name, field in Config.model_fields.items()
+    for key in getattr(field.annotation, "model_fields", [""])
+]
+PAPER = (ROOT / "docs/paper.md").read_text()
+
+
+def test_every_key_is_described():
+    text = (ROOT / "docs/config.md").read_text()
+    assert [key for key in KEYS if f"`{key}`" not in text] == []
+
+
+def test_every_logged_metric_is_explained_and_no_other(make_config):
+    rows = train(
+        make_config(
+            env={"name": "mixture", "tasks": {"TASK": {"name": "bench.synthetic:Lottery"}}},
+            algorithm={"name": "ppo", "kl_coef": 0.1},
+            gradients={"every": 1, "buckets": 2},
+            collapse={"every": 1},
+            eval={"every": 1},
+        )
+    )
+    documented = set()
+    for section in (ROOT / "docs/metrics.md").read_text().split("\n## ")[1:]:
+        prefixes = re.findall(r"`(\w+/)`", section.partition("| Key |")[0]) or [""]
+        for keys, meaning, bad in re.findall(
+            r"^\| (`.*?) \| (.*?) \| (.*?) \|$", section.partition("| Key |")[2], re.M
+        ):
+            assert meaning and bad
+            documented |= {prefix + key for prefix in prefixes for key in re.findall("`(.*?)`", keys)}
+    logged = {re.sub(r"(?<=[/@])\d+", "N", key).replace("TASK/", "") for row in rows for key in row}
+    assert logged - documented == {"step", "version"}
+    assert documented - logged == {"val/kept_episodes"}
+
+
+@pytest.mark.parametrize("command", re.findall(r"^\| (?:Table|Figure).*$", PAPER, re.M), ids=lambda row: row[2:12])
+def test_the_papers_commands_load(command):
+    for preset, overrides in re.findall(r"`fastragen train (\S+)(.*?)`", command):
+        for extra in ["", *re.findall(r"`([\w.]+=.*?)`", command)]:
+            config = load_config(preset, shlex.split(f"{overrides} {extra}"))
+            Mixture(config.env).each(find_task)
+
+
+def test_the_paper_page_covers_every_table_and_figure_and_names_real_keys():
+    covered = re.findall(r"(Table|Figure) (\d+)", " ".join(re.findall(r"^\| (.*?) \|", PAPER, re.M)))
+    assert set(covered) == {(kind, str(n)) for kind, last in (("Table", 9), ("Figure", 14)) for n in range(1, last + 1)}
+    ours = " ".join(
+        line.split(" | ")[1] for line in PAPER.partition("## RAGEN's keys")[2].splitlines() if " | " in line
+    )
+    named = set(re.findall(r"`([a-z_]+\.[a-z_]+)", ours))
+    assert len(named) > 30
+    assert named - set(KEYS) == {"env.tasks", "env.weights"}
