@@ -68,6 +68,9 @@ class Checks:
             "two training steps bf16, offloaded and resumed",
             partial(self.training, torch.bfloat16, "native", offload=True),
         )
+        yield "two training steps bf16, PPO", partial(self.training, torch.bfloat16, "native", algorithm="ppo")
+        if find_spec("peft"):
+            yield "two training steps bf16, LoRA", partial(self.training, torch.bfloat16, "native", lora=16)
         if not self.rehearse:
             yield "offsets past 2^31", self.large_offsets
         for model, width in self.widths.items():
@@ -195,7 +198,7 @@ class Checks:
         values = within({"logprobs": relative_error(scorer.logprobs(targets), expected)}, limits[0])
         return values | within({"gradients": relative_error(gradient(narrow), expected_gradient)}, limits[1])
 
-    def training(self, dtype, engine, offload=False):
+    def training(self, dtype, engine, offload=False, algorithm="grpo", lora=None):
         """The real command, under FSDP2 on every GPU there is. vLLM's sleep discards its weights between the steps."""
         assert find_spec("pydantic"), (
             "pydantic is missing: run `make gpu-wheels` elsewhere, and bring .gpu-wheels along"
@@ -211,8 +214,9 @@ class Checks:
                     "engine": engine, "prompts": prompts, "group_size": group_size, "max_turns": 2,
                     "max_tokens": tokens, "think_budget": tokens // 2,
                 },
-                "algorithm": {"kl_coef": 0.01},
-                "train": {"steps": 2, "lr": 1e-5, "kernels": "triton"},
+                "algorithm": {"name": algorithm, "kl_coef": 0.01},
+                "lora": {"rank": lora},
+                "train": {"steps": 2, "lr": 1e-4 if lora else 1e-5, "kernels": "triton"},
                 "parallel": {"cpu_offload": offload},
                 "checkpoint": {"every": int(offload), "keep": 1},
                 "eval": {"every": 0},
@@ -312,6 +316,7 @@ def main():
         "packages": {name: version(name) for name in ("torch", "triton", "transformers")},
         "flash-attn": version("flash-attn") if has_flash_attn() else "not installed, so its route did not run",
         "vllm": version("vllm") if find_spec("vllm") else "not installed, so its engine did not run",
+        "peft": version("peft") if find_spec("peft") else "not installed, so LoRA did not run",
         "checks": {name: {"status": "not run"} for name, _ in checks},
     }
     started = time.monotonic()
