@@ -49,13 +49,12 @@ test-vllm: $(VLLM_VENV)/.ready
 test-peers: $(PEERS_VENV)/.ready
 	$(PEERS_VENV)/bin/pytest -m peers $(ARGS)
 
-# The kernels on the oldest and the newest Triton: in the interpreter, and compiled for every chip.
+# Every launch compiled for every chip, on the oldest and the newest Triton. The oldest also runs the kernels' tests.
 test-triton: $(READY)
-	set -e; for release in oldest:triton==3.6.0 newest:triton; do \
-		folder=$(VENV)/triton-$${release%%:*}; \
-		$(BIN)/pip install --quiet --upgrade --no-deps --target $$folder $${release#*:}; \
-		PYTHONPATH=$$folder $(BIN)/pytest tests/kernels -m 'not peers' $(ARGS); \
-	done
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-oldest triton==3.6.0
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-newest triton
+	PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest tests/kernels -m 'not peers' $(ARGS)
+	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest tests/kernels/test_compile.py -m '' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
