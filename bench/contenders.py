@@ -10,7 +10,7 @@ from bench import reference
 from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
 
 HEAD_WIDTHS = {"Qwen2.5-0.5B": 896, "Qwen2.5-3B": 2048, "Qwen2.5-7B": 3584}
-VOCAB = 151936
+VOCAB = 151936  # the 7B model pads its own to 152,064
 CELLS = 64
 
 

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -73,6 +74,7 @@ class Checks:
             yield "two training steps bf16, LoRA", partial(self.training, torch.bfloat16, "native", lora=16)
         if not self.rehearse:
             yield "offsets past 2^31", self.large_offsets
+            yield "waits for the device", self.waits
         for model, width in self.widths.items():
             yield f"speed {model} bf16", partial(self.speed, width)
         for model, width in list(self.widths.items())[::2]:
@@ -144,6 +146,25 @@ class Checks:
         return values | within(
             {"gradient": relative_error(grad, expected_grad)}, 1e-4 if dtype == torch.float32 else 1e-2
         )
+
+    def waits(self):
+        """The forward pass waits once, for the labels."""
+        hidden, weight, labels = self.inputs(300, 896, self.vocab, torch.bfloat16)
+        counts = {}
+        for name, function in (
+            ("linear_logprobs", linear_logprobs),
+            ("linear_loss", partial(linear_loss, loss_fn=torch.add)),
+        ):
+            function(hidden, weight, labels)[0].sum().backward()  # compiles
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    function(hidden, weight, labels)[0].sum().backward()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+            counts[name] = sum("called a synchronizing" in str(warning.message) for warning in caught)
+        return within(counts, 1)
 
     def large_offsets(self):
         """Rows × vocabulary and rows × width both pass 2^31; the last rows must still be right."""

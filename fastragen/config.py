@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fastragen.algo.options import AGGREGATIONS, Aggregation, Convention, Mass, Strategy, check_filter
 from fastragen.conflicts import conflicts
@@ -139,6 +139,11 @@ class LoraConfig(Section):
     alpha: Positive = 64.0
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
     export: Literal["adapter", "merged"] = "adapter"
+
+    @field_validator("rank", "targets", mode="before")
+    @classmethod
+    def _as_other_trainers_write_them(cls, value: Any) -> Any:
+        return None if value == "all-linear" or (value == 0 and value is not False) else value
 
 
 class TrainConfig(Section):

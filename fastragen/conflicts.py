@@ -34,11 +34,11 @@ def _idle_options(config: "Config") -> Iterator[str]:
         ),
         (["algorithm.max_resamples"], algorithm.name == "dapo", "algorithm.name=dapo"),
         (["algorithm.turn_gamma"], algorithm.credit == "turn", "algorithm.credit=turn"),
-        (["algorithm.kl_in"], algorithm.kl_coef > 0, "an algorithm.kl_coef above 0"),
+        (["algorithm.kl_in", "algorithm.kl_estimator"], algorithm.kl_coef > 0, "an algorithm.kl_coef above 0"),
         (["lora.alpha", "lora.targets", "lora.export"], config.lora.rank is not None, "a lora.rank"),
         (["filter.metric", "filter.keep"], strategy != "none", "a filter.strategy other than none"),
         (["filter.skip"], strategy in ("top_k", "top_k_abs"), "filter.strategy=top_k or top_k_abs"),
-        (["filter.loss_scale"], strategy != "none" or config.filter.extremes or algorithm.name == "dapo", "a filter"),
+        (["gradients.buckets"], config.gradients.every > 0, "a gradients.every above 0"),
     ):
         for key in () if in_use else keys:
             section, name = getattr(config, key.partition(".")[0]), key.partition(".")[2]
@@ -69,6 +69,8 @@ def _filter(config: "Config") -> Iterator[str]:
             f"filter.strategy {options.strategy!r} ranks groups by {options.metric.replace('_', ' ')}, and a group of "
             "one has none. Raise rollout.group_size to 2 or more, or set filter.strategy=none"
         )
+    if options.strategy == "top_p" and (options.value > 1 or (options.value == 0 and options.mass == "linear")):
+        yield f"For top_p, filter.value is a share above 0 and up to 1, such as 0.9, not {options.value:g}"
     takes_shares = options.strategy == "min_p" or (options.strategy == "top_p" and options.mass == "linear")
     if takes_shares and options.metric in ("reward", "reward_sum"):
         yield (

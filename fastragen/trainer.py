@@ -120,7 +120,9 @@ class Trainer:
     def _reason_to_end(self, history: list[Metrics]) -> str | None:
         if history and history[-1]["step"] >= self.config.train.steps:
             return "Done"
-        return reason_to_stop(history, self.config.convention) if self.config.train.early_stop else None
+        warmup = self.config.critic.warmup  # the policy cannot be judged before it has been trained
+        judged = [row for row in history if row["step"] > warmup or not warmup]
+        return reason_to_stop(judged, self.config.convention) if self.config.train.early_stop else None
 
     @contextmanager
     def _phase(self, name: str, row: Metrics) -> Iterator[None]:

@@ -33,6 +33,9 @@ def batches():
 
 def measure(trainer):
     learner, policy, found = trainer.learner, trainer.parts.policy, {}
+    if learner.critic:  # a head of zeros would leave the rest of the critic no gradient
+        with torch.no_grad():
+            learner.critic.scorer.decoder.head.weight += 0.1
     for name, episodes in batches().items():
         tokens = []
         with policy.decoder.model.get_input_embeddings().register_forward_hook(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench.reference import sequence_logprobs
-from bench.synthetic import Lottery
+from bench.synthetic import Lottery, random_model, save_model
 from fastragen import assembly
 from tests.helpers import assert_same_gradients, read_lines, take_gradients
 from tests.jobs import results
@@ -232,6 +232,22 @@ def test_no_model_is_loaded_that_is_not_needed(make_config, monkeypatch, changes
     monkeypatch.setattr(assembly, "load_model", lambda name: (loads.append(name), load(name))[1])
     make_trainer(make_config(**changes))
     assert len(loads) == models
+
+
+def test_a_critic_whose_values_are_near_0_on_a_model_that_cannot_share_prefixes(make_config, tmp_path):
+    model = {"name": save_model(tmp_path / "m", random_model("olmo")), "dtype": "bfloat16"}
+    rows = train(
+        make_config(model=model, algorithm={"name": "ppo"}, critic={"lr": 1e-3}, train={"mini_batch": 2}, seed=1)
+    )
+    assert all(row["critic/updates"] for row in rows)
+
+
+def test_no_early_stop_before_the_policy_has_been_trained(make_config):
+    stuck = {"env": {"name": "tests.test_algorithms:Flat", "period": 0}, "rollout": NO_PENALTY, "eval": {"every": 1}}
+    config = make_config(
+        algorithm={"name": "ppo"}, critic={"warmup": 6}, train={"steps": 20, "early_stop": True}, **stuck
+    )
+    assert train(config)[-1]["step"] == 11
 
 
 def test_ppo_needs_no_groups(make_config):

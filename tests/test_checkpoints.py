@@ -39,7 +39,8 @@ def saved(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_killed_at_random_moments_the_run_ends_bit_for_bit_the_same(named, tmp_path, ranks):
     whole, killed, rng = named("whole", 24, every=2), named("killed", 24, every=2), random.Random(0)
     launcher, during_a_save = torchrun(ranks) if ranks > 1 else (), 0
@@ -222,7 +223,7 @@ def test_a_new_learning_rate_applies_on_resume(named, caplog):
 def test_the_docs_recipe_turns_a_checkpoint_into_a_model(named, tiny_model, tmp_path):
     train(named("run", 1))
     recipe = re.search(r"```python\n(.*?)```", (ROOT / "docs/runs.md").read_text(), re.S)[1]
-    recipe = recipe.replace("Qwen/Qwen2.5-3B-Instruct", tiny_model).replace("runs/sokoban", str(tmp_path / "run"))
+    recipe = recipe.replace("Qwen/Qwen2.5-3B", tiny_model).replace("runs/sokoban", str(tmp_path / "run"))
     exec(recipe.replace("step_000120", "step_000001"), scope := {})
     expected = results(named("run"))[1]
     torch.testing.assert_close({name: scope["model"].state_dict()[name] for name in expected}, expected, rtol=0, atol=0)

@@ -220,7 +220,9 @@ def test_overrides_mean_what_they_say():
         ("filter.metric=reward", "can be negative"),
         ("filter.strategy=min_p filter.keep=smallest", "cannot keep the smallest"),
         ("filter.strategy=none filter.keep=smallest", "other than none"),
-        ("filter.strategy=none filter.loss_scale=sqrt", "without a filter"),
+        ("filter.value=90", "such as 0.9, not 90"),
+        ("gradients.buckets=2", "gradients.every above 0"),
+        ("env.name=mixture env.tasks.mixture=", "a mixture itself"),
         ("filter.soft_weights=true", "takes the place of dropping"),
         ("filter.extremes=4", "are all of them"),
         ("filter.skip=0.25", "top_k or top_k_abs"),
@@ -229,7 +231,7 @@ def test_overrides_mean_what_they_say():
         ("rollout.think=false", "think_budget=null.\nWith rollout.think off there is no reasoning whose MI"),
         ("gradients.every=5 rollout.prompts=4", "needs a group for each"),
         ("env.name=mixture", "env.tasks is missing"),
-        ("env.name=mixture env.tasks.sokoban.sise=5", "In env.tasks.sokoban: Unknown key env.sise"),
+        ("env.name=mixture env.tasks.sokoban.sise=5", "Unknown key env.tasks.sokoban.sise"),
         ("env.name=mixture env.tasks.sokoban= env.weights.sokobn=2", "Did you mean 'sokoban'?"),
         ("env.name=mixture env.tasks.sokoban= env.size=2", "Unknown key env.size"),
     ],
@@ -246,6 +248,10 @@ def test_tasks_that_the_settings_would_not_serve(refusal):
     assert "too few" in refusal(
         "train", "quickstart", "env={name: mixture, tasks: {navigate:, sokoban:}}", "eval.episodes=1"
     )
+
+
+def test_ragens_spellings_of_the_lora_defaults():
+    assert load_config("quickstart", ["lora.rank=0", "lora.targets=all-linear"]) == load_config("quickstart")
 
 
 def test_a_preset_for_each_task_and_algorithm():

@@ -142,6 +142,7 @@ def test_when_a_rank_dies_or_hangs_the_other_node_exits(make_config, victim, fat
         assert "Another rank has died, or has not answered" in jobs[1 - victim].expect(1, timeout=90)
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_saves_on_every_rank_and_the_resumed_run_is_identical(make_config, tmp_path):
     stopped, whole = (make_config(output_dir=str(tmp_path / name), train={"steps": 12}) for name in "ab")
     with running(stopped, "--nproc", "2") as job:

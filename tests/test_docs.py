@@ -50,8 +50,12 @@ def test_every_logged_metric_is_explained_and_no_other(make_config):
 
 @pytest.mark.parametrize("command", re.findall(r"^\| (?:Table|Figure).*$", PAPER, re.M), ids=lambda row: row[2:12])
 def test_the_papers_commands_load(command):
-    for preset, overrides in re.findall(r"`fastragen train (\S+)(.*?)`", command):
-        for extra in ["", *re.findall(r"`([\w.]+=.*?)`", command)]:
+    for preset, overrides in re.findall(r"`fastragen train ([\w-]+)(.*?)`", command):
+        for extra in [
+            "",
+            *["filter.strategy=none"] * ("unfiltered" in command.lower()),
+            *re.findall(r"`([\w.]+=.*?)`", command),
+        ]:
             config = load_config(preset, shlex.split(f"{overrides} {extra}"))
             Mixture(config.env).each(find_task)
 

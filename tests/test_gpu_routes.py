@@ -102,6 +102,7 @@ def test_the_start_up_check_stops_attention_that_ignores_its_window(monkeypatch)
         selfcheck.check_attention(CPU, torch.float32, 64, None, "varlen")
 
 
+@pytest.mark.slow
 def test_gpu_check_rehearsal(tmp_path):
     command = ["-m", "tests.interpreter", "bench.gpu_check", "--rehearse", "--output", tmp_path / "results.json"]
     result = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)

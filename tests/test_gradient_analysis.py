@@ -45,13 +45,27 @@ def test_each_terms_norm_in_each_bucket_of_the_unfiltered_batch(make_config, tmp
         assert rows[1][f"gradients/{bucket + 1}/reward_variance"] == pytest.approx(expected)
 
 
+def test_buckets_are_of_one_size_and_a_kl_penalty_is_no_task_signal(make_config):
+    _, row = train(
+        make_config(
+            env={"name": "tests.test_algorithms:Flat", "period": 2},
+            rollout={"prompts": 8, "invalid_penalty": 0},
+            algorithm={"kl_coef": 0.01, "kl_in": "reward"},
+            gradients={"every": 1},
+        )
+    )
+    variances = sorted(row[f"rollout/group_variance/{group}"] for group in range(8))
+    assert [row[f"gradients/{n}/reward_variance"] for n in range(1, 7)] == [variances[i] for i in (0, 1, 2, 4, 5, 7)]
+    assert row["gradients/1/task"] == 0 < row["gradients/1/kl"]
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_training_is_bit_for_bit_the_same_with_it(make_config, tmp_path, sharded):
     found = []
     for every in (0, 1):
         config = make_config(
             algorithm={"name": "ppo", "kl_coef": 0.1},
-            gradients={"every": every, "buckets": 3},
+            gradients={"every": 1, "buckets": 3} if every else {},
             train={"steps": 3, "mini_batch": 5},
             parallel={"cpu_offload": sharded},
             output_dir=str(tmp_path / str(every)),

@@ -20,12 +20,15 @@ def scores(model):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize(("model_type", "export"), [("qwen2", "adapter"), ("qwen2", "merged"), ("gpt2", "merged")])
+@pytest.mark.parametrize(
+    ("model_type", "export"), [("qwen2", "adapter"), ("qwen2", "merged"), ("gpt2", "merged"), ("qwen3_moe", "adapter")]
+)
 def test_the_engine_and_the_export_have_the_adapter_once_and_the_reference_has_none(
     make_config, tmp_path, monkeypatch, sharded, model_type, export
 ):
     monkeypatch.chdir(tmp_path)
-    base = random_model(model_type, tie_word_embeddings=True)
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in model_type else {}
+    base = random_model(model_type, tie_word_embeddings=True, **experts)
     trainer = make_trainer(
         make_config(
             model={"name": save_model("base", base)},

@@ -25,7 +25,8 @@ filter:
   value: 0.9       # ...this share of the reward variance
 
 algorithm:
-  name: grpo  # or ppo, dr_grpo, dapo, rloo
+  name: grpo  # or dr_grpo, dapo, rloo; a critic would not fit
+  importance_cap: 2  # the engine's bf16 weights round small adapters away, so it samples a little off-policy
   entropy_coef: 0.001
 
 lora:

@@ -1,5 +1,6 @@
 """The tasks of a run. A lone task is a mixture of one, whose label is empty."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Self, TypeVar
 
@@ -52,11 +53,14 @@ class Mixture:
             except UserError as error:
                 if not label:
                     raise
-                raise UserError(f"In env.tasks.{label}: {error}") from error
+                message, keys = re.subn(r"(?<![\w/.])env(?=:|\.(?!py\b)\w)", f"env.tasks.{label}", str(error))
+                raise UserError(message if keys else f"env.tasks.{label}: {message}") from error
         return results
 
 
 def _task_config(label: str, options: dict[str, object]) -> EnvConfig:
+    if options.get("name", label) == "mixture":
+        raise UserError(f"env.tasks.{label} is a mixture itself. List its tasks in env.tasks.")
     try:
         return EnvConfig.model_validate({"name": label} | options)
     except ValidationError as error:

@@ -100,7 +100,7 @@ class Decoder:
         extras = {"position_ids": layout.positions[None], "layout": layout} if layout and self.shares_prefixes else {}
         with self.head.register_forward_pre_hook(intercept):
             output = self.model(input_ids=tokens[None], use_cache=False, return_dict=True, **extras)
-        if not self.shares_prefixes:
+        if not self.shares_prefixes and self.head.out_features > 1:  # a critic makes no use of the model's logits
             self._check_head(inputs, output.logits[0])
         return inputs[0]
 

@@ -75,10 +75,16 @@ def export(config: Config, adapters: dict[str, Tensor], folder: Path) -> None:
 def _peft_config(config: Config, model: Any) -> Any:
     from peft import LoraConfig
 
+    # Not peft's "all-linear", which also takes in the routers and fused experts of a mixture of experts.
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+    ]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
-        target_modules=config.lora.targets or "all-linear",
+        target_modules=config.lora.targets or linear,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

@@ -80,6 +80,8 @@ class Record:
             write = gather()
         path = self.world.on_main(partial(self.folder.save_model, write, tokenizer, self.progress.step, reason))
         self.display.say(f"{reason}. The model is in {path}")
+        if self.progress.step < self.config.train.steps and self.config.checkpoint.every:
+            self.display.say("To go on all the same, add --resume train.early_stop=false.")
 
     def _save(self) -> None:
         progress = self.progress

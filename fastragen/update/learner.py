@@ -58,14 +58,14 @@ class Learner:
             _record_gaps(batch, batch.columns["old_logprobs"])
         return metrics | average(reports, "train")
 
-    def prepare(self, episodes: list[Episode]) -> Batch:
+    def prepare(self, episodes: list[Episode], with_kl_penalty: bool = True) -> Batch:
         """Run the reference and the critic, and work out the advantages."""
         batch, algorithm, penalties = Batch(episodes, self.device), self.algorithm, None
         columns = batch.columns
         columns["engine_logprobs"] = torch.tensor([value for e in episodes for value in e.logprobs], device=self.device)
         if self.reference is not None:
             columns["reference_logprobs"] = reference = self.reference(batch.targets)
-            if algorithm.kl_in == "reward":
+            if algorithm.kl_in == "reward" and with_kl_penalty:
                 columns["old_logprobs"] = old = self.policy.logprobs(batch.targets)
                 penalties = algorithm.kl_coef * kl_estimate(old, reference, algorithm.kl_estimator)
         if self.critic is not None:

@@ -10,13 +10,19 @@ from torch import Tensor
 _HAS_TRITON = find_spec("triton") is not None
 
 
+@torch.compiler.assume_constant_result
+def has_matrix_units(device: torch.device) -> bool:
+    """Before Ampere, Triton does not use them, and cuBLAS cannot multiply bf16 into fp32."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def uses_triton(backend: str, device: torch.device, dtype: torch.dtype | None = None) -> bool:
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
     if backend == "torch":
         return False
     if backend == "auto":
-        return device.type == "cuda" and _HAS_TRITON and dtype != torch.float64
+        return has_matrix_units(device) and _HAS_TRITON and dtype != torch.float64
     if dtype == torch.float64:
         raise TypeError("backend 'triton' takes fp32, bf16 or fp16; use backend 'torch' for float64")
     if not _HAS_TRITON:
@@ -36,6 +42,8 @@ def check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if hasattr(tensor, "full_tensor"):
+            raise TypeError(f"{name} is a DTensor. Pass {name}.full_tensor(), or call this where FSDP has gathered it")
         devices[name] = str(tensor.device)
     if len(set(devices.values())) > 1:
         raise ValueError(f"all tensors must be on one device, but they are on {devices}")
@@ -57,7 +65,7 @@ def check_ranges(wanted: Tensor | None = None, **ranges: tuple[Tensor, int]) -> 
 
     That takes one wait for the device in all. Compiled code asserts on the device instead, and gets None.
     """
-    outside = {name: (indices < 0) | (indices >= size) for name, (indices, size) in ranges.items()}
+    outside = {name: (indices < 0) | (indices.long() >= size) for name, (indices, size) in ranges.items()}
     if wanted is not None:
         outside = {name: mask & wanted for name, mask in outside.items()}
     if torch.compiler.is_compiling():

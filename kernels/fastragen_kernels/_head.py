@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastragen_kernels._arguments import check_floats, check_integers, check_positive, check_tensors
+from fastragen_kernels._arguments import check_floats, check_integers, check_positive, check_tensors, has_matrix_units
 
 
 class Head(NamedTuple):
@@ -88,9 +88,9 @@ def lift_for_fp16(terms: Tensor, dtype: torch.dtype, vocab: int) -> Tensor | Non
     """Scale the terms by a power of two, so that the gradients of small probabilities survive fp16. Returns it."""
     if dtype != torch.float16:
         return None
-    bound = terms[1:].abs().amax() * (2 + math.log(vocab))
+    bound = terms[2:].abs().amax() * (2 + math.log(vocab))
     scale = torch.exp2((14 - bound.log2()).floor().clamp(max=60))
-    terms[1:] *= scale
+    terms[2:] *= scale
     return scale
 
 
@@ -120,7 +120,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: Tensor | Non
     """total += left @ right / scale, without rounding the product to a 16-bit type."""
     if scale is not None and not overwrite:
         total *= scale  # exact, as it is a power of two
-    if total.is_cuda and left.dtype == right.dtype != total.dtype:
+    if has_matrix_units(total.device) and left.dtype == right.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not overwrite), out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(not overwrite))

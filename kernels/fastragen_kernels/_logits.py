@@ -14,7 +14,15 @@ from fastragen_kernels._arguments import (
     check_tensors,
     uses_triton,
 )
-from fastragen_kernels._softmax import merge_slices, row_terms, spans, tile_gradients, tile_statistics, wide_dtype
+from fastragen_kernels._softmax import (
+    merge_slices,
+    row_terms,
+    spans,
+    tile_gradients,
+    tile_logprobs,
+    tile_statistics,
+    wide_dtype,
+)
 
 _CPU_TILE_ELEMENTS, _GPU_TILE_ELEMENTS = 1 << 20, 1 << 24
 
@@ -29,11 +37,11 @@ def logits_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """The log-prob of each label and the entropy of each distribution, from `logits` [..., V] and `labels` [...].
 
-    Both results are fp32, differentiable, and 0 where the label is `ignore_index`. No copy of the logits is made, even
-    of a slice such as `logits[:, :-1]`. With `inplace_backward`, their gradient overwrites them, outside compiled code.
+    Both results are fp32, differentiable, and 0 where the label is `ignore_index`. Logits of up to three dimensions are
+    never copied, even a slice such as `logits[:, :-1]`. With `inplace_backward`, their gradient may overwrite them.
     """
     check_tensors(labels=labels)
-    summary = summarize_logits(logits, labels, labels != ignore_index, temperature, inplace_backward, backend)
+    summary = summarize_logits(logits, labels, labels.long() != ignore_index, temperature, inplace_backward, backend)
     return summary[0].to(torch.float32, copy=True), summary[1].to(torch.float32, copy=True)
 
 
@@ -45,7 +53,7 @@ def summarize_logits(
     inplace_backward: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """[3, ...]: log-prob, entropy and logsumexp, in at least fp32, and 0 in the rows that are not `wanted`."""
+    """[4, ...]: the summary of `merge_slices`, in at least fp32, and 0 in the rows that are not `wanted`."""
     check_tensors(logits=logits, **({} if labels is None else {"labels": labels}))
     check_floats(logits=logits)
     check_positive("temperature", temperature)
@@ -63,13 +71,15 @@ def summarize_logits(
     # Two leading dimensions can describe a slice in time, which one cannot.
     batches = logits.reshape(shape[:-1].numel(), shape[-1] if shape else 1, vocab)
     triton = uses_triton(backend, logits.device, logits.dtype)
+    # Hooks on saved tensors, as in an activation checkpoint, would hide the overwriting from whatever else saved them.
     overwrite = inplace_backward and not torch.compiler.is_compiling()
-    return _summary(batches, labels, float(temperature), triton, overwrite).view(3, *shape)
+    overwrite = overwrite and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return _summary(batches, labels, float(temperature), triton, overwrite).view(4, *shape)
 
 
 @torch.library.custom_op("fastragen::logits_summary", mutates_args=())
 def _summary(logits: Tensor, labels: Tensor, temperature: float, triton: bool, overwrite: bool) -> Tensor:
-    """logits [B, T, V] and labels [B × T], negative where ignored -> [3, B × T]."""
+    """logits [B, T, V] and labels [B × T], negative where ignored -> [4, B × T]."""
     partials = logits.new_empty(4, 1, len(labels), dtype=wide_dtype(logits.dtype))
     if triton and len(labels):
         from fastragen_kernels._triton import logits as triton_logits
@@ -90,7 +100,7 @@ def _write_gradients(
         triton_logits.gradients(logits, labels.contiguous(), terms.contiguous(), temperature, out)
         return out
     for rows, (tile, target) in _tiles(logits, out):
-        logprobs = tile.to(terms.dtype, copy=True).div_(temperature).sub_(terms[0, rows, None])
+        logprobs = tile_logprobs(tile.to(terms.dtype, copy=True), terms[:, rows], temperature)
         target.copy_(tile_gradients(logprobs, labels[rows], terms[:, rows]).masked_fill_(labels[rows, None] < 0, 0))
     return out
 
@@ -128,6 +138,6 @@ def _differentiate(ctx: Any, d_summary: Tensor) -> tuple[Tensor | None, ...]:
     return _write_gradients(logits.detach(), *arguments, logits.detach()), None, None, None, None
 
 
-_summary.register_fake(lambda logits, labels, *_: logits.new_empty(3, labels.shape[0], dtype=wide_dtype(logits.dtype)))
+_summary.register_fake(lambda logits, labels, *_: logits.new_empty(4, labels.shape[0], dtype=wide_dtype(logits.dtype)))
 _summary.register_autograd(_differentiate, setup_context=_save)
 _gradients.register_fake(lambda logits, *_: logits.new_empty(logits.shape))

@@ -43,6 +43,7 @@ def linear_loss(
     rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
     if isinstance(inputs, Tensor) or not callable(loss_fn):
         raise TypeError("loss_fn must be a function, and inputs a tuple of tensors")
+    inputs = tuple(inputs)
     check_tensors(labels=labels, **{f"inputs[{index}]": tensor for index, tensor in enumerate(inputs)})
     for index, tensor in enumerate(inputs):
         if tensor.shape != labels.shape:
@@ -80,13 +81,16 @@ class _Sweep(torch.autograd.Function):
             (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None,
             weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None,
         )
-        summary, losses = hidden.new_empty(3, len(hidden), dtype=wide), hidden.new_empty(len(hidden), dtype=wide)
+        summary, losses = hidden.new_empty(4, len(hidden), dtype=wide), hidden.new_empty(len(hidden), dtype=wide)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in _even_blocks(len(hidden), backend.rows_to_keep(hidden, len(weight))):
                 block_inputs = [tensor[rows] for tensor in inputs]
                 if not any(wanted):
                     summary[:, rows] = backend.summarize(hidden[rows], labels[rows], head, with_entropy=True)
-                    losses[rows] = _token_losses(loss_fn, summary[:, rows].clone(), block_inputs)
+                    if grad_enabled:  # only to refuse a loss that something else would learn from
+                        losses[rows] = _differentiate(loss_fn, summary[:, rows], block_inputs)[0]
+                    else:
+                        losses[rows] = _token_losses(loss_fn, summary[:, rows].clone(), block_inputs)
                     continue
                 summary[:, rows], kept = backend.summarize_and_keep(hidden[rows], labels[rows], head)
                 losses[rows], d_summary = _differentiate(loss_fn, summary[:, rows], block_inputs)
@@ -103,8 +107,11 @@ class _Sweep(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # The totals can be given away if no later pass needs them. On a GPU, asking would cost more than it saves.
+        as_they_are = d_loss.is_cpu and not torch._C._autograd._get_current_graph_task_keep_graph() and d_loss == 1
+
         def scaled(total: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-            if total is None or (total.is_cpu and d_loss == 1):  # on a GPU, asking would cost more than it saves
+            if total is None or as_they_are:
                 return total
             return torch.mul(total, d_loss, out=torch.empty_like(total, dtype=dtype))
 

@@ -21,7 +21,7 @@ def head(
     with_entropy: bool,
     triton: bool,
 ) -> Tensor:
-    """hidden [N, H] and valid labels [N] -> their summary, [3, N]."""
+    """hidden [N, H] and valid labels [N] -> their summary, [4, N]."""
     if not len(hidden):
         return _summary_like(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -66,7 +66,7 @@ def head_backward(
 
 
 def _summary_like(hidden: Tensor, *_: Any) -> Tensor:
-    return hidden.new_empty(3, hidden.shape[0], dtype=wide_dtype(hidden.dtype))
+    return hidden.new_empty(4, hidden.shape[0], dtype=wide_dtype(hidden.dtype))
 
 
 def _gradients_like(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,6 +21,7 @@ def mi_row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor | None = Non
 
     `prompt_ids` [P] holds integers, equal for identical prompts; a row's own columns are those like its source. Sums
     are taken in float64. The two scores are float64 if `scores` is, and fp32 otherwise; they carry no gradient.
+    Scores may be −inf, but not NaN.
     """
     check_tensors(scores=scores, source=source, **({} if prompt_ids is None else {"prompt_ids": prompt_ids}))
     check_floats(scores=scores)

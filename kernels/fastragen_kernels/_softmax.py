@@ -3,32 +3,39 @@
 import torch
 from torch import Tensor
 
-# Stands in for a logit of −inf, so that neither −inf − −inf nor 0 × −inf makes a NaN.
+# The least that a logit can lie below the maximum, so that 0 × −inf makes no NaN.
 FLOOR = -1e20
 
 
 def merge_slices(partials: Tensor, temperature: float) -> Tensor:
-    """Merge [4, slices, N] statistics into a summary: [3, N] log-prob, entropy and logsumexp.
+    """Merge [4, slices, N] statistics into a summary, [4, N]: log-prob, entropy, log Σ exp(s) and m.
 
     With z the logits before temperature, m their maximum in a slice and s = (z − m) / temperature, the statistics are
-    m, Σ exp(s), Σ exp(s) × s, and the label's z if it lies in that slice.
+    m, Σ exp(s), Σ exp(s) × s, and the label's z if it lies in that slice. The summary keeps the two parts of the
+    logsumexp apart, as a large m would swamp the other. It treats m as a constant, which has no gradient.
     """
     peaks, sums, moments, label_logits = partials
     peak, label_logit = peaks.amax(0), label_logits.sum(0)
-    shifts = (peaks - peak) / temperature
+    shifts = ((peaks - peak) / temperature).clamp_(min=FLOOR)
     rescale = shifts.exp()
     total = (rescale * sums).sum(0)
     moment = (rescale * (moments + shifts * sums)).sum(0)
     log_total = total.log()
-    logprob = ((label_logit - peak) / temperature - log_total).masked_fill(label_logit < FLOOR / 2, -torch.inf)
-    return torch.stack([logprob, log_total - moment / total, peak / temperature + log_total])
+    logprob = (label_logit - peak) / temperature - log_total
+    return torch.stack([logprob, log_total - moment / total, log_total, peak])
 
 
 def row_terms(summary: Tensor, d_summary: Tensor, temperature: float) -> Tensor:
-    """[4, N]: logsumexp, a, b and c, such that the gradient at z is a × onehot − p × (b + c × log p)."""
-    _, entropy, logsumexp = summary
-    d_logprob, d_entropy, d_logsumexp = d_summary / temperature
-    return torch.stack([logsumexp, d_logprob, d_logprob + d_entropy * entropy - d_logsumexp, d_entropy])
+    """[5, N]: m, log Σ exp(s), a, b and c, such that the gradient at z is a × onehot − p × (b + c × log p)."""
+    _, entropy, log_total, peak = summary
+    d_logprob, d_entropy, d_log_total = d_summary[:3] / temperature
+    return torch.stack([peak, log_total, d_logprob, d_logprob + d_entropy * entropy - d_log_total, d_entropy])
+
+
+def tile_logprobs(logits: Tensor, terms: Tensor, temperature: float) -> Tensor:
+    """In place, from logits before temperature."""
+    logits -= terms[0, :, None]
+    return (logits if temperature == 1 else logits.div_(temperature)).sub_(terms[1, :, None])
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -43,7 +50,7 @@ def tile_statistics(logits: Tensor, labels: Tensor, temperature: float, out: Ten
     """Fill `out` [4, rows] for one slice. `logits` is left holding s; see `merge_slices`."""
     position, present = _locate(labels, logits.shape[1])
     out[3] = logits.gather(1, position).where(present, 0)[:, 0]
-    out[0] = peak = logits.amax(1).clamp_(min=FLOOR)
+    out[0] = peak = logits.amax(1).clamp_(min=torch.finfo(logits.dtype).min)
     shifted = logits.sub_(peak[:, None])
     if temperature != 1:
         shifted /= temperature
@@ -55,7 +62,7 @@ def tile_statistics(logits: Tensor, labels: Tensor, temperature: float, out: Ten
 
 def tile_gradients(logprobs: Tensor, labels: Tensor, terms: Tensor) -> Tensor:
     """Turn a tile of log-probs, in place, into the gradient at its logits."""
-    _, a, b, c = terms[:, :, None]
+    a, b, c = terms[2:, :, None]
     probs = logprobs.clamp_(min=FLOOR).exp()
     gradients = torch.addcmul(-b, logprobs, -c, out=logprobs).mul_(probs)
     position, present = _locate(labels, gradients.shape[1])

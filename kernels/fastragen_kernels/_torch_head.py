@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastragen_kernels._arguments import has_matrix_units
 from fastragen_kernels._head import Head, KeptLogits
-from fastragen_kernels._softmax import merge_slices, spans, tile_gradients, tile_statistics, wide_dtype
+from fastragen_kernels._softmax import merge_slices, spans, tile_gradients, tile_logprobs, tile_statistics, wide_dtype
 
 # A CPU tile stays in cache between its element-wise passes; a GPU tile is large enough to hide the launches.
 _CPU_TILE = (1024, 1024)
@@ -30,10 +31,7 @@ def summarize(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool) ->
 
 
 def logit_grads(hidden: Tensor, labels: Tensor, head: Head, terms: Tensor) -> Tensor:
-    logits = _logits(hidden, head)
-    if head.temperature != 1:
-        logits /= head.temperature
-    return _gradients(logits.sub_(terms[0, :, None]), labels, head, terms)
+    return _gradients(tile_logprobs(_logits(hidden, head), terms, head.temperature), labels, head, terms)
 
 
 def summarize_and_keep(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, KeptLogits]:
@@ -41,7 +39,7 @@ def summarize_and_keep(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tens
     partials = _partials(hidden, labels, head, with_entropy=True, keep=tiles)
 
     def gradients(terms: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        offsets = partials[0] / head.temperature - terms[0]
+        offsets = (partials[0] - terms[0]) / head.temperature - terms[1]
         for (columns, shifted), offset in zip(tiles, offsets, strict=True):
             yield columns, _gradients(shifted.add_(offset[:, None]), labels - columns.start, head, terms)
 
@@ -64,17 +62,18 @@ def _partials(
 def _gradients(logprobs: Tensor, labels: Tensor, head: Head, terms: Tensor) -> Tensor:
     slope = None
     if head.softcap is not None:
-        slope = 1 - (logprobs + terms[0, :, None]).mul_(head.temperature / head.softcap).square_()
+        capped = (logprobs + terms[1, :, None]).mul_(head.temperature).add_(terms[0, :, None])
+        slope = 1 - capped.div_(head.softcap).square_()
     gradients = tile_gradients(logprobs, labels, terms)
     if slope is not None:
         gradients *= slope
-    return gradients.to(head.weight.dtype) if gradients.is_cuda else gradients
+    return gradients.to(head.weight.dtype) if has_matrix_units(gradients.device) else gradients
 
 
 def _logits(hidden: Tensor, head: Head) -> Tensor:
     """Before temperature."""
     wide = wide_dtype(hidden.dtype)
-    if hidden.is_cuda and hidden.dtype != wide:
+    if has_matrix_units(hidden.device) and hidden.dtype != wide:
         logits = torch.mm(hidden, head.weight.T, out_dtype=wide)
     else:
         logits = hidden.to(wide) @ head.weight.to(wide).T

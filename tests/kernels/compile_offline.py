@@ -55,7 +55,7 @@ def launch_everything(report):
         for tokens in TOKEN_COUNTS:
             report["tokens"] = tokens
             hidden, labels = torch.empty(tokens, width, dtype=dtype), torch.empty(tokens, dtype=torch.long)
-            terms = torch.empty(4, tokens)
+            terms = torch.empty(5, tokens)
             head.summarize(hidden, labels, options, with_entropy=True)
             head.summarize(hidden, labels, options, with_entropy=False)
             head.logit_grads(hidden, labels, options, terms)

@@ -3,9 +3,11 @@
 import inspect
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from bench.reference import full_logits
 from fastragen_kernels.compat import trl, verl
@@ -79,6 +81,15 @@ def test_linear_cross_entropy_flattens_and_reduces_the_logprobs_alone(reduction,
     torch.testing.assert_close(actual, (reduce(logprobs), entropy.flatten()))
 
 
+def test_a_process_group_of_one_holds_the_whole_vocabulary():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        actual = verl.linear_cross_entropy(*make_inputs(), 1.0, "none", dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(actual, full_logits(*make_inputs()))
+
+
 def test_verl_compiles_its_entropy_function():
     logits = torch.randn(2, 3, 50)
     compiled = torch.compile(verl.entropy_from_logits, dynamic=True, fullgraph=True, backend="aot_eager")
@@ -88,7 +99,10 @@ def test_verl_compiles_its_entropy_function():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: verl.linear_cross_entropy(*make_inputs(), 1.0, "none", object()), "dist_process_group"),
+        (
+            lambda: verl.linear_cross_entropy(*make_inputs(), 1.0, "none", SimpleNamespace(size=lambda: 2)),
+            "dist_process_group",
+        ),
         (lambda: verl.linear_cross_entropy(*make_inputs(), 1.0, "max"), "reduction"),
         (lambda: verl.linear_cross_entropy(*make_inputs()[:2], torch.full((37,), -100)), "holds -100"),
         (lambda: verl.logprobs_from_logits(torch.zeros(2, 3, 49), INDEX), "holds 49"),

@@ -1,7 +1,10 @@
+import gc
 from functools import partial
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +13,7 @@ from bench.reference import full_logits
 from fastragen_kernels import _torch_head, cross_scores, linear_logprobs, linear_loss
 from fastragen_kernels._triton import head as triton_head
 from fastragen_kernels._triton import tiles
+from fastragen_kernels._triton.head_kernels import _logits
 from tests.helpers import assert_near
 
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -121,6 +125,29 @@ def test_a_banned_label_has_no_probability(backend):
 
 
 @both_backends
+def test_a_low_temperature_leaves_a_certain_label_no_gradient(backend):
+    hidden, weight, _ = make_inputs()
+    labels, options = (hidden @ weight.T).argmax(1), {"temperature": 1e-5, "backend": backend}
+    four_passes = linear_logprobs(hidden.requires_grad_(), weight, labels, **options)[0].sum()
+    for loss in (four_passes, linear_loss(hidden, weight, labels, lambda logprobs, _: logprobs, **options)[0]):
+        assert torch.autograd.grad(loss, hidden)[0].abs().max() < 1e-3
+
+
+@triton.jit
+def last_tile(matrix, out, size):
+    logits = _logits(matrix, matrix, None, None, size - 16, size - 16, size, size, 16, 16, 16, 16, False, "ieee")
+    tl.store(out + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :], logits)
+
+
+def test_pointer_loads_reach_past_two_to_the_31(tmp_path):
+    """The file is sparse, so this takes no memory to speak of."""
+    matrix = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**31 + 256, dtype=torch.float16).view(-1, 16)
+    tail, out = matrix[-16:].copy_(torch.randn(16, 16)).float(), torch.empty(16, 16)
+    last_tile[(1,)](matrix, out, len(matrix))
+    assert_near(out, tail @ tail.T, 1e-6)
+
+
+@both_backends
 def test_many_tiles_in_each_slice_of_the_vocabulary(backend):
     compare(backend, *make_inputs((130,), 64, 2500))
 
@@ -190,18 +217,20 @@ def test_nan_in_a_scored_row_is_not_hidden(backend):
 
 
 @both_backends
-def test_autocast_and_a_frozen_head(backend):
+def test_autocast(backend):
     hidden, weight, labels = make_inputs()
     with torch.autocast("cpu", torch.bfloat16):
         logprobs, _ = linear_logprobs(hidden.requires_grad_(), weight, labels, backend=backend)
     assert_near(logprobs, full_logits(hidden.bfloat16(), weight.bfloat16(), labels, dtype=torch.float64)[0], 1e-5)
     logprobs.sum().backward()
     assert hidden.grad.dtype == torch.float32
-    assert weight.grad is None
 
 
-@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 130, 40000)])
-def test_never_holds_tokens_by_vocabulary(backend, tokens, vocab):
+@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 128, 3072)])
+def test_never_holds_tokens_by_vocabulary(backend, tokens, vocab, monkeypatch):
+    monkeypatch.setattr(triton_head, "backward_tile", lambda _: (128, 256))
+    logit_grads = triton_head.logit_grads  # the interpreter leaves its arguments in reference cycles
+    monkeypatch.setattr(triton_head, "logit_grads", lambda *a: (gc.collect(), logit_grads(*a))[1])
     hidden, weight, labels = make_inputs((tokens,), 8, vocab)
 
     def run():

@@ -35,7 +35,7 @@ def test_a_nonlinear_loss_scaled_and_differentiated_twice(backend, recompute):
 
     loss = checkpoint(run, *leaves, use_reentrant=False) if recompute else run(*leaves)
     assert_near(loss, expected, 1e-6)
-    for scale in (1, -0.25):
+    for scale in (1, 1, 1, -2.25):
         (loss * scale).backward(retain_graph=True)
     for leaf, wanted in zip(leaves, torch.autograd.grad(0.75 * expected, leaves), strict=True):
         assert_near(leaf.grad, wanted, 2e-5)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from bench.memory import workspace
 from bench.reference import full_logits
@@ -79,6 +80,33 @@ def test_overwriting_logits_that_something_else_needs_is_an_error(backend):
     other = logits.square().sum()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         (other + logits_logprobs(logits, torch.arange(3), inplace_backward=True, backend=backend)[0].sum()).backward()
+
+
+@both_backends
+@pytest.mark.parametrize("mask", [-1e30, torch.finfo(torch.float32).min])
+def test_a_huge_finite_mask_stays_finite(backend, mask):
+    torch.manual_seed(0)
+    logits, labels = torch.randn(2, 100), torch.tensor([3, 3])
+    logits[0, 3] = logits[1] = mask
+    actual, expected = logits_logprobs(logits.requires_grad_(), labels, backend=backend), exact(logits, labels)
+    torch.testing.assert_close(actual, tuple(x.float() for x in expected))
+    assert_near(*(torch.autograd.grad(sum(outputs).sum(), logits)[0] for outputs in (actual, expected)), 1e-5)
+
+
+def test_logits_are_not_overwritten_inside_an_activation_checkpoint():
+    def loss(leaf, inplace):
+        logits = leaf * 2
+        return logits.logsumexp(1).sum() + logits_logprobs(logits, torch.arange(3), inplace_backward=inplace)[0].sum()
+
+    leaf = torch.randn(3, 9, requires_grad=True)
+    losses = checkpoint(loss, leaf, True, use_reentrant=False), loss(leaf, False)
+    torch.testing.assert_close(*(torch.autograd.grad(value, leaf) for value in losses))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_narrow_labels_do_not_wrap(dtype):
+    logits, labels = torch.randn(1, 50257), torch.tensor([156])
+    assert logits_logprobs(logits, labels.to(dtype)) == logits_logprobs(logits, labels)
 
 
 def test_bad_labels():

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.profiler import profile
 
 from fastragen_kernels import cross_scores, linear_logprobs, linear_loss, logits_logprobs
 from tests.kernels.test_linear_logprobs import both_backends, make_inputs
@@ -19,7 +19,7 @@ def fresh_compiler():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_opcheck(triton, dtype):
     hidden, weight, labels = make_inputs((5,), 16, 40, dtype)
-    bias, logits, terms, ops = torch.randn(40), (hidden @ weight.T)[None], torch.rand(4, 5), torch.ops.fastragen
+    bias, logits, terms, ops = torch.randn(40), (hidden @ weight.T)[None], torch.rand(5, 5), torch.ops.fastragen
     leaf = partial(torch.asarray, copy=True, requires_grad=True)
     for operator, arguments in [
         (ops.head, (leaf(hidden), leaf(weight), leaf(bias), labels, 0.7, 5.0, True, triton)),
@@ -68,28 +68,26 @@ def test_compiled_under_autocast_with_rubbish_in_ignored_rows():
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), weight) for output in (actual, expected)))
 
 
-class Waits(TorchDispatchMode):
-    """Counts the operations whose result the host needs, and so would wait for on a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += any(
-            tag in function.tags for tag in (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-        )
-        return function(*args, **(kwargs or {}))
-
-
 @both_backends
 def test_the_host_waits_once_for_the_labels_and_never_again(backend, monkeypatch):
+    """Counts the operations whose result the host needs. The profiler also sees those inside our operators."""
     hidden, weight, labels = make_inputs()
     labels[::3] = -100
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: (reads.append(1), tolist(tensor))[1])
-    with Waits() as waits:
+    with profile() as profiler:
         sum(output.sum() for output in everything(hidden.requires_grad_(), weight, labels, backend)).backward()
         linear_loss(hidden, weight, labels, torch.add, backend=backend)
-    assert (len(reads), waits.count) == (4, 0)
+    waits = [e for e in profiler.events() if e.name in ("aten::item", "aten::nonzero", "aten::masked_select")]
+    # What PyTorch's own CPU operators read inside themselves says nothing of a GPU.
+    ours = [
+        e.name
+        for e in waits
+        if e.cpu_parent is None
+        or not e.cpu_parent.name.startswith("aten::")
+        or e.cpu_parent.name in ("aten::is_nonzero", "aten::index")
+    ]
+    assert (len(reads), ours) == (4, [])
 
 
 @both_backends

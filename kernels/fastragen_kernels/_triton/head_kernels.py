@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastragen_kernels._triton import INTERPRETED
-from fastragen_kernels._triton.softmax import FLOOR, LOG2_E, absorb, floored, gradient, shift, store_statistics
+from fastragen_kernels._triton.softmax import LEAST_PEAK, LOG2_E, absorb, gradient, shift, store_statistics, to_logprobs
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _BAND = tl.constexpr(16)
@@ -75,7 +75,8 @@ def _head_gradient(
 ) -> tl.tensor:
     result = gradient(logprobs, is_label, terms, stride)
     if softcap is not None:
-        tanh = (logprobs + tl.load(terms)[:, None]) * (1.0 / (softcap * inverse_temperature))
+        offset = tl.load(terms) * inverse_temperature + tl.load(terms + stride)
+        tanh = (logprobs + offset[:, None]) * (1.0 / (softcap * inverse_temperature))
         result *= 1.0 - tanh * tanh
     return result
 
@@ -109,7 +110,7 @@ def summarize_kernel(
     first_row, part = _place(tokens, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     label = tl.load(labels + rows, rows < tokens, -1).to(tl.int32)
-    peak, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+    peak, total = tl.full([ROWS], LEAST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
     moment, label_logit = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     offsets, tiles = tl.arange(0, COLUMNS)[None, :], tl.cdiv(vocab, COLUMNS)
 
@@ -121,9 +122,8 @@ def summarize_kernel(
             WIDTH, ROWS, COLUMNS, DEPTH, DESCRIPTORS, PRECISION,
         )  # fmt: skip
         label_logit += tl.sum(tl.where(offsets == (label - first)[:, None], logits, 0.0), 1)
-        logits = floored(logits)
         if first + COLUMNS > vocab:
-            logits = tl.where(offsets < vocab - first, logits, FLOOR)
+            logits = tl.where(offsets < vocab - first, logits, float("-inf"))
         peak, drop, shifted = shift(logits, peak, inverse_temperature)
         if kept is not None:
             if DESCRIPTORS:
@@ -168,7 +168,7 @@ def logit_grads_kernel(
     rows, offsets = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     safe_rows = tl.minimum(rows, tokens - 1)
     is_label = offsets == (tl.load(labels + safe_rows).to(tl.int32) - first)[:, None]
-    logprobs = logits * inverse_temperature - tl.load(terms + safe_rows)[:, None]
+    logprobs = to_logprobs(logits, terms + safe_rows, terms_stride, inverse_temperature)
     result = _head_gradient(logprobs, is_label, terms + safe_rows, terms_stride, inverse_temperature, softcap)
     if DESCRIPTORS:
         grads.store([first_row, first], result.to(grads.dtype))
@@ -195,10 +195,10 @@ def kept_grads_kernel(
     safe_rows, columns = tl.minimum(rows, tokens - 1), tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     index = rows.to(tl.int64)[:, None] * (tl.num_programs(0) * COLUMNS) + columns
     peak = tl.load(kept_peaks + tile * tokens + safe_rows)
-    offset = peak * inverse_temperature - tl.load(terms + safe_rows)
+    offset = to_logprobs(peak[:, None], terms + safe_rows, tokens, inverse_temperature)
     shifted = tl.load(kept + index, rows[:, None] < tokens, 0.0).to(tl.float32)
     shifted = tl.maximum(shifted, _LEAST_FP16, propagate_nan=tl.PropagateNan.ALL)
-    logprobs = shifted * (1.0 / LOG2_E) + offset[:, None]
+    logprobs = shifted * (1.0 / LOG2_E) + offset
     is_label = columns == tl.load(labels + safe_rows).to(tl.int32)[:, None]
     result = _head_gradient(logprobs, is_label, terms + safe_rows, tokens, inverse_temperature, softcap)
     tl.store(grads + index, result.to(grads.dtype.element_ty), rows[:, None] < tokens)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastragen_kernels._triton import on_device_of
-from fastragen_kernels._triton.softmax import FLOOR, absorb, floored, gradient, shift, store_statistics
+from fastragen_kernels._triton.softmax import LEAST_PEAK, absorb, gradient, shift, store_statistics, to_logprobs
 
 _OPTIONS = {"BLOCK": 4096, "num_warps": 8, "enable_fp_fusion": True}
 
@@ -31,11 +31,11 @@ def logits_statistics_kernel(
 ) -> None:
     label = tl.load(labels + tl.program_id(0))
     logits = _row_start(logits, length, batch_stride, row_stride)
-    peak, total, moment = tl.full([1], FLOOR, tl.float32), tl.zeros([1], tl.float32), tl.zeros([1], tl.float32)
+    peak, total, moment = tl.full([1], LEAST_PEAK, tl.float32), tl.zeros([1], tl.float32), tl.zeros([1], tl.float32)
     for start in range(0, tl.where(label < 0, 0, vocab), BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         tile = tl.load(logits + columns.to(tl.int64) * stride, columns < vocab, float("-inf")).to(tl.float32)
-        peak, drop, shifted = shift(floored(tile), peak, inverse_temperature)
+        peak, drop, shifted = shift(tile, peak, inverse_temperature)
         total, moment = absorb(drop, shifted, total, moment, True)
     label_logit = tl.load(logits + label * stride, label >= 0, 0.0).to(tl.float32)
     row, rows = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0).to(tl.int64)
@@ -64,8 +64,9 @@ def logits_gradients_kernel(
     columns = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]).to(tl.int64)
     source = _row_start(logits, length, batch_stride, row_stride) + columns * stride
     tile = tl.load(source, columns < tl.where(label < 0, 0, vocab), 0.0).to(tl.float32)
-    logprobs = tile * inverse_temperature - tl.load(terms)[:, None]
-    result = tl.where(label < 0, 0.0, gradient(logprobs, columns == label, terms, tl.num_programs(0).to(tl.int64)))
+    rows = tl.num_programs(0).to(tl.int64)
+    logprobs = to_logprobs(tile, terms, rows, inverse_temperature)
+    result = tl.where(label < 0, 0.0, gradient(logprobs, columns == label, terms, rows))
     target = _row_start(out, length, out_batch_stride, out_row_stride) + columns * out_stride
     tl.store(target, result.to(out.dtype.element_ty), columns < vocab)
 

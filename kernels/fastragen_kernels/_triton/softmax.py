@@ -2,12 +2,14 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 
 from fastragen_kernels import _softmax
 
 FLOOR = tl.constexpr(_softmax.FLOOR)
+LEAST_PEAK = tl.constexpr(torch.finfo(torch.float32).min)  # finite, since −inf − −inf is NaN
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -24,7 +26,7 @@ def shift(logits: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) ->
     """
     scale = inverse_temperature * LOG2_E
     new_peak = tl.maximum(peak, tl.max(logits, 1))
-    return new_peak, (peak - new_peak) * scale, (logits - new_peak[:, None]) * scale
+    return new_peak, floored((peak - new_peak) * scale), floored((logits - new_peak[:, None]) * scale)
 
 
 @triton.jit
@@ -55,11 +57,16 @@ def store_statistics(
 
 
 @triton.jit
+def to_logprobs(logits: tl.tensor, terms: tl.tensor, stride: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """`terms` points at the first of each row's terms, which the others follow at `stride`."""
+    return (logits - tl.load(terms)[:, None]) * inverse_temperature - tl.load(terms + stride)[:, None]
+
+
+@triton.jit
 def gradient(logprobs: tl.tensor, is_label: tl.tensor, terms: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """`terms` points at each row's logsumexp, which the other three follow at `stride`."""
-    a = tl.load(terms + stride)[:, None]
-    b = tl.load(terms + 2 * stride)[:, None]
-    c = tl.load(terms + 3 * stride)[:, None]
+    a = tl.load(terms + 2 * stride)[:, None]
+    b = tl.load(terms + 3 * stride)[:, None]
+    c = tl.load(terms + 4 * stride)[:, None]
     logprobs = floored(logprobs)
     result = tl.exp2(logprobs * LOG2_E) * (-b - c * logprobs)
     return tl.where(is_label, result + a, result)

@@ -22,9 +22,9 @@ def selective_log_softmax(
     if index.shape[:-1] != logits.shape[:-1]:
         raise ValueError(f"index has shape {tuple(index.shape)}, which does not go with logits {tuple(logits.shape)}")
     check_ranges(wanted, index=(index, logits.shape[-1]))
-    logsumexp = summarize_logits(logits, temperature=temperature)[2]
+    log_total, peak = summarize_logits(logits, temperature=temperature)[2:, ..., None]
     picked = logits.gather(-1, (index if wanted is None else index.where(wanted, 0)).long())
-    logprobs = picked.to(logsumexp.dtype) / temperature - logsumexp[..., None]
+    logprobs = (picked - peak.detach()) / temperature - log_total
     return (logprobs if wanted is None else logprobs.where(wanted, 0)).to(logits.dtype)
 
 

@@ -1,17 +1,16 @@
 """Replacements for functions of verl 0.9.1."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
 
 from fastragen_kernels import linear_logprobs
+from fastragen_kernels._arguments import check_tensors
 from fastragen_kernels._logits import summarize_logits
 from fastragen_kernels.compat import _as_the_original
 
 __all__ = ["entropy_from_logits", "linear_cross_entropy", "logprobs_from_logits"]
 
-_HAS_FLASH_ATTN = find_spec("flash_attn") is not None
 _NO_LABEL = -(2**63)  # verl's kernel ignores none, so −100 is an error like any other label out of range
 
 
@@ -27,8 +26,10 @@ def linear_cross_entropy(
 
     `reduction` applies to the log-probs alone.
     """
-    if dist_process_group is not None:
-        raise ValueError("dist_process_group is not supported: the weight must hold the whole vocabulary")
+    if dist_process_group is not None and dist_process_group.size() > 1:
+        raise ValueError(
+            "a dist_process_group of several ranks is not supported: the weight must hold the whole vocabulary"
+        )
     if not isinstance(reduction, str) or reduction.lower() not in ("none", "sum", "mean"):
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     logprobs, entropy = linear_logprobs(
@@ -40,12 +41,11 @@ def linear_cross_entropy(
 def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool = True) -> Tensor:
     """As in `verl.utils.torch_functional`.
 
-    The original overwrites the logits, and ignores a label of −100, only on a GPU with flash-attn. So does this.
+    A label of −100 gives 0, as in the original's flash-attn path. `inplace_backward` is a permission that is not taken
+    up: callers rely on the cases in which the original happens to leave the logits alone.
     """
-    like_flash = _HAS_FLASH_ATTN and logits.is_cuda
-    wanted = labels != -100 if like_flash else None
-    summary = summarize_logits(logits, labels, wanted, inplace_backward=inplace_backward and like_flash)
-    return _as_the_original(summary[0], logits)
+    check_tensors(labels=labels)
+    return _as_the_original(summarize_logits(logits, labels, labels.long() != -100)[0], logits)
 
 
 def entropy_from_logits(logits: Tensor) -> Tensor:
