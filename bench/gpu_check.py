@@ -32,7 +32,7 @@ from bench.synthetic import QWEN25_05B, random_model, save_model
 from fastragen.model.attention import has_flash_attn
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
-from fastragen.model.scoring import Scorer, logprobs_and_entropy
+from fastragen.model.scoring import Scorer
 from fastragen.selfcheck import check_attention, relative_error
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
 from fastragen_kernels._triton import tiles
@@ -214,7 +214,7 @@ class Checks:
             limits = 2 * relative_error(rounded, expected), 2 * relative_error(gradient(narrow), expected_gradient)
         scorer = Scorer(Decoder(narrow), token_budget=length * 3 // 2, backend="triton")
         scorer.route = route
-        for _, (logprobs, _) in scorer.sweep(targets, logprobs_and_entropy):
+        for _, (logprobs, _) in scorer.sweep(targets, lambda _, **arguments: linear_logprobs(**arguments)):
             logprobs.sum().backward()
         values = within({"logprobs": relative_error(scorer.logprobs(targets), expected)}, limits[0])
         return values | within({"gradients": relative_error(gradient(narrow), expected_gradient)}, limits[1])

@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from fastragen.errors import UserError
 from fastragen.model.attention import Layout, forest_attention
+from fastragen_kernels._arguments import has_matrix_units
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits, for the few rows that a sampler needs."""
         weight = self.head.weight
-        if weight.is_cuda and weight.element_size() == 2:  # rounding the logits would widen the gap to the trainer
+        if has_matrix_units(weight.device) and weight.element_size() == 2:  # rounding would widen the log-prob gap
             logits = torch.mm(hidden.to(weight.dtype), weight.T, out_dtype=torch.float32)
         else:
             logits = nn.functional.linear(hidden, weight).float()

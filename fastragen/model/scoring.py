@@ -113,10 +113,6 @@ class Scorer:
         return self.world.sum(matrix)[rows][:, columns]
 
 
-def logprobs_and_entropy(slots: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
-    return linear_logprobs(**arguments)
-
-
 def cross_score(
     model: Any,
     prompts: Sequence[Sequence[int]],
