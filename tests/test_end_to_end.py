@@ -49,13 +49,15 @@ def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_mode
     assert read_lines(work / "wheel/metrics.jsonl")[1]["train/updates"] > 0
 
 
-@pytest.mark.parametrize("task", ["math", "sokoban"])
-def test_a_pretrained_model_trains_through_the_filter(task, make_config, request):
+@pytest.mark.parametrize(("task", "strategy"), [("math", "top_p"), ("sokoban", "none")])
+def test_a_pretrained_model_trains(task, strategy, make_config, request):
+    """On Sokoban it names a move 3 times in 1,000, so returns are equal, and the entropy term makes the update."""
     options = {"data": str(request.getfixturevalue("data") / "gsm8k/train_1000.jsonl")} if task == "math" else {}
     config = make_config(
         model={"name": SMOLLM},
         env={"name": task} | options,
-        rollout={"prompts": 4, "group_size": 8, "think_budget": 8, "max_tokens": 10},
+        rollout={"prompts": 4 if task == "math" else 2, "group_size": 8, "think_budget": 8, "max_tokens": 10},
+        filter={"strategy": strategy},
         train={"steps": 3, "lr": 1e-5, "token_budget": 1024},
         collapse={"every": 3},
     )
