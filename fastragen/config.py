@@ -95,7 +95,7 @@ class FilterConfig(Section):
     metric: Literal["reward_variance", "reward", "reward_sum", "entropy", "entropy_variance", "length"] = (
         "reward_variance"
     )
-    keep: Literal["largest", "smallest"] = "largest"
+    keep: Literal["largest", "smallest", "random"] = "largest"
     skip: NonNegative = 0.0
     extremes: Count | None = None
     soft_weights: bool = False

@@ -102,7 +102,7 @@ class Trainer:
             with self._phase("gradients", row):
                 row |= gradient_norms(self.learner, unfiltered)
         with self._phase("update", row):
-            selection = select(episodes, config, self.plan.device, self.learner.mean_entropies)
+            selection = select(episodes, config, step, self.plan.device, self.learner.mean_entropies)
             self.learner.measure_gaps(witnesses(episodes, selection.episodes))
             row |= selection.metrics | self.learner.update(selection, step)
         self.record.save_rollouts(step, "train", played)

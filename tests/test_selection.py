@@ -1,5 +1,6 @@
 """The filter's options that only a config reaches."""
 
+from itertools import combinations
 from statistics import fmean
 
 import pytest
@@ -23,7 +24,7 @@ ONE = {"strategy": "top_k_abs", "value": 1}
 
 @pytest.fixture
 def choose(make_config):
-    def choose(convention="paper", **options):
+    def choose(convention="paper", step=1, **options):
         episodes = [
             Episode(group, 0, sampled=[0] * length, turns=[Turn(0, 0, 0, "", "", rewards=[reward])])
             for group in range(4)
@@ -31,7 +32,7 @@ def choose(make_config):
         ]
         config = make_config(rollout={"prompts": 4, "group_size": 3}, filter=options, convention=convention)
         entropies = (lambda _: sum(ENTROPIES, [])) if "entropy" in config.filter.metric else None  # noqa: RUF017
-        return select(episodes, config, torch.device("cpu"), entropies)
+        return select(episodes, config, step, torch.device("cpu"), entropies)
 
     return choose
 
@@ -60,6 +61,15 @@ def choose(make_config):
 )
 def test_which_groups_are_kept(choose, options, groups):
     assert [episode.group for episode in choose(**options).episodes] == [group for group in groups for _ in range(3)]
+
+
+def test_the_random_control_keeps_as_many_groups_but_any_of_them(choose):
+    def kept(step):
+        return tuple(episode.group for episode in choose(keep="random", step=step).episodes[::3])
+
+    draws = [kept(step) for step in range(60)]
+    assert set(draws) == set(combinations(range(4), 2))  # top-p keeps 2, and never group 0
+    assert draws == [kept(step) for step in range(60)]
 
 
 def test_extremes_soft_weights_and_loss_scale(choose):

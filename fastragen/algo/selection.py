@@ -23,20 +23,21 @@ class Selection:
     metrics: dict[str, float]
 
 
-def select(episodes: list[Episode], config: Config, device: torch.device, entropies: Entropies) -> Selection:
+def select(episodes: list[Episode], config: Config, step: int, device: torch.device, entropies: Entropies) -> Selection:
     """Marks the episodes that it keeps. No model runs, unless the filter's metric is an entropy."""
     options, members = config.filter, by_group(episodes)
     variances = reward_variances(episodes, device, config.train.kernels)
-    pool = list(members)
-    if config.algorithm.name == "dapo":
-        pool = [group for group in pool if variances[group] > 0][: config.rollout.prompts]
+    pool = varied_groups(episodes)[: config.rollout.prompts] if config.algorithm.name == "dapo" else list(members)
     scores = variances if options.metric == "reward_variance" else _scores(episodes, options.metric, entropies)
     chosen = select_groups(
         [scores[group] for group in pool],
-        **options.model_dump(include={"strategy", "value", "mass", "include_zero", "keep", "skip"}),
+        **options.model_dump(include={"strategy", "value", "mass", "include_zero", "skip"}),
+        keep="largest" if options.keep == "random" else options.keep,
         convention=config.convention,
         are_variances=options.metric.endswith("variance"),
     )
+    if options.keep == "random":  # a control: the ranking decides how many, and not which
+        chosen = sorted(config.rng("filter", step).sample(range(len(pool)), len(chosen)))
     kept = [episode for index in chosen for episode in _extremes(members[pool[index]], options)]
     for episode in kept:
         episode.kept = True
@@ -63,6 +64,10 @@ def by_group(episodes: list[Episode]) -> dict[int, list[Episode]]:
     for episode in episodes:
         members[episode.group].append(episode)
     return members
+
+
+def varied_groups(episodes: list[Episode]) -> list[int]:
+    return [group for group, members in by_group(episodes).items() if len({e.total_reward for e in members}) > 1]
 
 
 def reward_variances(episodes: list[Episode], device: torch.device, backend: str) -> dict[int, float]:

@@ -2,7 +2,7 @@
 
 import random
 
-from fastragen.algo.selection import by_group
+from fastragen.algo.selection import varied_groups
 from fastragen.config import Config
 from fastragen.envs.mixture import Mixture
 from fastragen.episode import Episode
@@ -28,8 +28,7 @@ class Collector:
                 self._task(group, drawn + group, first_seed) for group in groups for _ in range(rollout.group_size)
             ]
             played += self.play(tasks, "train", Sampling(rollout.temperature), rng)
-            members = by_group([episode for episode in played if episode.usable]).values()
-            if sum(len({episode.total_reward for episode in group}) > 1 for group in members) >= rollout.prompts:
+            if len(varied_groups([episode for episode in played if episode.usable])) >= rollout.prompts:
                 break
         return played
 
