@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Smaller products are over before oneDNN has looked up its kernel.
-SMALLEST_WEIGHT = 2**16
+# oneDNN compiles and keeps a kernel for each count of rows, which smaller products do not repay.
+SMALLEST_WEIGHT = 100_000
 
 
 @contextmanager
