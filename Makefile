@@ -14,7 +14,7 @@ GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := .gpu-wheels
 
-.PHONY: train test test-slow test-vllm test-peers test-triton lint bench gpu-check gpu-wheels
+.PHONY: train test test-slow test-vllm test-peers test-triton lint bench study gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -64,6 +64,9 @@ lint: $(READY)
 
 bench: $(PEERS_VENV)/.ready
 	$(PEERS_VENV)/bin/pytest bench/ $(ARGS)
+
+study: $(READY)
+	$(BIN)/python -m bench.study $(ARGS)
 
 gpu-check:
 	@if [ -d $(WHEELS) ] && ! $(GPU_PYTHON) -c 'import pydantic' 2>/dev/null; then \

@@ -47,7 +47,7 @@ def signal(metrics: Mapping[str, Any], prefix: str = "") -> float:
     return metrics[f"{prefix}retrieval_above_chance"] / (1 - metrics[f"{prefix}retrieval_chance_level"])
 
 
-def states(history: History, window: int) -> dict[str, list[State]]:
+def states(history: History, window: int, drop: float = SIGNAL_DROP) -> dict[str, list[State]]:
     """For each task of a mixture, or for "", a state at each measurement from the `window`th on."""
     tasks = dict.fromkeys(key.split("/")[1] for row in history for key in row if _is_of_a_task(key)) or [""]
     found = {}
@@ -55,7 +55,7 @@ def states(history: History, window: int) -> dict[str, list[State]]:
         # Later turns can be told apart by the model's own earlier words, so they serve only if first turns are alike.
         first, later = (_readings(history, f"{scope}/{task}".rstrip("/") + "/") for scope in (FIRST_TURN, TRAJECTORY))
         readings = first or later
-        found[task] = [_judge(readings[:end], window) for end in range(window, len(readings) + 1)]
+        found[task] = [_judge(readings[:end], window, drop) for end in range(window, len(readings) + 1)]
     return found
 
 
@@ -111,11 +111,11 @@ def _pool(readings: list[Reading]) -> Reading:
     return Reading(steps[-1], fmean(signals), noise / len(readings), fmean(entropies))
 
 
-def _judge(readings: list[Reading], window: int) -> State:
+def _judge(readings: list[Reading], window: int, drop: float) -> State:
     early, now = _pool(readings[:window]), _pool(readings[-window:])
     at_chance = now.signal + STANDARD_ERRORS * math.sqrt(now.noise) < NEAR_CHANCE
     fallen = early.signal - now.signal > STANDARD_ERRORS * math.sqrt(early.noise + now.noise)
-    collapsed = at_chance or (fallen and now.signal < SIGNAL_DROP * early.signal)
+    collapsed = at_chance or (fallen and now.signal < drop * early.signal)
     low_entropy = now.entropy < max(LOW_ENTROPY, ENTROPY_DROP * early.entropy)
     return State(now.step, now.signal, now.entropy, early, collapsed, low_entropy)
 

@@ -1,0 +1,1 @@
+"""The collapse study of docs/study.md. `make study` runs it."""

@@ -1,0 +1,61 @@
+"""Which runs there are. Each is one `fastragen train` command."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+SETTING = str(Path(__file__).with_name("setting.yaml"))
+MODEL = "warm_start"
+TUNING_SEEDS, REPORTED_SEEDS = range(3), range(100, 108)
+
+_QUARTER = "filter.strategy=top_k filter.value=0.25"
+ARMS = {
+    "none": "filter.strategy=none",
+    "top_p": "filter.strategy=top_p",
+    "top_k": _QUARTER,
+    "random": "filter.strategy=top_p filter.keep=random",
+    "smallest": f"{_QUARTER} filter.keep=smallest",
+    "smallest_with_zero": f"{_QUARTER} filter.keep=smallest filter.include_zero=true",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    arm: str
+    seed: int
+    config: str
+    overrides: tuple[str, ...]
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    config: str
+    arms: dict[str, str]
+    seeds: range
+    shared: str = ""
+
+    def runs(self, root: Path) -> list[Run]:
+        """Seed by seed, so that an unfinished study has every arm."""
+        model = [f"model.name={root / MODEL}"] if self.config == SETTING else []
+        return [
+            Run(arm, seed, self.config, (*model, *f"{self.shared} {own} seed={seed}".split()), folder)
+            for seed in self.seeds
+            for arm, own in self.arms.items()
+            for folder in [root / self.name / f"{arm}-{seed}"]
+        ]
+
+
+FILTERS = Experiment("filters", SETTING, ARMS, REPORTED_SEEDS)
+TUNING = replace(FILTERS, name="tuning", seeds=TUNING_SEEDS)
+# The KL term needs a reference, and six buckets need more groups.
+GRADIENTS = Experiment(
+    "gradients",
+    SETTING,
+    {"none": ARMS["none"]},
+    REPORTED_SEEDS,
+    "algorithm.kl_coef=0.001 rollout.prompts=24 gradients.every=5 train.steps=20 eval.every=0 collapse.every=0",
+)
+QUICKSTART = Experiment(
+    "quickstart", "quickstart", {arm: ARMS[arm] for arm in ("top_p", "none")}, REPORTED_SEEDS[:3], "collapse.samples=32"
+)

@@ -1,0 +1,59 @@
+"""95% intervals, written as the manual shows them. A seed is the unit that is sampled."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+from bench.study.records import POOLED
+
+
+def mean(values: ArrayLike, form: str = ".2f") -> str:
+    centre, half = np.mean(values), half_width(values)
+    return _written(centre, centre - half, centre + half, form)
+
+
+def half_width(values: ArrayLike) -> np.ndarray:
+    """Student's, along the first axis."""
+    return stats.t.ppf(0.975, len(np.asarray(values)) - 1) * stats.sem(values)
+
+
+def share(flags: Sequence[bool]) -> str:
+    """Wilson's."""
+    if not flags:
+        return "no runs"
+    low, high = stats.binomtest(sum(flags), len(flags)).proportion_ci(method="wilson")
+    return f"{sum(flags)} of {len(flags)} [{low:.0%}, {high:.0%}]"
+
+
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> str:
+    """Spearman's, over [seeds, arms]. Whole seeds are resampled, as their runs share their tasks."""
+
+    def over(seeds: np.ndarray) -> float:
+        return stats.spearmanr(first[seeds].ravel(), second[seeds].ravel()).statistic
+
+    draws = np.random.default_rng(0).integers(len(first), size=(2000, len(first)))
+    low, high = np.quantile([over(seeds) for seeds in draws], [0.025, 0.975])
+    return _written(over(np.arange(len(first))), low, high, "+.2f")
+
+
+def relative(values: Sequence[float]) -> np.ndarray:
+    """A moving mean, as a share of its first value. It ends where `values` ends."""
+    moving = np.convolve(values, np.ones(POOLED), "valid")
+    return moving / moving[0]
+
+
+def first_fall(steps: Sequence[int], values: Sequence[float], loss: float) -> float:
+    """The step at which the moving mean has lost that share. Infinite if it never has."""
+    return next(
+        (step for step, left in zip(steps[POOLED - 1 :], relative(values), strict=True) if left < 1 - loss), np.inf
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _written(centre: float, low: float, high: float, form: str) -> str:
+    return f"{centre:{form}} [{low:{form}}, {high:{form}}]".replace("-", "−")
