@@ -29,7 +29,8 @@ def warned_at(rows):
     [
         (0.8, 0.9, "diverse reasoning"),
         (0.8, 0.2, "compressed reasoning"),
-        (0.3, 1.5, "template collapse"),  # above chance, but under half of where it began
+        (0.65, 0.9, "diverse reasoning"),
+        (0.6, 1.5, "template collapse"),  # well above chance, but under 70% of where it began
         (0.0, 0.05, "low-entropy collapse"),
     ],
 )

@@ -1,7 +1,8 @@
 """The alarm against what the reasonings say, and under other settings than its own."""
 
-from itertools import product
-from statistics import median
+from itertools import groupby, product
+from operator import itemgetter
+from statistics import fmean, median
 
 import numpy as np
 
@@ -9,71 +10,81 @@ from bench.study.records import Record
 from bench.study.stats import first_fall, relative, share, table
 from fastragen.diagnostics import alarm
 
-LOST, KEPT = 0.5, 0.75  # shares of the early grounding
-WINDOWS, DROPS = (1, 2, 3, 5), (0.5, 0.6, 0.7, 0.8)
-KINDS = ("collapsed", "between", "healthy")
+WINDOWS, STANDARD_ERRORS, SHARES = (1, 2, 3), (2, 3), (0.5, 0.6, 0.7, 0.8)
+# The study's own signal is near 1, and so has little noise. These are a signal and a count of samples.
+_STEADY = ((0.3, 64), (0.5, 64), (0.5, 16))
+_HALF = 0.5
+_KINDS = {
+    "Collapsed: under a quarter left": (-np.inf, 0.25),
+    "Collapsed: a quarter to half left": (0.25, _HALF),
+    "Healthy: half or more left": (_HALF, np.inf),
+}
 
 
-def kind(record: Record) -> str:
-    least = relative(record["curves"]["grounding"]).min()
-    return "collapsed" if least < LOST else "healthy" if least >= KEPT else "between"
+def has_collapsed(record: Record) -> bool:
+    return bool(_least_left(record) < _HALF)
 
 
 def rates(records: list[Record]) -> str:
     rows = []
-    for wanted in KINDS:
-        own = [record for record in records if kind(record) == wanted]
+    for title, (low, high) in _KINDS.items():
+        own = [record for record in records if low <= _least_left(record) < high]
         steps = [record["alarm_step"] for record in own]
-        delay = _delay(own, steps) if wanted == "collapsed" else ""
-        rows.append((wanted.capitalize(), share([step is not None for step in steps]), delay))
-    return table(("Runs", "The alarm fired", "Median delay, steps"), rows)
+        rows.append((title, share([step is not None for step in steps]), _delay(own, steps)))
+    return table(("Runs, by their lowest grounding", "The alarm fired", "Median delay, steps"), rows)
 
 
 def sweep(records: list[Record], histories: list[alarm.History]) -> list[Record]:
-    steady, settings = _steady_runs(), []
-    for window, drop in product(WINDOWS, DROPS):
-        steps: dict[str, list[int | None]] = {wanted: [] for wanted in KINDS}
-        for record, history in zip(records, histories, strict=True):
-            steps[kind(record)].append(_first_alarm(history, window, drop))
+    steady, collapsed, settings = [_steady_runs(*case) for case in _STEADY], list(map(has_collapsed, records)), []
+    for window, errors, left in product(WINDOWS, STANDARD_ERRORS, SHARES):
+        fall = alarm.Fall(left, errors)
+        steps = [_first_alarm(history, window, fall) for history in histories]
+        outcomes = list(zip(collapsed, (step is not None for step in steps), strict=True))
         settings.append(
-            {"window": window, "drop": drop}
-            | {wanted: [sum(step is not None for step in own), len(own)] for wanted, own in steps.items()}
-            | {"delay": _delay([record for record in records if kind(record) == "collapsed"], steps["collapsed"])}
-            | {"steady": np.mean([_first_alarm(history, window, drop) is not None for history in steady])}
+            {
+                "window": window,
+                **fall._asdict(),
+                "collapsed": sum(collapsed),
+                "hits": outcomes.count((True, True)),
+                "false_alarms": outcomes.count((False, True)),
+                "delay": _delay(records, steps),
+                "steady": max(fmean(_first_alarm(run, window, fall) is not None for run in runs) for runs in steady),
+            }
         )
     return settings
 
 
 def sweep_table(settings: list[Record]) -> str:
-    def cell(setting: Record) -> str:
-        (hits, collapsed), (false, _) = setting["collapsed"], setting["healthy"]
-        return f"{collapsed - hits}, {false}, {setting['delay']}, {setting['steady']:.0%}"
-
+    cell = "{hits}; {delay}; {steady:.0%}".format_map
     return table(
-        ("Window", *(f"Under {drop:.0%}" for drop in DROPS)),
-        [(window, *(cell(setting) for setting in settings if setting["window"] == window)) for window in WINDOWS],
+        ("Window", "Standard errors", *(f"Under {left:.0%}" for left in SHARES)),
+        [(*key, *map(cell, row)) for key, row in groupby(settings, itemgetter("window", "standard_errors"))],
     )
 
 
-def _first_alarm(history: alarm.History, window: int, drop: float) -> int | None:
-    (states,) = alarm.states(history, window, drop).values()
+def _least_left(record: Record) -> float:
+    return relative(record["curves"]["grounding"]).min()
+
+
+def _first_alarm(history: alarm.History, window: int, fall: alarm.Fall) -> int | None:
+    (states,) = alarm.states(history, window, fall).values()
     return next((state.step for state in states if state.collapsed), None)
 
 
-def _delay(collapsed: list[Record], alarms: list[int | None]) -> str:
-    """From the loss of grounding to the alarm, where there was one."""
+def _delay(records: list[Record], alarms: list[int | None]) -> str:
+    """From the loss of half the grounding to the alarm, where there were both."""
     delays = [
-        step - first_fall(record["curves"]["step"], record["curves"]["grounding"], 1 - LOST)
-        for record, step in zip(collapsed, alarms, strict=True)
-        if step is not None
+        step - first_fall(record["curves"]["step"], record["curves"]["grounding"], _HALF)
+        for record, step in zip(records, alarms, strict=True)
+        if step is not None and has_collapsed(record)
     ]
-    return f"{median(delays):+g}".replace("-", "−") if delays else "none"
+    return f"{median(delays):+g}".replace("-", "−") if delays else ""
 
 
-def _steady_runs(signal: float = 0.5, prompts: int = 8, samples: int = 64) -> list[alarm.History]:
-    """Sampling noise alone, over 200 steps of the default settings. The study's own signal is near 1, and so quiet."""
+def _steady_runs(signal: float, samples: int, prompts: int = 8) -> list[alarm.History]:
+    """Sampling noise alone, over the measurements of 200 steps."""
     chance = 1 / prompts
-    accuracies = np.random.default_rng(0).binomial(samples, chance + signal * (1 - chance), (1000, 41)) / samples
+    accuracies = np.random.default_rng(0).binomial(samples, chance + signal * (1 - chance), (300, 41)) / samples
     fixed = {"samples": samples, "retrieval_chance_level": chance, "conditional_entropy_est": 1}
 
     def row(step: int, accuracy: float) -> Record:

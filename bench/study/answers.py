@@ -9,6 +9,7 @@ from bench.study.stats import first_fall, mean, rank_correlation, share, table
 Arms = dict[str, list[Record]]
 
 _FIGURES = {"success": "Validation success", "mi": "MI", "entropy": "Entropy"}
+_OF_LAKE = _FIGURES | {"accuracy": "Accuracy"}
 _PREDICTORS = {
     "final_mi": "MI of a whole reasoning, in either convention",
     "final_token_mi_paper": "MI for a token, `paper`",
@@ -35,7 +36,7 @@ def of_study(results: Record) -> list[str]:
 
 def changes(records: list[Record]) -> str:
     rows = []
-    for key, title in _FIGURES.items():
+    for key, title in _OF_LAKE.items():
         early, final = column(records, f"early_{key}"), column(records, f"final_{key}")
         rows.append((title, mean(early), mean(final), mean(final - early, "+.2f")))
     return table(("", "Early", "Final", "Change"), rows)
@@ -54,13 +55,13 @@ def order_of_falls(records: list[Record]) -> str:
 
 def endings(arms: Arms) -> str:
     return table(
-        ("Arm", "Groups kept", *_FIGURES.values(), "Collapsed"),
+        ("Arm", "Groups kept", *_OF_LAKE.values(), "Collapsed"),
         [
             (
                 f"`{arm}`",
                 f"{column(records, 'groups_kept').mean():.1f}",
-                *(mean(column(records, f"final_{key}")) for key in _FIGURES),
-                sum(alarms.kind(record) == "collapsed" for record in records),
+                *(mean(column(records, f"final_{key}")) for key in _OF_LAKE),
+                sum(map(alarms.has_collapsed, records)),
             )
             for arm, records in arms.items()
         ],

@@ -33,15 +33,21 @@ def script(board: str, rng: random.Random) -> str:
     return f"{reasoning}{END_THINK}{ANSWER}{''.join(move + SEPARATOR for move in path)}{END_ANSWER}"
 
 
+def accuracy(boards: list[str], replies: list[str]) -> float:
+    """The mean overlap of the cells that a reasoning names with its lake's start and holes, by Jaccard's index."""
+    return fmean(fits[board] for board, fits in zip(boards, _fits(boards, replies), strict=True))
+
+
 def grounding(boards: list[str], replies: list[str]) -> float:
-    """How much better the cells that a reasoning names fit its own lake than any of these, by Jaccard's index.
+    """How often those cells fit the reasoning's own lake best, from 0 at chance to 1. Ties share the credit.
 
     It reads the text and no log-prob, so it can judge the alarm.
     """
-    named = [set(re.findall(r" [A-Z]\d", reply.partition(END_THINK)[0])) for reply in replies]
-    true = [set(map(name, _cells(board, "PO"))) for board in boards]
-    fits = [[len(said & cells) / len(said | cells) for cells in true] for said in named]
-    return fmean(row[own] - fmean(row) for own, row in enumerate(fits))
+    credits, chance = [], 1 / len(set(boards))
+    for board, fits in zip(boards, _fits(boards, replies), strict=True):
+        best = [other for other, fit in fits.items() if fit == max(fits.values())]
+        credits.append((board in best) / len(best))
+    return (fmean(credits) - chance) / (1 - chance)
 
 
 def name(cell: Cell) -> str:
@@ -51,3 +57,9 @@ def name(cell: Cell) -> str:
 def _cells(board: str, kinds: str) -> list[Cell]:
     rows = board.splitlines()
     return [(row, column) for row, tiles in enumerate(rows) for column, tile in enumerate(tiles) if tile in kinds]
+
+
+def _fits(boards: list[str], replies: list[str]) -> list[dict[str, float]]:
+    named = [set(re.findall(r" [A-Z]\d", reply.partition(END_THINK)[0])) for reply in replies]
+    true = {board: set(map(name, _cells(board, "PO"))) for board in boards}
+    return [{board: len(said & cells) / len(said | cells) for board, cells in true.items()} for said in named]

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bench.study.lake import grounding
+from bench.study.lake import accuracy, grounding
 from bench.study.plan import Run
 from fastragen import collapse_metrics
 from fastragen.diagnostics import alarm
@@ -33,6 +33,8 @@ def of_lake(run: Run) -> Record:
         "final_success": success[-1],
         "final_mi": fmean(mi[-POOLED:]),
         "final_entropy": fmean(entropy[-POOLED:]),
+        "final_accuracy": fmean(accuracy(*batch) for batch in batches[-POOLED:]),
+        "early_accuracy": fmean(accuracy(*batch) for batch in batches[:POOLED]),
         "early_success": success[0],
         "early_mi": fmean(mi[:POOLED]),
         "early_entropy": fmean(entropy[:POOLED]),
@@ -45,10 +47,7 @@ def of_lake(run: Run) -> Record:
             "mi": mi,
             "entropy": entropy,
             "success": [fmean(trained[start:end]) for start, end in pairwise([0, *steps])],
-            "grounding": [
-                grounding([turn["observation"] for turn in turns], [turn["reply"] for turn in turns])
-                for turns in batches
-            ],
+            "grounding": [grounding(*batch) for batch in batches],
         },
     }
 
@@ -69,8 +68,8 @@ def of_quickstart(run: Run) -> Record:
     success, record = logged.series("val/success")[1], Record(seed=run.seed)
     for time, index in (("early", 0), ("final", -1)):
         step, mi, entropy = (values[index] for values in (*logged.series(_MI), logged.series(_ENTROPY)[1]))
-        turns = _first_turns(run.folder, step)
-        said = [(turn["observation"], turn["reply"].partition(END_THINK)[0]) for turn in turns]
+        observations, replies = _first_turns(run.folder, step)
+        said = [(seen, reply.partition(END_THINK)[0]) for seen, reply in zip(observations, replies, strict=True)]
         record |= {
             f"{time}_success": success[index],
             f"{time}_mi": mi,
@@ -81,8 +80,9 @@ def of_quickstart(run: Run) -> Record:
     return record | {"groups_kept": fmean(logged.series("rollout/groups_kept")[1])}
 
 
-def _first_turns(folder: Path, step: int) -> list[Record]:
-    return [episode["turns"][0] for _, episode in json_lines(folder / f"rollouts/train_{step:06d}.jsonl")]
+def _first_turns(folder: Path, step: int) -> tuple[list[str], list[str]]:
+    turns = [episode["turns"][0] for _, episode in json_lines(folder / f"rollouts/train_{step:06d}.jsonl")]
+    return [turn["observation"] for turn in turns], [turn["reply"] for turn in turns]
 
 
 def _by_convention(folder: Path, steps: list[int]) -> Record:

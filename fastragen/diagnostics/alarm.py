@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 
 FIRST_TURN, TRAJECTORY = "collapse_first_turn_sample", "collapse_trajectory_sample"
 NEAR_CHANCE, LOW_ENTROPY = 0.2, 0.1  # of the signal; nats a token
-SIGNAL_DROP, ENTROPY_DROP = 0.5, 0.25  # shares of the early values
-STANDARD_ERRORS = 2
+ENTROPY_DROP = 0.25  # a share of the early value
+STANDARD_ERRORS = 2  # by which a signal must lie under NEAR_CHANCE
 
 History = Sequence[Mapping[str, Any]]
+
+
+class Fall(NamedTuple):
+    share: float  # of the early signal, to fall under
+    standard_errors: float
+
+
+FALL = Fall(0.7, 3)  # set on the study's tuning seeds: see docs/study.md
 
 
 class Reading(NamedTuple):
@@ -47,7 +55,7 @@ def signal(metrics: Mapping[str, Any], prefix: str = "") -> float:
     return metrics[f"{prefix}retrieval_above_chance"] / (1 - metrics[f"{prefix}retrieval_chance_level"])
 
 
-def states(history: History, window: int, drop: float = SIGNAL_DROP) -> dict[str, list[State]]:
+def states(history: History, window: int, fall: Fall = FALL) -> dict[str, list[State]]:
     """For each task of a mixture, or for "", a state at each measurement from the `window`th on."""
     tasks = dict.fromkeys(key.split("/")[1] for row in history for key in row if _is_of_a_task(key)) or [""]
     found = {}
@@ -55,7 +63,7 @@ def states(history: History, window: int, drop: float = SIGNAL_DROP) -> dict[str
         # Later turns can be told apart by the model's own earlier words, so they serve only if first turns are alike.
         first, later = (_readings(history, f"{scope}/{task}".rstrip("/") + "/") for scope in (FIRST_TURN, TRAJECTORY))
         readings = first or later
-        found[task] = [_judge(readings[:end], window, drop) for end in range(window, len(readings) + 1)]
+        found[task] = [_judge(readings[:end], window, fall) for end in range(window, len(readings) + 1)]
     return found
 
 
@@ -111,11 +119,11 @@ def _pool(readings: list[Reading]) -> Reading:
     return Reading(steps[-1], fmean(signals), noise / len(readings), fmean(entropies))
 
 
-def _judge(readings: list[Reading], window: int, drop: float) -> State:
+def _judge(readings: list[Reading], window: int, fall: Fall) -> State:
     early, now = _pool(readings[:window]), _pool(readings[-window:])
     at_chance = now.signal + STANDARD_ERRORS * math.sqrt(now.noise) < NEAR_CHANCE
-    fallen = early.signal - now.signal > STANDARD_ERRORS * math.sqrt(early.noise + now.noise)
-    collapsed = at_chance or (fallen and now.signal < drop * early.signal)
+    fallen = early.signal - now.signal > fall.standard_errors * math.sqrt(early.noise + now.noise)
+    collapsed = at_chance or (fallen and now.signal < fall.share * early.signal)
     low_entropy = now.entropy < max(LOW_ENTROPY, ENTROPY_DROP * early.entropy)
     return State(now.step, now.signal, now.entropy, early, collapsed, low_entropy)
 
@@ -123,7 +131,7 @@ def _judge(readings: list[Reading], window: int, drop: float) -> State:
 def _describe(task: str, state: State) -> str:
     early = state.early
     return (
-        f"Collapse alarm at step {state.step}{f', in {task}' * bool(task)}: {state.regime}. Reasoning says little "
-        f"about its prompt: the signal is {state.signal:.2f}, where chance is 0, and began at {early.signal:.2f}. "
+        f"Collapse alarm at step {state.step}{f', in {task}' * bool(task)}: {state.regime}. Reasoning is hard to "
+        f"match to its prompt: the signal is {state.signal:.2f}, where chance is 0, and began at {early.signal:.2f}. "
         f"Entropy is {state.entropy:.2f} nats a token, and began at {early.entropy:.2f}."
     )
