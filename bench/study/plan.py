@@ -13,6 +13,8 @@ ARMS = {
     "top_p": "filter.strategy=top_p",
     "top_k": _QUARTER,
     "random": "filter.strategy=top_p filter.keep=random",
+    # As many as top_p keeps on average. `random` counts on its own batches, whose rewards come to vary more.
+    "random_6": "filter.strategy=top_k_abs filter.value=6 filter.keep=random filter.include_zero=true",
     "smallest": f"{_QUARTER} filter.keep=smallest",
     "smallest_with_zero": f"{_QUARTER} filter.keep=smallest filter.include_zero=true",
 }

@@ -11,7 +11,7 @@ from bench.study.records import Record
 from bench.study.stats import half_width
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#d55e00", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#cc79a7")
+_COLOURS = ("#d55e00", "#0072b2", "#56b4e9", "#e69f00", "#000000", "#009e73", "#cc79a7")
 _TITLES = {"mi": "MI, nats", "entropy": "Entropy given the prompt, nats a token", "success": "Training success"}
 
 
