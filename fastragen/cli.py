@@ -78,6 +78,8 @@ def _train(arguments: argparse.Namespace) -> int:
     overrides = arguments.overrides
     config = load_config(arguments.config, overrides)
     Mixture(config.env).each(find_task)
+    if arguments.resume and not any(override.startswith("output_dir=") for override in overrides):
+        RunFolder(config).check_holds(Path(arguments.config).expanduser())
     if arguments.dry_run:
         print(dump_config(config), end="")
         return 0

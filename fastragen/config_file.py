@@ -76,8 +76,10 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         text = read_text(path, limit=2**20)
     elif source in preset_names():
         text = preset_text(source)
+    elif (path / "config.yaml").is_file():
+        raise UserError(f"{source} is a folder. Give the YAML file, {path / 'config.yaml'}.")
     elif path.is_dir():
-        raise UserError(f"{source} is a folder. Give the YAML file, such as {path / 'config.yaml'}.")
+        raise UserError(f"{source} is a folder. Give a YAML file or a preset; for a model, add model.name={source}.")
     else:
         raise UserError(
             f"There is no config file or preset named {source!r}. {suggest(source, preset_names())} "

@@ -108,7 +108,9 @@ def choose_engine(wanted: str, device: torch.device) -> str:
         installed = version("vllm")
     except PackageNotFoundError:
         if wanted == "vllm":
-            raise UserError("vLLM is not installed. Install the `vllm` extra, or set rollout.engine=native.") from None
+            raise UserError(
+                "vLLM is not installed. Run `pip install 'vllm>=0.32,<0.36'`, or set rollout.engine=native."
+            ) from None
         return "native"
     if wanted == "native" or (wanted == "auto" and device.type != "cuda"):
         return "native"

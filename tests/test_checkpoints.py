@@ -183,7 +183,7 @@ def test_a_full_disk_at_the_export_is_reported(named, tmp_path):
     assert not list(tmp_path.glob("a/model*"))
 
 
-def test_what_resume_refuses_it_leaves_untouched(named, tmp_path):
+def test_what_resume_refuses_it_leaves_untouched(named, tmp_path, caplog):
     def refusal(config):
         before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
         with pytest.raises(UserError) as error:
@@ -193,6 +193,9 @@ def test_what_resume_refuses_it_leaves_untouched(named, tmp_path):
 
     train(named("none", 1, every=0))
     assert "left no checkpoint" in refusal(named("none", 2))
+    assert "from the beginning" not in caplog.text
+    train(named("ahead", 2))
+    assert "is at step 2, past train.steps (1)" in refusal(named("ahead", 1))
     train(named("run", 1))
     assert "seed was 0" in refusal(named("run", 2, seed=1))
     train(named("run", 3, every=0), resume=True)

@@ -158,6 +158,21 @@ def test_a_run_is_never_overwritten(refusal):
     assert [path.read_text() for path in Path("old").iterdir()] == ["precious"]
 
 
+def test_a_copied_run_does_not_resume_the_original(refusal):
+    Path("copy").mkdir()
+    Path("copy/metrics.jsonl").touch()
+    Path("copy/config.yaml").write_text(MINIMAL + "output_dir: original")
+    assert "Add output_dir=copy" in refusal("train", "copy/config.yaml", "--resume")
+    assert main(["train", "copy/config.yaml", "--resume", "--dry-run", "output_dir=copy"]) == 0
+
+
+def test_a_folder_in_place_of_a_config(refusal):
+    Path("run/model").mkdir(parents=True)
+    Path("run/config.yaml").touch()
+    assert "run/config.yaml" in refusal("eval", "run")
+    assert "model.name=run/model" in refusal("eval", "run/model")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_editors_save_them(encoding, newline):

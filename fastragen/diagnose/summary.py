@@ -43,7 +43,8 @@ def _rewards(result: dict[str, Any]) -> Iterator[str]:
     groups, quartiles = result["groups"], " · ".join(f"{value:.3g}" for value in result["reward_variance_quartiles"])
     yield f"  Variance within a group: mean {result['reward_variance']:.3g}; least, quartiles and most {quartiles}"
     yield f"  {result['zero_variance_groups']:,} of {groups:,} groups have equal rewards, and so no learning signal"
-    yield f"  Top-p {result['top_p']:g} would keep {result['groups_kept']:,} groups ({result['filter_kept_ratio']:.0%})"
+    kept = f"{result['groups_kept']:,} of {groups:,} ({result['filter_kept_ratio']:.0%})"
+    yield f"  Top-p {result['top_p']:g} would keep {kept}"
     if "filter_helps" in result:
         yield f"  {_FILTERING[result['filter_helps']]}"
         yield f"  (their spread is {result['variance_spread']:.2f}; the paper saw gains above 1, and a loss at 0.33)"
@@ -62,12 +63,12 @@ def _information(result: dict[str, Any]) -> Iterator[str]:
         spread = f"[{low:.3f}, {high:.3f}]" if high - low > 1e-9 else ""
         yield f"  {key:<24}{result[key]:>9.3f}  {spread:<20}  {meaning}"
     if result["empty_reasoning"]:
-        yield f"  {result['empty_reasoning']} replies had no reasoning, and are left out"
+        yield f"  Replies with no reasoning, which are left out: {result['empty_reasoning']}"
 
 
 def _verdict(result: dict[str, Any]) -> str:
     if "regime" in result:
         return f"{result['verdict']} ({result['regime']}). {_MEANINGS[result['regime']]}"
     if result["verdict"] == "inconclusive":
-        return "inconclusive. There are too few samples to tell. Log more, or raise --prompts and --samples."
+        return "inconclusive. There are too few samples to tell. Log more; --prompts and --samples cap them."
     return "MI was not measured" + ("; see the note." if "measured_steps" in result else ". Add --model for that.")

@@ -58,6 +58,16 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"output_dir: {nearest} is not a folder that can be written to. Choose another.")
 
+    def check_holds(self, config_file: Path) -> None:
+        """The config of a run that was copied or moved still names the old place."""
+        home = config_file.parent
+        is_of_a_run = config_file.name == "config.yaml" and (home / "metrics.jsonl").exists()
+        if is_of_a_run and home.resolve() != self.path.resolve():
+            raise UserError(
+                f"{config_file} belongs to the run in {home}, but its output_dir is {self.path}. "
+                f"Add output_dir={home} to resume that run."
+            )
+
     def claim(self, resume: bool) -> None:
         """Called once everything has loaded, so that a failed start does not use up the folder."""
         self.path.mkdir(parents=True, exist_ok=True)
@@ -79,12 +89,20 @@ class RunFolder:
         metrics, history = self.path / "metrics.jsonl", progress.history
         if (self.path / "model").exists():
             if not progress.step:
-                raise UserError(f"The run in {self.path} has finished, and left no checkpoint to continue from.")
+                raise UserError(
+                    f"The run in {self.path} has finished, and left no checkpoint to continue from. To train its "
+                    f"model further, set model.name={self.path / 'model'} and another output_dir."
+                )
             if (exported := self._exported_step()) > progress.step and exported >= self.config.train.steps:
                 raise UserError(
                     f"The run in {self.path} finished at step {exported}, and its newest checkpoint is from step "
                     f"{progress.step}. To go on from there, raise train.steps past {exported}."
                 )
+        if progress.step > self.config.train.steps:
+            raise UserError(
+                f"The run in {self.path} is at step {progress.step}, past train.steps ({self.config.train.steps}). "
+                f"Set train.steps={progress.step} to end it there."
+            )
         for key, (old, new) in self._changes().items():
             logger.warning("%s changes from %r to %r.", key, old, new)
         write_atomically(self.path / "config.yaml", dump_config(self.config))

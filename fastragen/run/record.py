@@ -43,9 +43,10 @@ class Record:
         try:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
-            if self.resume:
-                self._restore()
+            found_nothing = self.resume and not self._restore()
             self.world.on_main(partial(self.folder.begin, self.progress))
+            if found_nothing:
+                logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
             if self.world.is_main:
                 self.sinks.open(self.folder.path, self.progress.step + (self.progress.unlogged is None))
             with self.display.live():
@@ -97,15 +98,15 @@ class Record:
             self._saved_step = progress.step
             self.checkpoints.prune(self.config.checkpoint.keep, progress.best_step)
 
-    def _restore(self) -> None:
+    def _restore(self) -> bool:
         if (found := self.checkpoints.newest_sound()) is None:
-            logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
-            return
+            return False
         path, saved = found
         self.checkpoints.load(path, self._tensors)
         self.progress = Progress(**saved)
         self._saved_step = self.progress.step
         self.display.say(f"Resuming from {path}")
+        return True
 
     def _check_folder_is_shared(self) -> None:
         deadline = time.monotonic() + _SHARED_FOLDER_PATIENCE
