@@ -63,7 +63,7 @@ class Study:
         results = json.loads(json.dumps({"version": 1} | results), parse_float=lambda text: float(f"{float(text):.5g}"))
         (path := self.output / "bench" / "results" / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)
         a_list_to_a_line = re.sub(
-            r"\[[-\d\s.,e+]*\]", lambda found: "".join(found[0].split()), json.dumps(results, indent=1)
+            r"\[\n[-\d\s.,e+]*\]", lambda found: "".join(found[0].split()), json.dumps(results, indent=1)
         )
         write_atomically(path, a_list_to_a_line + "\n")
         print(f"The results are in {path}")
@@ -74,8 +74,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
     parser.add_argument("part", nargs="?", choices=("collapse", "tuning", "quickstart"), default="collapse")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="where the runs go (runs/study)")
-    parser.add_argument("--jobs", type=int, default=cores_for_each(1), help="runs at a time (one for each core)")
+    parser.add_argument("--jobs", type=int, help="runs at a time (one for each core, but two at most for quickstart)")
     arguments = parser.parse_args()
+    if arguments.jobs is None:  # a quickstart takes 5 GiB
+        arguments.jobs = min(cores_for_each(1), 2) if arguments.part == "quickstart" else cores_for_each(1)
     if arguments.jobs < 1:
         parser.error("--jobs must be 1 or more")
     torch.set_num_threads(1)  # as in the runs, and for the same reason

@@ -15,8 +15,9 @@ WINDOWS, STANDARD_ERRORS, SHARES = (1, 2, 3), (2, 3), (0.5, 0.6, 0.7, 0.8)
 _STEADY = ((0.3, 64), (0.5, 64), (0.5, 16))
 _HALF = 0.5
 _KINDS = {
-    "Collapsed: under a quarter left": (-np.inf, 0.25),
-    "Collapsed: a quarter to half left": (0.25, _HALF),
+    "Collapsed: under half left": (-np.inf, _HALF),
+    "Of those, under a quarter": (-np.inf, 0.25),
+    "Of those, a quarter or more": (0.25, _HALF),
     "Healthy: half or more left": (_HALF, np.inf),
 }
 

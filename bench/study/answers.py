@@ -55,7 +55,7 @@ def order_of_falls(records: list[Record]) -> str:
 
 def endings(arms: Arms) -> str:
     return table(
-        ("Arm", "Groups kept", *_OF_LAKE.values(), "Collapsed"),
+        ("Arm", "Groups kept", *_OF_LAKE.values(), "Lost half"),
         [
             (
                 f"`{arm}`",
@@ -79,16 +79,16 @@ def gains(arms: Arms) -> str:
 
 
 def gradient_slopes(records: list[Record]) -> str:
-    def slope(record: Record, term: str) -> float:
+    def slope(record: Record, term: str, least: float) -> float:
         variances, norms = np.ravel(record["reward_variance"]), np.ravel(record[term])
-        return np.polyfit(np.log(variances[variances > 0]), np.log(norms[variances > 0]), 1)[0]
+        return np.polyfit(np.log(variances[variances > least]), np.log(norms[variances > least]), 1)[0]
 
     rows = []
     for term, title in TERMS.items():
         norms = column(records, term).mean(1)
-        slopes = [slope(record, term) for record in records]
-        rows.append((title, mean(norms[:, 0]), mean(norms[:, -1]), mean(slopes, "+.2f")))
-    return table(("Term", "Norm in the lowest bucket", "In the highest", "Slope"), rows)
+        slopes = (mean([slope(record, term, least) for record in records], "+.2f") for least in (0, 0.01))
+        rows.append((title, mean(norms[:, 0]), mean(norms[:, -1]), *slopes))
+    return table(("Term", "Norm in the lowest bucket", "In the highest", "Slope", "Slope above 0.01"), rows)
 
 
 def correlations(arms: Arms) -> str:

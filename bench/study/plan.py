@@ -1,6 +1,6 @@
 """Which runs there are. Each is one `fastragen train` command."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 SETTING = str(Path(__file__).with_name("setting.yaml"))
@@ -49,7 +49,7 @@ class Experiment:
 
 
 FILTERS = Experiment("filters", SETTING, ARMS, REPORTED_SEEDS)
-TUNING = replace(FILTERS, name="tuning", seeds=TUNING_SEEDS)
+TUNING = Experiment("tuning", SETTING, {arm: ARMS[arm] for arm in ARMS if arm != "random_6"}, TUNING_SEEDS)
 # The KL term needs a reference, and six buckets need more groups.
 GRADIENTS = Experiment(
     "gradients",

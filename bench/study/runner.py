@@ -26,7 +26,8 @@ def train_all(runs: list[Run], jobs: int) -> None:
 
 
 def report(runs: list[Run], page: Path) -> None:
-    subprocess.run([*FASTRAGEN, "report", *(run.folder for run in runs), "-o", page], check=True)
+    if subprocess.call([*FASTRAGEN, "report", *(run.folder for run in runs), "-o", page]):
+        raise RunError(f"Could not write {page}, for the reason above.")
 
 
 def _train(run: Run) -> Path:
@@ -49,4 +50,4 @@ def _is_finished(run: Run) -> bool:
 
 
 def _anywhere(config: Config) -> dict:
-    return config.model_dump(exclude={"output_dir"})
+    return config.model_dump(exclude={"output_dir": True, "model": {"name"}})
