@@ -86,11 +86,12 @@ class Signaller(Lottery):
 def test_a_signal_saves_and_the_resumed_run_is_identical(named, tmp_path, resets, number, checkpoints):
     stopped, whole = (named(name, every=0, env={"name": "tests.test_checkpoints:Signaller"}) for name in "ab")
     Signaller.countdown, Signaller.number = resets, number
+    handler = signal.getsignal(signal.SIGINT)  # a background job starts with it ignored
     with pytest.raises(Interrupted) as interruption:
         train(stopped)
     assert interruption.value.signal == number
     assert [path.name for path in tmp_path.glob("a/checkpoints/*")] == checkpoints
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     train(stopped, resume=True)
     train(whole)
     assert_identical(stopped, whole)
