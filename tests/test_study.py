@@ -50,6 +50,16 @@ def test_intervals():
     assert stats.rank_correlation(first.repeat(6, 1), second.repeat(6, 1)) == stats.rank_correlation(first, second)
 
 
+def test_each_draw_of_seeds_takes_off_its_own_means():
+    arms, seeds = np.array([0, 10]), np.arange(8.0)[:, None]
+    assert stats.rank_correlation(arms + seeds, arms - seeds).startswith("+")
+    assert stats.rank_correlation(arms + seeds, arms - seeds, within_arms=True) == "−1.00 [−1.00, −1.00]"
+    # One seed fails in one arm. A third of the draws lack it, and in them nothing is left but noise.
+    first, second = np.random.default_rng(0).normal(size=(2, 8, 2))
+    first[0, 0] = second[0, 0] = -1000
+    assert "[−" in stats.rank_correlation(first, second, within_arms=True)
+
+
 @pytest.mark.parametrize(
     ("curve", "step"),
     [

@@ -26,6 +26,7 @@ def of_study(results: Record) -> list[str]:
     return [
         changes(arms["none"]),
         order_of_falls(arms["none"]),
+        first_to_fall(arms),
         endings(arms),
         gains(arms),
         gradient_slopes(results["gradients"]),
@@ -45,12 +46,18 @@ def changes(records: list[Record]) -> str:
 def order_of_falls(records: list[Record]) -> str:
     rows = []
     for loss in (0.1, 0.25, 0.5):
-        mi, success = (
-            np.array([first_fall(r["curves"]["step"], r["curves"][key], loss) for r in records])
-            for key in ("mi", "success")
-        )
+        mi, success = _falls(records, loss)
         rows.append((f"{loss:.0%}", _when(mi), _when(success), share((mi < success).tolist())))
     return table(("A fall of", "MI", "Training success", "MI fell first"), rows)
+
+
+def first_to_fall(arms: Arms) -> str:
+    falls = [_falls(records, 0.1) for records in arms.values()]
+    rows = [
+        ("MI", *((mi < success).sum() for mi, success in falls)),
+        ("Success", *((success < mi).sum() for mi, success in falls)),
+    ]
+    return table(("First to fall by 10%", *(f"`{arm}`" for arm in arms)), rows)
 
 
 def endings(arms: Arms) -> str:
@@ -95,12 +102,9 @@ def correlations(arms: Arms) -> str:
     def grid(key: str) -> np.ndarray:
         return np.stack([column(records, key) for records in arms.values()], 1)
 
-    def within_arms(values: np.ndarray) -> np.ndarray:
-        return values - values.mean(0)
-
     success = grid("final_success")
     rows = [
-        (title, rank_correlation(grid(key), success), rank_correlation(within_arms(grid(key)), within_arms(success)))
+        (title, rank_correlation(grid(key), success), rank_correlation(grid(key), success, within_arms=True))
         for key, title in _PREDICTORS.items()
     ]
     return table(("Final", "Over all runs", "Within arms"), rows)
@@ -125,6 +129,12 @@ def of_quickstart(results: Record) -> list[str]:
 
 def column(records: list[Record], key: str) -> np.ndarray:
     return np.array([record[key] for record in records])
+
+
+def _falls(records: list[Record], loss: float) -> tuple[np.ndarray, ...]:
+    """The steps at which MI, and success, had lost that share."""
+    curves = [record["curves"] for record in records]
+    return tuple(np.array([first_fall(own["step"], own[key], loss) for own in curves]) for key in ("mi", "success"))
 
 
 def _when(steps: np.ndarray) -> str:

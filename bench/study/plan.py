@@ -10,6 +10,8 @@ TUNING_SEEDS, REPORTED_SEEDS = range(3), range(100, 108)
 _QUARTER = "filter.strategy=top_k filter.value=0.25"
 ARMS = {
     "none": "filter.strategy=none",
+    # As many optimizer steps as top_p's groups fill, where `none` takes four.
+    "none_2_steps": "filter.strategy=none train.mini_batch=64",
     "top_p": "filter.strategy=top_p",
     "top_k": _QUARTER,
     "random": "filter.strategy=top_p filter.keep=random",
@@ -18,6 +20,7 @@ ARMS = {
     "smallest": f"{_QUARTER} filter.keep=smallest",
     "smallest_with_zero": f"{_QUARTER} filter.keep=smallest filter.include_zero=true",
 }
+_LATE_CONTROLS = ("none_2_steps", "random_6")  # added after the reported runs were seen
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Experiment:
 
 
 FILTERS = Experiment("filters", SETTING, ARMS, REPORTED_SEEDS)
-TUNING = Experiment("tuning", SETTING, {arm: ARMS[arm] for arm in ARMS if arm != "random_6"}, TUNING_SEEDS)
+TUNING = Experiment("tuning", SETTING, {arm: ARMS[arm] for arm in ARMS if arm not in _LATE_CONTROLS}, TUNING_SEEDS)
 # The KL term needs a reference, and six buckets need more groups.
 GRADIENTS = Experiment(
     "gradients",

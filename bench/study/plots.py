@@ -10,8 +10,8 @@ from bench.study.answers import TERMS, Arms, column
 from bench.study.records import Record
 from bench.study.stats import half_width
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#d55e00", "#0072b2", "#56b4e9", "#e69f00", "#000000", "#009e73", "#cc79a7")
+# Okabe and Ito's, which colour-blind readers can tell apart, with grey for their yellow.
+_COLOURS = ("#d55e00", "#999999", "#0072b2", "#56b4e9", "#e69f00", "#000000", "#009e73", "#cc79a7")
 _TITLES = {"mi": "MI, nats", "entropy": "Entropy given the prompt, nats a token", "success": "Training success"}
 
 
@@ -22,14 +22,14 @@ def plot(results: Record, folder: Path) -> None:
 
 def _curves(arms: Arms) -> Figure:
     figure, (*over_time, endings) = _panels(2, 2)
-    for colour, (arm, records) in zip(_COLOURS, arms.items(), strict=False):
+    for colour, (arm, records) in zip(_COLOURS[: len(arms)], arms.items(), strict=True):
         curves = [record["curves"] for record in records]
         for axis, (key, title) in zip(over_time, _TITLES.items(), strict=True):
             _band(axis, curves[0]["step"], column(curves, key), colour)
             axis.set(title=title, xlabel="step")
         endings.scatter(column(records, "final_mi"), column(records, "final_success"), 18, colour, label=arm)
     endings.set(title="Each run's end", xlabel="MI, nats", ylabel="validation success")
-    figure.legend(loc="outside upper center", ncols=len(arms), frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
@@ -37,7 +37,7 @@ def _gradients(records: list[Record]) -> Figure:
     figure, axes = _panels(1, len(TERMS))
     variances = column(records, "reward_variance").mean((0, 1))
     for axis, (term, title) in zip(axes, TERMS.items(), strict=True):
-        _band(axis, variances, column(records, term).mean(1), _COLOURS[1], marker="o")
+        _band(axis, variances, column(records, term).mean(1), _COLOURS[2], marker="o")
         axis.set(title=title, xlabel="the bucket's reward variance", ylim=(0, 1.15 * axis.get_ylim()[1]))
     axes[0].set_ylabel("gradient norm")
     return figure

@@ -27,11 +27,13 @@ def share(flags: Sequence[bool]) -> str:
     return f"{sum(flags)} of {len(flags)} [{low:.0%}, {high:.0%}]"
 
 
-def rank_correlation(first: np.ndarray, second: np.ndarray) -> str:
+def rank_correlation(first: np.ndarray, second: np.ndarray, within_arms: bool = False) -> str:
     """Spearman's, over [seeds, arms]. Whole seeds are resampled, as their runs share their tasks."""
 
     def over(seeds: np.ndarray) -> float:
-        return stats.spearmanr(first[seeds].ravel(), second[seeds].ravel()).statistic
+        drawn = first[seeds], second[seeds]
+        # An arm's mean is an estimate too, so each draw has its own.
+        return stats.spearmanr(*(np.ravel(grid - grid.mean(0) if within_arms else grid) for grid in drawn)).statistic
 
     draws = np.random.default_rng(0).integers(len(first), size=(2000, len(first)))
     low, high = np.quantile([over(seeds) for seeds in draws], [0.025, 0.975])
