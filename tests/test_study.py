@@ -81,17 +81,20 @@ def test_the_slope_is_the_power_of_the_variance():
 
 
 def test_the_page_shows_the_results():
-    page = (ROOT / "docs/study.md").read_text()
+    page, second_trial = (ROOT / "docs/study.md").read_text(), results("collapse_study_avx512")["arms"]
     tables = [
         *answers.of_study(results("collapse_study")),
+        answers.order_of_falls(second_trial["none"]),
+        answers.gains(second_trial),
         *answers.of_quickstart(results("quickstart_study")),
         alarms.sweep_table(results("alarm_tuning")["settings"]),
     ]
     assert [table for table in tables if table not in page] == []
 
 
-def test_every_planned_run_is_reported_and_none_was_tuned_on():
-    seeds = {arm: [record["seed"] for record in records] for arm, records in results("collapse_study")["arms"].items()}
+@pytest.mark.parametrize("trial", ["collapse_study", "collapse_study_avx512"])
+def test_every_planned_run_is_reported_and_none_was_tuned_on(trial):
+    seeds = {arm: [record["seed"] for record in records] for arm, records in results(trial)["arms"].items()}
     assert seeds == {arm: list(plan.REPORTED_SEEDS) for arm in plan.ARMS}
     assert not set(plan.REPORTED_SEEDS) & set(plan.TUNING_SEEDS)
 
