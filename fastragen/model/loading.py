@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from fastragen.errors import UserError, first_line
 
@@ -51,6 +59,12 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> tuple[Any, An
     if tokens - len(tokenizer.added_tokens_decoder) > rows:
         raise ModelError(f"the tokenizer of {name} has {tokens} tokens, but the model only {rows}.")
     return config, tokenizer
+
+
+def auto_class(config: Any) -> Any:
+    """The transformers class that builds all of a model, with any vision tower."""
+    is_composite = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_composite else AutoModelForCausalLM
 
 
 def load_model(name: str) -> Any:

@@ -11,10 +11,11 @@ from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.forest import forest_of
 from fastragen.model.pieces import backward_rounds, cut
+from tests.support.families import make_model
 from tests.support.forests import scored_throughout, sequences
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
-from tests.support.scoring import check_against_plain_scoring, make_model
+from tests.support.scoring import check_against_plain_scoring
 
 CPU = torch.device("cpu")
 LAYER = torch.nn.Identity()

@@ -16,10 +16,11 @@ from fastragen.model.decoder import SHARING_MODELS, Decoder
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
 from fastragen.rollout.engines.native import NativeEngine
+from tests.support.families import make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import ROOT
 from tests.support.jobs import run
-from tests.support.scoring import check_against_plain_scoring, make_model
+from tests.support.scoring import check_against_plain_scoring
 from tests.support.synthetic import random_model, save_model
 from tests.support.training import make_trainer, train
 

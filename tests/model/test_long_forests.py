@@ -15,11 +15,11 @@ from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.scoring import Scorer
+from tests.support.families import make_model
 from tests.support.forests import distinct_tokens, sequences
 from tests.support.helpers import assert_same_gradients, take_gradients
 from tests.support.memory import workspace, workspace_with_arrays
 from tests.support.reference import sequence_logprobs
-from tests.support.scoring import make_model
 from tests.support.synthetic import random_model
 
 

@@ -7,10 +7,11 @@ import torch
 from fastragen import cross_score
 from fastragen.model import decoder
 from fastragen.model.decoder import SHARING_MODELS, Decoder
+from tests.support.families import make_model
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
 from tests.support.reference import cell_by_cell
-from tests.support.scoring import MAIN_MODELS, check_against_plain_scoring, make_model
+from tests.support.scoring import MAIN_MODELS, check_against_plain_scoring
 from tests.support.synthetic import random_model
 
 

@@ -7,8 +7,9 @@ from fastragen.model import cpu_linear
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
+from tests.support.families import make_model
 from tests.support.generation import PROMPT, check_that_nothing_cached_survives_a_change_of_weights
-from tests.support.scoring import check_against_plain_scoring, make_model
+from tests.support.scoring import check_against_plain_scoring
 from tests.support.synthetic import random_model
 from tests.support.training import train
 

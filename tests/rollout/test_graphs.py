@@ -15,9 +15,9 @@ from fastragen.rollout.engines.native.prefix_cache import PrefixCache
 from fastragen.startup import selfcheck
 from fastragen_kernels._triton.decode import decode_attention
 from tests.support.counting import Counter
+from tests.support.families import make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import assert_near
-from tests.support.scoring import make_model
 from tests.support.synthetic import random_model
 
 

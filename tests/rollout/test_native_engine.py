@@ -11,6 +11,7 @@ from fastragen.rollout.engines import Sampling
 from fastragen.rollout.engines.native import NativeEngine
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
 from fastragen.rollout.engines.native.sampling import _nucleus, _nucleus_by_sorting, sample
+from tests.support.families import make_model
 from tests.support.generation import (
     PROMPT,
     assert_logprobs_are_the_models,
@@ -18,7 +19,7 @@ from tests.support.generation import (
     generate,
     request,
 )
-from tests.support.scoring import MAIN_MODELS, make_model
+from tests.support.scoring import MAIN_MODELS
 from tests.support.synthetic import random_model
 
 

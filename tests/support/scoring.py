@@ -9,39 +9,8 @@ from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.reference import sequence_logprobs
-from tests.support.synthetic import random_model
 
-# Windows and caps are small, so that getting one wrong shows.
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
-OPTIONS = {
-    "gemma2": {
-        "sliding_window": 6,
-        "attn_logit_softcapping": 0.5,
-        "final_logit_softcapping": 3.0,
-        "query_pre_attn_scalar": 5,
-    },
-    "gemma3_text": MIXED,
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2},
-    "mistral": {"sliding_window": 6},
-    "mixtral": {"sliding_window": 6, "num_local_experts": 4},
-    "phi3": {"sliding_window": 6},
-    "qwen2": {"use_sliding_window": True, "tie_word_embeddings": True, **MIXED},
-    "qwen3": {"use_sliding_window": True, **MIXED},
-    "qwen3_moe": {
-        "use_sliding_window": True,
-        "sliding_window": 6,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-    },
-    "smollm3": {"use_sliding_window": True, "no_rope_layers": [1, 0], **MIXED},
-}
 MAIN_MODELS = ["llama", "qwen2", "qwen3", "gemma2", "gpt2"]
-
-
-def make_model(model_type):
-    return random_model(model_type, **OPTIONS.get(model_type, {}))
 
 
 def make_forest():
