@@ -26,6 +26,7 @@ from fastragen.episode import Episode, Turn
 from fastragen.model import compiled
 from fastragen.rollout.engines import Request, Sampling
 from fastragen.rollout.engines.native.graphs import DecodeGraphs
+from fastragen.rollout.engines.native.shared import SharedPrefixes
 from fastragen.startup.choices import choose, describe_settings
 from fastragen.startup.machine import Machine
 from tests.support.counting import Counter, outside_modes
@@ -149,25 +150,29 @@ def rollout(token_budget):
         model = save_model(folder, random_model(max_position_embeddings=32768))
         trainer = paper_trainer(model, f"{folder}/run", ["rollout.engine=native", f"train.token_budget={token_budget}"])
     engine = trainer.parts.engine
-    step, prefill = engine.step, engine._prefill
+    engine.cuda_graphs = True
+    step, prefill = engine.step, SharedPrefixes._prefill
 
     def counted_step():
         totals["steps"] += 1
         return step()
 
-    def counted_prefill(chunk):
+    def counted_prefill(runner, chunk, unwritten):
         decoding = {sequence.path[-1] for sequence in engine._running.values() if sequence.logprobs}
         totals["passes outside a graph"] += 1
         totals["sequence-steps decoded outside a graph"] += len(decoding.intersection(chunk.slots))
-        return prefill(chunk)
+        return prefill(runner, chunk, unwritten)
 
     def capture(_, step):
         totals["captures"] += 1
         return lambda: None, step()
 
-    engine.step, engine._prefill, engine.cuda_graphs = counted_step, counted_prefill, True
+    engine.step = counted_step
     engine.decoder.hidden_states = lambda tokens, *_: torch.zeros(len(tokens), TINY["hidden_size"])
-    with patch.object(DecodeGraphs, "_checked_capture", capture):
+    with (
+        patch.object(DecodeGraphs, "_checked_capture", capture),
+        patch.object(SharedPrefixes, "_prefill", counted_prefill),
+    ):
         for number in (1, 2):  # the first also grows the cache
             totals.clear()
             episodes = trainer.collector.training(number, 0)

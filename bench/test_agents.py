@@ -9,8 +9,8 @@ import torch
 from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
 from fastragen.config import Config
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.update.batch import targets_of
 from tests.support.agents import Responder, client_of, play_agent
@@ -88,9 +88,9 @@ def test_update_beside_a_sample_for_each_call(kept, note):
     model = random_model("llama", attention="sdpa", **SHAPE).to(DEVICE)
     warm_up = replies_behind(200, SHAPE["vocab_size"], replies=1)
     plain_update(model, warm_up)
-    shared_update(Scorer(Decoder(model), 1024), warm_up)
+    shared_update(Scorer(decoder_for(model), 1024), warm_up)
     sample, expected = timed(lambda: plain_update(model, calls[9:11]))
-    scorer = Scorer(Decoder(model), 1024)
+    scorer = Scorer(decoder_for(model), 1024)
     ours, logprobs = timed(lambda: shared_update(scorer, targets_of([episode])))
     note(
         f"update on {CALLS} calls that keep {kept} exchanges, {DEVICE}: fastragen {ours:.1f} s, "

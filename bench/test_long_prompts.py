@@ -15,9 +15,9 @@ from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
 from bench.steps import Workload
 from fastragen import cross_score
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target, forest_of
 from fastragen.model.pieces import backward_rounds, cut
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.memory import workspace, workspace_with_arrays
 from tests.support.synthetic import BYTE_WORDS, random_model, save_model
@@ -34,7 +34,7 @@ def test_update(note):
     """The plain ways are timed on 2 of the 16 sequences, which are all as long."""
     model = AutoModelForCausalLM.from_pretrained(steps.MODEL, dtype=torch.float32).to(DEVICE)
     targets = replies_behind(4000, model.config.vocab_size)
-    decoder = Decoder(model)
+    decoder = decoder_for(model)
     scorer = Scorer(decoder, BUDGET)
     warm_up = replies_behind(200, model.config.vocab_size, replies=1)
     plain_update(model, warm_up)
@@ -95,9 +95,9 @@ def test_memory_of_one_long_episode(note):
     """A fifth of its tokens are replies. The peak includes the trunk's keys and values, and their gradients."""
     model, rng = random_model(**TINY_SHAPE).to(DEVICE), random.Random(0)
     episode = [Target(rng.choices(range(2048), k=32000), [i for i in range(32000) if i % 500 >= 400])]
-    shared_update(Scorer(Decoder(model), BUDGET), replies_behind(10, 2048, 1))  # allocates the weights' gradients
+    shared_update(Scorer(decoder_for(model), BUDGET), replies_behind(10, 2048, 1))  # allocates the weights' gradients
     (in_pieces, ours), (at_once, single) = (
-        workspace(lambda budget=budget: shared_update(Scorer(Decoder(model), budget), episode), DEVICE)
+        workspace(lambda budget=budget: shared_update(Scorer(decoder_for(model), budget), episode), DEVICE)
         for budget in (BUDGET, 32000)
     )
     note(f"one episode of 32,000: {ours / 2**20:.0f} MiB, a single pass {single / 2**20:.0f} MiB, {ours / single:.2f}×")

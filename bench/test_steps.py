@@ -14,7 +14,7 @@ from bench.steps import Workload
 from fastragen import cross_score
 from fastragen.config import Config
 from fastragen.episode import Episode, Turn
-from fastragen.model.decoder import Decoder
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.update.learner import Learner
 from fastragen.update.selection import Selection
@@ -106,7 +106,7 @@ def test_update(model, note):
         Config(model={"name": "-"}, env={"name": "-"}, train={"lr": 0}),
     )
     plain, norm = timed(lambda: padded_update(model, episodes, torch.optim.AdamW(model.parameters(), 0, fused=True)))
-    scorer = Scorer(Decoder(model), token_budget=4096)
+    scorer = Scorer(decoder_for(model), token_budget=4096)
     selection = Selection(episodes, [1.0] * 8, 1.0, {})
     ours, metrics = timed(lambda: Learner(scorer, None, None, config).update(selection, 1, check=lambda _: None))
     tokens = scorer.costs.take()

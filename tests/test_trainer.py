@@ -15,7 +15,7 @@ from fastragen import collapse_metrics
 from fastragen.config.loading import load_config
 from fastragen.episode import Episode
 from fastragen.errors import RunError, UserError
-from fastragen.model.decoder import Decoder
+from fastragen.model.probe import decoder_for
 from fastragen.rollout.engines.native import NativeEngine
 from fastragen.run.stopping import EarlyStopping
 from fastragen.startup import preflight
@@ -264,7 +264,7 @@ def test_importance_weights_scale_each_token_and_are_truncated(make_config):
 @pytest.mark.parametrize("rollout", [{}, {"max_tokens": 2, "think_budget": None}], ids=["kept", "nothing kept"])
 def test_an_engine_with_other_weights_stops_the_run(make_config, rollout):
     trainer = make_trainer(make_config(rollout=rollout))
-    trainer.driver.engine = NativeEngine(Decoder(random_model(seed=1)), 1000)
+    trainer.driver.engine = NativeEngine(decoder_for(random_model(seed=1)), 1000)
     with pytest.raises(RunError, match="At step 1 the engine's log-probs differ"):
         trainer.run()
 

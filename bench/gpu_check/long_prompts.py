@@ -11,9 +11,9 @@ from bench.long_prompts import plain_update, replies_behind, shared_update
 from fastragen.model.attention.sources import Options
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.comparison import relative_error
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target, forest_of
-from fastragen.model.pieces import whole_trees
+from fastragen.model.pieces import cut
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.synthetic import random_model
 
@@ -21,7 +21,7 @@ from tests.support.synthetic import random_model
 def attention_speed(rig):
     """Forward and backward over one sequence, which is the only forest that the peer can take."""
     tokens, heads, size = (40, 2, 16) if rig.rehearse else (8192, 16, 128)
-    (piece,) = whole_trees(forest_of([Target([0] * (tokens + 1), [tokens])]))
+    (piece,) = cut(forest_of([Target([0] * (tokens + 1), [tokens])]), tokens)
     layout = PieceLayout(piece, Trunk(0), rig.device, "triton")
     torch.manual_seed(0)
     *inputs, upstream = (
@@ -52,7 +52,7 @@ def update(rig):
     """16 replies of 100 tokens behind 8,000, in passes of 4,096, on four layers of Qwen2.5-0.5B in bf16."""
     model = random_model(attention="sdpa", **rig.small_model).to(rig.device, torch.bfloat16)
     sizes, budget = ((40, 384, 2, 5), 32) if rig.rehearse else ((8000, rig.vocab), 4096)
-    targets, scorer = replies_behind(*sizes), Scorer(Decoder(model), budget, backend="triton")
+    targets, scorer = replies_behind(*sizes), Scorer(decoder_for(model), budget, backend="triton")
     ways = {
         "shared": partial(shared_update, scorer, targets),
         "a sequence at a time": partial(plain_update, model, targets),

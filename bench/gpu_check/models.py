@@ -10,9 +10,9 @@ from torch._dynamo.utils import counters
 from bench.gpu_check.kernels import count_waits
 from bench.gpu_check.rig import within
 from fastragen.model.comparison import relative_error
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
 from fastragen.model.fusion import fuse_layers
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.rollout.engines import Request, Sampling
 from fastragen.rollout.engines.native import NativeEngine
@@ -55,7 +55,7 @@ def scoring(rig, model_type, dtype, backend="triton", fused=False):
         limits = 2 * relative_error(rounded, expected), 2 * relative_error(gradient(narrow), expected_gradient)
     if fused:
         fuse_layers(narrow)
-    scorer = Scorer(Decoder(narrow), token_budget=length * 2 // 3, backend=backend)
+    scorer = Scorer(decoder_for(narrow), token_budget=length * 2 // 3, backend=backend)
     for _, (logprobs, _) in scorer.sweep(targets, lambda inputs: inputs.logprobs_and_entropy()):
         logprobs.sum().backward()
     values = within({"logprobs": relative_error(scorer.logprobs(targets), expected)}, limits[0])
@@ -66,7 +66,7 @@ def recompiles(rig):
     """Inductor may add conditions on sizes that only its GPU back end has."""
     model = random_model(**rig.small_model | {"num_hidden_layers": 2}).to(rig.device, torch.bfloat16)
     fuse_layers(model)
-    scorer, graphs = Scorer(Decoder(model), token_budget=2**16), []
+    scorer, graphs = Scorer(decoder_for(model), token_budget=2**16), []
     for tokens in (50, 1, 2, 17, 128) if rig.rehearse else (50, 1, 2, 17, 128, 4096, 9001, 32768):
         target = Target([7] * (tokens + 1), range(1, tokens + 1))
         for _, hidden in scorer.sweep([target], lambda inputs: inputs.hidden):
@@ -79,7 +79,7 @@ def decoding_waits(rig):
     """A step under a graph waits once, for its tokens, however they are sampled."""
     model = random_model(**rig.small_model).to(rig.device, torch.bfloat16)
     fuse_layers(model)
-    engine = NativeEngine(Decoder(model), 4096, cuda_graphs=True)
+    engine = NativeEngine(decoder_for(model), 4096, cuda_graphs=True)
     with engine.awake():
         for key, sampling in enumerate([Sampling(), Sampling(0.0), Sampling(0.5, top_p=0.9, top_k=40)] * 2):
             engine.submit(key, Request([key, 8, 9], 9, sampling, key, frozenset(), lambda _: False))

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastragen.model.decoder import Decoder, decoder_layers
+from fastragen.model.anatomy import decoder_layers
+from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Forest, Indices
 
 

@@ -1,56 +1,76 @@
 """A transformers causal LM, seen as a body that yields hidden states and a linear head that the kernels take over."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from fastragen.errors import UserError
+from fastragen.model.anatomy import decoder_layers, expert_count, final_softcap, first_set, rope_types
 from fastragen.model.attention import Layout, forest_attention
 from fastragen.model.cpu_linear import faster_linears
+from fastragen.model.forest import Indices
+from fastragen.model.recurrence import Recurrence
+from fastragen.model.recurrence.stand_ins import mixing_functions, shared_forwards
+from fastragen.model.transfer import upload
 from fastragen_kernels.devices import has_matrix_units
-
-logger = logging.getLogger(__name__)
 
 _ATTENTION = "fastragen_forest"
 AttentionInterface.register(_ATTENTION, forest_attention)
 
-# Tokens of these models meet only in attention, which is told all of its options. The tests check every one.
-SHARING_MODELS = frozenset({
-    "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2",
-    "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
-})  # fmt: skip
+
+# The prompts that transformers' cache can take together.
+CacheUse = Literal["any prompts", "prompts of equal length", "single prompts"]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The fast paths that give an architecture's own results."""
+
+    obstacle: str | None  # to sharing prefixes
+    # For one that shares:
+    trims_last_mlp: bool = False  # whether the last layer's MLP can leave out rows
+    can_fuse: bool = False
+    can_capture: bool = False  # as a CUDA graph
+    # For one that does not:
+    can_pad: bool = False  # behind a sequence
+    cache: CacheUse | None = None
+
+
+def check_head(model: Any) -> None:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if type(head) is not nn.Linear:
+        raise TypeError(
+            f"model must be a transformers causal LM whose output layer is a plain nn.Linear, but "
+            f"{type(model).__name__} has {'none' if head is None else type(head).__name__}"
+        )
 
 
 class Decoder:
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+    def __init__(self, model: Any, abilities: Abilities, device: torch.device | None = None) -> None:
         """Wrap a causal LM. `device` is where it computes, if its weights rest elsewhere."""
         self.model = model
-        self.head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        if type(self.head) is not nn.Linear:
-            raise TypeError(
-                f"model must be a transformers causal LM whose output layer is a plain nn.Linear, but "
-                f"{type(model).__name__} has {'none' if self.head is None else type(self.head).__name__}"
-            )
+        self.abilities = abilities
+        self.head: Any = model.get_output_embeddings()
         self.device: torch.device = device or model.get_input_embeddings().weight.device
         config = model.config.get_text_config()
         self.softcap = final_softcap(config)
-        self.logit_scale = (_first_set(config, "logit_scale", "lm_head_multiplier") or 1) / (
-            _first_set(config, "logits_scaling") or 1
+        self.logit_scale = (first_set(config, "logit_scale", "lm_head_multiplier") or 1) / (
+            first_set(config, "logits_scaling") or 1
         )
-        obstacle = obstacle_to_sharing(model.config)
-        self.shares_prefixes = obstacle is None
-        dense = self.shares_prefixes and not has_experts(config)
-        self._last_mlp: nn.Module | None = getattr(decoder_layers(model)[-1], "mlp", None) if dense else None
+        self.shares_prefixes = abilities.obstacle is None
+        self.has_states = self.shares_prefixes and any(map(mixing_functions, model.modules()))
+        trims = abilities.trims_last_mlp and not expert_count(config)
+        self._last_mlp: nn.Module | None = getattr(decoder_layers(model)[-1], "mlp", None) if trims else None
+        # These describe the latest pass, whose backward pass may rerun layers.
+        self._layout: Layout | None = None
         self._wanted: Tensor | None = None
         self._tokens = 0
-        if obstacle is not None:
-            _notify_once(f"Prefixes are not shared, because {obstacle}. Each sequence runs by itself, which is slower.")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 logits, for the few rows that a sampler needs."""
@@ -66,7 +86,7 @@ class Decoder:
 
     @contextmanager
     def engaged(self, frozen: bool = False) -> Iterator[None]:
-        """Turn dropout off and forest attention on. A backward pass belongs inside too, as it may rerun layers.
+        """Turn dropout off and sharing on. A backward pass belongs inside too, as it may rerun layers.
 
         `frozen` promises that the weights will not change meanwhile.
         """
@@ -78,13 +98,38 @@ class Decoder:
                 module.training = False
             if self.shares_prefixes:
                 config._attn_implementation = _ATTENTION
-            with faster_linears(self.model, self.device, frozen), self._skipping_unwanted_rows(), _without_cudnn():
+            with (
+                faster_linears(self.model, self.device, frozen),
+                self._sharing_states(),
+                self._skipping_unwanted_rows(),
+                _without_cudnn(),
+            ):
                 yield
         finally:
+            self._layout = None
             if self.shares_prefixes:
                 config._attn_implementation = attention
             for module in training:
                 module.training = True
+
+    @contextmanager
+    def _sharing_states(self) -> Iterator[None]:
+        """Make recurrent layers mix through the layout. Not all of them are passed the model's keywords."""
+        forwards = shared_forwards(self.model, self._recurrence) if self.has_states else {}
+        before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+        try:
+            for module, forward in forwards.items():
+                vars(module)["forward"] = forward
+            yield
+        finally:
+            for module in forwards:
+                del vars(module)["forward"]
+            for module, forward in before.items():
+                vars(module)["forward"] = forward
+
+    def _recurrence(self) -> Recurrence:
+        assert self._layout is not None, "an engaged model runs only through hidden_states"
+        return self._layout.recurrence
 
     @contextmanager
     def _skipping_unwanted_rows(self) -> Iterator[None]:
@@ -104,38 +149,63 @@ class Decoder:
             with self._last_mlp.register_forward_pre_hook(narrow), self._last_mlp.register_forward_hook(widen):
                 yield
 
-    def hidden_states(self, tokens: Tensor, layout: Layout | None, wanted: Tensor | None = None) -> Tensor:
-        """[T] -> [T, H], what the head would be given. A model that cannot share takes one plain sequence.
+    def hidden_states(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+        """[T] -> [T, H], what the head would be given, for a model that shares prefixes.
 
         If the distinct rows that are `wanted` are given, the others are not meaningful.
-
-        This goes through the model's own forward, so that wrappers and hooks on it apply, but cuts the head's input
-        down to one row or none.
         """
-        inputs = []
+        self._layout = layout
         self._wanted = wanted
         self._tokens = len(tokens)
+        positions = layout.positions[None]
+        hidden, _ = self.forward(input_ids=tokens[None], position_ids=positions, layout=layout, use_cache=False)
+        return hidden.squeeze(0)
+
+    def padded_states(self, tokens: Indices, depths: Indices) -> Tensor:
+        """The same for a model that does not, given whole sequences end to end. They must be of one `length_kind`."""
+        longest = depths.max() + 1
+        cells = ((depths == 0).cumsum() - 1) * longest + depths
+        padded = np.zeros((cells[-1] // longest + 1, longest), np.int64)
+        padded.flat[cells] = tokens
+        hidden, _ = self.forward(input_ids=upload(padded, self.device), use_cache=False)
+        return hidden.flatten(0, 1).index_select(0, upload(cells, self.device))
+
+    def length_kind(self, length: int) -> Hashable:
+        """Sequences can be padded to each other's length if this is equal for them."""
+        return self.is_stretched(length) if self.abilities.can_pad else length
+
+    def is_stretched(self, length: int) -> bool:
+        """Whether a sequence is so long that LongRoPE turns all of its tokens by other angles."""
+        config = self.model.config.get_text_config()
+        return "longrope" in rope_types(config) and length > config.rope_parameters["original_max_position_embeddings"]
+
+    def forward(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Return the head's input and the model's output.
+
+        This goes through the model's own forward, so that wrappers and hooks on it apply, but cuts the head's input
+        down to one position or none.
+        """
+        seen = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            inputs.append(arguments[0].squeeze(0))
-            return arguments[0][:, : 0 if self.shares_prefixes else 1]
+            seen.append(arguments[0])
+            return arguments[0][:, :0] if self.shares_prefixes else arguments[0][:, -1:]
 
-        extras = {"position_ids": layout.positions[None], "layout": layout} if layout and self.shares_prefixes else {}
         with self.head.register_forward_pre_hook(intercept):
-            output = self.model(input_ids=tokens[None], use_cache=False, return_dict=True, **extras)
+            output = self.model(**inputs, return_dict=True)
         if not self.shares_prefixes and self.head.out_features > 1:  # a critic makes no use of the model's logits
-            self._check_head(inputs, output.logits[0])
-        return inputs[0]
+            self._check_logits(seen, output.logits[0])
+        return seen[0], output
 
     @torch.no_grad()
-    def _check_head(self, inputs: list[Tensor], logits: Tensor) -> None:
+    def _check_logits(self, inputs: list[Tensor], logits: Tensor) -> None:
         """Raise unless the fused head reproduces the model's own logits.
 
-        An untested architecture may do something to its logits that the kernels know nothing of.
+        An architecture may do something to its logits that the kernels know nothing of.
         """
         if len(inputs) == 1 and logits.shape == (1, self.head.out_features):
             exact = self.head.weight.element_size() >= 4 and not torch.is_autocast_enabled(logits.device.type)
-            error = (self.logits(inputs[0][:1]) - logits).abs().max()
+            error = (self.logits(inputs[0][0, -1:]) - logits).abs().max()
             if not error > (1e-5 if exact else 2e-2) * logits.abs().max():
                 return
         raise UserError(f"{type(self.model).__name__} computes its logits in a way that the fused head cannot follow")
@@ -153,42 +223,3 @@ def _without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-
-
-def _first_set(config: Any, *names: str) -> Any:
-    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
-
-
-def final_softcap(config: Any) -> float | None:
-    return _first_set(config, "final_logit_softcapping", "logits_soft_cap")
-
-
-def has_experts(config: Any) -> bool:
-    return any(getattr(config, name, None) for name in ("num_experts", "num_local_experts"))
-
-
-def decoder_layers(model: Any) -> list[nn.Module]:
-    """Return the model's layers: the members of the module list that holds the most parameters."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
-
-
-def obstacle_to_sharing(config: Any) -> str | None:
-    if config.model_type not in SHARING_MODELS:
-        return f"{config.model_type!r} is not among the architectures for which that is known to be exact"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "this model's attention is not causal"
-    if config.model_type == "gemma3_text" and config.attn_logit_softcapping is not None:
-        return "this model does not pass its soft cap on to attention"
-    if config.model_type == "smollm3" and not config.use_sliding_window and "sliding_attention" in config.layer_types:
-        return "this model does not pass its window on to attention"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") in ("dynamic", "longrope"):
-            return f"{parameters['rope_type']} rotary embeddings depend on the length of the whole sequence"
-    return None
-
-
-@cache
-def _notify_once(message: str) -> None:
-    logger.warning(message)

@@ -51,6 +51,14 @@ class Forest:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def parents(self) -> Indices:
+        """The row before each in its sequences, or -1 if that is not among these rows."""
+        rows = np.arange(len(self))
+        by_depth = np.sort(self.depths * len(self) + rows)
+        last_above = by_depth[by_depth.searchsorted((self.depths - 1) * len(self) + rows) - 1] % len(self)
+        return np.where(self.depths > np.minimum.accumulate(self.depths), last_above, -1)
+
     def with_ancestors(self, start: int, stop: int) -> Indices:
         """Return a range of rows, after the earlier rows that it attends to. Those are all ancestors of its first."""
         return np.concatenate([np.flatnonzero(self.ends[:start] > start), np.arange(start, stop)])

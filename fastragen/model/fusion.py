@@ -4,35 +4,47 @@ The kernels are compiled from the model's own code, so its variations carry over
 are, and with them adapters, hooks and sharding.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from fastragen.model.compiled import RowFunction
+from fastragen.model.anatomy import first_set, language_model, with_globals
+from fastragen.model.compiled import Function, RowFunction
 
 _ROTARY = "apply_rotary_pos_emb"
 
+Fused = Callable[..., tuple[Tensor, ...]]  # as a RowFunction is called
+Fuse = Callable[[str, Function], Fused]
 
-def fuse_layers(model: Any) -> None:
-    """Fuse a model's layers in place. It must be an architecture that shares prefixes, as only those are tested."""
-    for module in model.modules():
+
+def fuse_layers(model: Any, compiles: bool = True) -> None:
+    """Fuse a model's layers in place. The probe says whether that suits it, by trying this without `compiles`."""
+    fuse: Fuse = RowFunction if compiles else _uncompiled
+    for module in language_model(model).modules():
         if is_fusable_norm(module):
-            epsilon = getattr(module, "variance_epsilon", None) or module.eps
-            module.forward = partial(_norm, _fused_norm(module.__class__, module.weight.shape, epsilon), module)
-        elif is_gated_mlp(module):
-            module.forward = partial(_gated_mlp, _fused_gate(_activation_name(module.config)), module)
-        elif _ROTARY in type(module).forward.__code__.co_names:
-            module.forward = MethodType(_with_fused_rotary(type(module).forward), module)
+            module.forward = partial(_norm, _fused_norm(fuse, type(module), *_norm_settings(module)), module)
+        elif is_gated_mlp(module) and (activation := _activation_name(module)):
+            module.forward = partial(_gated_mlp, _fused_gate(fuse, activation), module)
+        elif _has_fusable_rotary(type(module).forward):
+            module.forward = MethodType(_with_fused_rotary(fuse, type(module).forward), module)
+
+
+def _uncompiled(_: str, function: Function) -> Fused:
+    def call(rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+        return function(*rows, *weights)
+
+    return call
 
 
 def is_fusable_norm(module: nn.Module) -> bool:
-    """Whether this is a norm written out in Python. PyTorch's own norms are one kernel already."""
-    return type(module).__name__.endswith("Norm") and not isinstance(module, nn.LayerNorm | nn.RMSNorm)
+    """Whether this is a norm written out in Python, with or without a gate. PyTorch's own are one kernel already."""
+    return type(module).__name__.endswith(("Norm", "NormGated")) and not type(module).__module__.startswith("torch.")
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
@@ -43,65 +55,84 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return any(isinstance(getattr(module, name, None), nn.Module) for name in ("gate_proj", "gate_up_proj"))
 
 
+def _norm_settings(module: nn.Module) -> tuple[tuple, tuple]:
+    """All that tells a norm from another of its class: its plain attributes, and its parameters' shapes."""
+    attributes = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
+    shapes = [(name, parameter.shape) for name, parameter in module.named_parameters()]
+    return tuple(item for item in attributes if not item[0].startswith(("_", "training"))), tuple(shapes)
+
+
 @cache
-def _fused_norm(kind: Any, shape: torch.Size, epsilon: float) -> RowFunction:
-    with torch.device("meta"):
-        blank = kind(shape[0] if len(shape) == 1 else tuple(shape), epsilon)
+def _fused_norm(fuse: Fuse, kind: Any, attributes: tuple, shapes: tuple) -> Fused:
+    blank = kind.__new__(kind)
+    nn.Module.__init__(blank)
+    vars(blank).update(attributes)
+    for name, shape in shapes:
+        blank.register_parameter(name, nn.Parameter(torch.empty(shape, device="meta")))
+    names = [name for name, _ in shapes]
 
-    def norm(rows: Tensor, weight: Tensor) -> tuple[Tensor]:
-        return (torch.func.functional_call(blank, {"weight": weight}, (rows,)),)
+    def norm(*tensors: Tensor) -> tuple[Tensor]:
+        rows = len(tensors) - len(names)
+        return (torch.func.functional_call(blank, dict(zip(names, tensors[rows:], strict=True)), tensors[:rows]),)
 
-    return RowFunction("norm", norm)
+    return fuse("norm", norm)
 
 
-def _norm(fused: RowFunction, module: Any, hidden: Tensor) -> Tensor:
+def _norm(fused: Fused, module: Any, *inputs: Tensor) -> Tensor:
+    """The `inputs` are the hidden states, and any gate."""
+    hidden = inputs[0]
     if hidden.ndim == 4 and hidden.stride(1) < hidden.stride(2):  # heads before tokens, which is only a view
-        return _norm(fused, module, hidden.transpose(1, 2)).transpose(1, 2)
-    (rows,) = fused([hidden.reshape(-1, *module.weight.shape)], [module.weight])
+        return _norm(fused, module, *(tensor.transpose(1, 2) for tensor in inputs)).transpose(1, 2)
+    weights = list(module.parameters())
+    row = hidden.shape[-weights[0].ndim if weights else -1 :]
+    (rows,) = fused([tensor.reshape(-1, *row) for tensor in inputs], weights)
     return rows.view(hidden.shape)
 
 
-def _activation_name(config: Any) -> str:
-    return getattr(config, "hidden_activation", None) or config.hidden_act
+def _activation_name(module: nn.Module) -> str | None:
+    return first_set(getattr(module, "config", None), "hidden_activation", "hidden_act")
 
 
 @cache
-def _fused_gate(activation_name: str) -> RowFunction:
+def _fused_gate(fuse: Fuse, activation_name: str) -> Fused:
     activation = ACT2FN[activation_name]
 
     def gate(*projections: Tensor) -> tuple[Tensor]:
         gate, up = projections if len(projections) == 2 else projections[0].chunk(2, -1)
         return (activation(gate) * up,)
 
-    return RowFunction("gated activation", gate)
+    return fuse("gated activation", gate)
 
 
-def _gated_mlp(fused: RowFunction, module: Any, hidden: Tensor) -> Tensor:
+def _gated_mlp(fused: Fused, module: Any, hidden: Tensor) -> Tensor:
     layers = [module.gate_proj, module.up_proj] if hasattr(module, "gate_proj") else [module.gate_up_proj]
     (rows,) = fused([layer(hidden).flatten(0, -2) for layer in layers])
     return module.down_proj(rows.view(*hidden.shape[:-1], rows.shape[-1]))
 
 
-@cache
-def _with_fused_rotary(forward: Any) -> Callable[..., Any]:
-    """A copy of an attention layer's `forward` that calls a fused rotary function.
+def _has_fusable_rotary(forward: Any) -> bool:
+    """Whether this calls the usual function, which rotates queries and keys together."""
+    if _ROTARY not in forward.__code__.co_names:
+        return False
+    return list(inspect.signature(forward.__globals__[_ROTARY]).parameters)[:4] == ["q", "k", "cos", "sin"]
 
-    The original is a global of transformers' module. Replacing it there would change every model in the process.
-    """
+
+@cache
+def _with_fused_rotary(fuse: Fuse, forward: Any) -> Callable[..., Any]:
+    """A copy of an attention layer's `forward` that calls a fused rotary function."""
     original = forward.__globals__[_ROTARY]
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         rotated = original(_heads_first(query), _heads_first(key), cos[None], sin[None])
         return tuple(_tokens_first(tensor).contiguous() for tensor in rotated)
 
-    fused = RowFunction("rotary embedding", rotate)
+    fused = fuse("rotary embedding", rotate)
 
     def apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         rotated = fused([_tokens_first(query), _tokens_first(key), cos.squeeze(0), sin.squeeze(0)])
         return tuple(map(_heads_first, rotated))
 
-    names = forward.__globals__ | {_ROTARY: apply}
-    return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    return with_globals(forward, {_ROTARY: apply})
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -1,20 +1,22 @@
 """Cut a forest into pieces of at most a token budget, and put the passes over them in order.
 
 A piece is a range of the forest's rows. All that it needs of earlier rows is its trunk: the keys and values of its
-first token's ancestors. Without gradients the pieces run first to last, and each hands on a part of the next's trunk.
+first token's ancestors, and for recurrent layers their states.
+Without gradients the pieces run first to last, and each hands on a part of the next's trunk.
 
 With gradients they run last to first, so that a token's turn comes when all its descendants have added to the gradients
 of its keys and values. A trunk is then needed before the pieces that hold it have run, so it is filled by passes
 without gradients. A token stays in the trunk until its own piece runs, and so is in one such pass at most.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from fastragen.model.forest import NO_SCORES, Forest, Indices
+from fastragen.model.forest import NO_SCORES, Forest, Indices, Scores
 
 
 class Load(NamedTuple):
@@ -36,6 +38,36 @@ class Piece(Forest):
     def handed_on(self) -> Indices:
         """The rows that later pieces attend to. They are the end of the next piece's trunk."""
         return np.flatnonzero(self.ends > len(self))
+
+    @property
+    def departures(self) -> Indices:
+        """The rows that have a child in a later piece. A recurrent layer hands on its states there."""
+        rows = self.handed_on
+        return rows[np.diff(self.ends[rows], append=0) < 0]
+
+    @property
+    def computed(self) -> int:
+        """How many tokens go through the model."""
+        return len(self)
+
+
+@dataclass(frozen=True)
+class Fill(Piece):
+    """Lengthens the trunk by all of its tokens."""
+
+    forks: Indices  # the departures of the pieces that its tokens come from
+
+    @property
+    def departures(self) -> Indices:
+        return np.union1d(self.forks, [len(self) - 1])
+
+
+class PaddedBatch(Piece):
+    """Whole sequences that share nothing. They run side by side, padded to the longest."""
+
+    @property
+    def computed(self) -> int:
+        return int((self.depths == 0).sum() * (self.depths.max() + 1))
 
 
 class Round(NamedTuple):
@@ -65,9 +97,32 @@ def cut(forest: Forest, token_budget: int) -> list[Piece]:
     return _between(forest, bounds)
 
 
-def whole_trees(forest: Forest) -> list[Piece]:
-    """Make a piece of each tree, however large."""
-    return _between(forest, [*np.flatnonzero(forest.depths == 0).tolist(), len(forest)])
+def padded_batches(forest: Forest, token_budget: int, kind_of: Callable[[int], Hashable]) -> list[Piece]:
+    """Batch the sequences of a forest that shares nothing. One that is over the budget runs by itself.
+
+    Those in a batch have lengths of one kind, and at least half that of the longest.
+    """
+    sequences = sorted(_between(forest, [*np.flatnonzero(forest.depths == 0).tolist(), len(forest)]), key=len)
+    batches: list[Piece] = []
+    for _, alike in groupby(sequences, lambda sequence: kind_of(len(sequence))):
+        left = list(alike)
+        while left:
+            members = [left.pop()]
+            longest = len(members[0])
+            while left and (len(members) + 1) * longest <= token_budget and 2 * len(left[-1]) >= longest:
+                members.append(left.pop())
+            batches.append(_side_by_side(members))
+    return batches
+
+
+def _side_by_side(sequences: list[Piece]) -> PaddedBatch:
+    starts = np.cumsum([0, *map(len, sequences[:-1])])
+    columns = (
+        (own.tokens, own.depths, own.ends + start, own.scores.rows + start, own.scores.labels, own.scores.slots)
+        for own, start in zip(sequences, starts, strict=True)
+    )
+    tokens, depths, ends, *scores = map(np.concatenate, zip(*columns, strict=True))
+    return PaddedBatch(tokens, depths, ends, Scores(*scores))
 
 
 def _between(forest: Forest, bounds: list[int]) -> list[Piece]:
@@ -91,21 +146,22 @@ def backward_rounds(pieces: Sequence[Piece], token_budget: int) -> list[Round]:
     What leaves the trunk after a piece on the way forward is what has to be filled before it on the way back.
     """
     trunk = np.empty(longest_trunk(pieces), np.int64)  # its token ids
+    is_fork = np.empty(len(trunk), bool)
     rounds = []
     for index, piece in enumerate(pieces):
         next_length = pieces[index + 1].trunk if index + 1 < len(pieces) else 0
         handed_on = piece.tokens[piece.handed_on]
         kept = next_length - len(handed_on)
-        starts = range(kept, piece.trunk, token_budget)
-        fills = [_fill(trunk[start : min(start + token_budget, piece.trunk)].copy(), start) for start in starts]
+        bounds = pairwise([*range(kept, piece.trunk, token_budget), piece.trunk])
+        fills = [_fill(trunk[start:stop].copy(), start, np.flatnonzero(is_fork[start:stop])) for start, stop in bounds]
         rounds.append(Round(fills, piece))
         trunk[kept:next_length] = handed_on
+        is_fork[kept:next_length] = np.isin(piece.handed_on, piece.departures)
     return rounds[::-1]
 
 
-def _fill(tokens: Indices, depth: int) -> Piece:
-    """A piece that lengthens the trunk by all of its tokens."""
-    return Piece(tokens, depth + np.arange(len(tokens)), np.full(len(tokens), len(tokens) + 1), NO_SCORES)
+def _fill(tokens: Indices, depth: int, forks: Indices) -> Piece:
+    return Fill(tokens, depth + np.arange(len(tokens)), np.full(len(tokens), len(tokens) + 1), NO_SCORES, forks)
 
 
 def in_step(rounds: list[Round], fills_by_rank: list[list[int]]) -> list[Round]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fastragen.model.decoder import decoder_layers
+from fastragen.model.anatomy import decoder_layers
 from fastragen.model.pieces import Load
 
 

@@ -24,8 +24,9 @@ from fastragen.model.pieces import (
     forward_rounds,
     in_step,
     longest_trunk,
-    whole_trees,
+    padded_batches,
 )
+from fastragen.model.probe import decoder_for
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.transfer import upload
 
@@ -71,7 +72,7 @@ class Scorer:
 
     def _sweep(self, forest: Forest, represented: int, head: Head[Result]) -> Iterator[tuple[Tensor, Result]]:
         rounds = self._rounds(forest)
-        computed = sum(len(piece) + sum(map(len, fills)) for fills, piece in rounds)
+        computed = sum(piece.computed + sum(map(len, fills)) for fills, piece in rounds)
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
         rounds = in_step(rounds, self.world.gather([len(fills) for fills, _ in rounds]))
         trunk = Trunk(longest_trunk([piece for _, piece in rounds]))
@@ -88,7 +89,10 @@ class Scorer:
         """Plan this rank's passes."""
         if self.world.size > 1:
             forest = share_of(forest, self._prices, self.world.rank, self.world.size)
-        pieces = cut(forest, self.token_budget) if self.decoder.shares_prefixes else whole_trees(forest)
+        if self.decoder.shares_prefixes:
+            pieces = cut(forest, self.token_budget)
+        else:
+            pieces = padded_batches(forest, self.token_budget, self.decoder.length_kind)
         return backward_rounds(pieces, self.token_budget) if torch.is_grad_enabled() else forward_rounds(pieces)
 
     @cached_property
@@ -102,7 +106,9 @@ class Scorer:
         """Run a piece through the layers. Only the rows that are scored are meaningful."""
         device = self.decoder.device
         if self.recomputation is not None and torch.is_grad_enabled():
-            self.recomputation.prepare(Load(len(piece), trunk.capacity))
+            self.recomputation.prepare(Load(piece.computed, trunk.capacity))
+        if not self.decoder.shares_prefixes:
+            return self.decoder.padded_states(piece.tokens, piece.depths)
         layout = PieceLayout(piece, trunk, device, self.backend)
         wanted = upload(np.unique(piece.scores.rows), device)
         return self.decoder.hidden_states(upload(piece.tokens, device), layout, wanted)
@@ -177,7 +183,7 @@ def cross_score(
     """
     if isinstance(token_budget, bool) or not isinstance(token_budget, int) or token_budget < 1:
         raise ValueError(f"token_budget must be a positive integer, not {token_budget!r}")
-    scorer = Scorer(Decoder(model), token_budget, temperature, backend)
+    scorer = Scorer(decoder_for(model), token_budget, temperature, backend)
     vocab = scorer.decoder.head.out_features
     xs = _token_arrays("prompts", prompts, vocab)
     zs = _token_arrays("reasonings", reasonings, vocab)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 from fastragen.distributed.world import World
-from fastragen.model.decoder import decoder_layers
+from fastragen.model.anatomy import decoder_layers
 from fastragen.model.loading import load_model
 from fastragen.model.weights import plain_weights
 

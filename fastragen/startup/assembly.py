@@ -17,17 +17,18 @@ from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.errors import UserError
 from fastragen.model import lora
-from fastragen.model.decoder import Decoder
 from fastragen.model.fusion import fuse_layers
 from fastragen.model.loading import end_tokens, load_model
+from fastragen.model.probe import decoder_for
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.scoring import Scorer
 from fastragen.model.sharding import Placement, ShardedModel
-from fastragen.model.weights import plain_weights, whole
+from fastragen.model.weights import whole
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Engine
 from fastragen.rollout.engines.native import NativeEngine
 from fastragen.rollout.engines.vllm import VllmEngine
+from fastragen.rollout.engines.vllm_weights import weights_for_vllm
 from fastragen.startup.choices import recomputation_rule
 from fastragen.startup.memory import Estimate, Settings
 from fastragen.startup.preflight import Plan
@@ -69,11 +70,11 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
             fuse_layers(model)
         rule = recomputation_rule(estimate)
         recomputation = None if rule is None else Recomputation(model, rule)
-        decoder = Decoder(model, plan.device)
+        decoder = decoder_for(model, plan.device)
         return Scorer(decoder, settings.token_budget, config.rollout.temperature, plan.kernels, shards, recomputation)
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        return plain_weights(policy.decoder.model, plan.device, plan.dtype)
+        return weights_for_vllm(policy.decoder.model, plan.device, plan.dtype)
 
     engine: Engine | None = None
     context = plan.context
@@ -145,6 +146,6 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
     twin = policy.shards.skeleton()
     if settings.fuse_layers:
         fuse_layers(twin)
-    decoder = Decoder(twin, policy.decoder.device)
+    decoder = decoder_for(twin, policy.decoder.device)
     weights = partial(policy.shards.with_full_weights, twin)
     return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels)

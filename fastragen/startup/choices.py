@@ -69,12 +69,12 @@ def _candidates(config: Config, shape: Shape, machine: Machine) -> Iterator[Sett
     """All settings that the config allows, fastest first."""
     train = config.train
     parallel = config.parallel
-    if train.fuse_layers is True and not shape.shares_prefixes:
+    if train.fuse_layers is True and not shape.abilities.can_fuse:
         raise UserError(
-            f"train.fuse_layers is tested only on models that share prefixes, which {config.model.name} does not. "
-            "Set train.fuse_layers=auto."
+            f"train.fuse_layers needs a model that shares prefixes and whose results fusing leaves as they are, which "
+            f"{config.model.name} is not. Set train.fuse_layers=auto."
         )
-    can_fuse = machine.is_gpu and machine.kernels == "triton" and shape.shares_prefixes
+    can_fuse = machine.is_gpu and machine.kernels == "triton" and shape.abilities.can_fuse
     (fuse,) = _allowed(train.fuse_layers, [can_fuse])
 
     # Between shards, gathering overlaps with computing. Casts on one rank and copies from the host do not.

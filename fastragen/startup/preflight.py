@@ -14,9 +14,8 @@ from fastragen.envs import Task, load_task
 from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
-from fastragen.model.decoder import final_softcap
+from fastragen.model.anatomy import final_softcap
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
-from fastragen.rollout.engines.native.graphs import can_capture
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose
 from fastragen.startup.machine import Machine, device_memory
@@ -92,7 +91,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         kernels,
         sharded=is_sharded(config, device.type == "cuda", world.size, dtype),
         max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
-        cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and can_capture(model),
+        cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and shape.abilities.can_capture,
         demonstrations=demonstrations,
     )
 

@@ -8,9 +8,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from fastragen.config import Config
-from fastragen.model.decoder import decoder_layers, obstacle_to_sharing
+from fastragen.model.anatomy import decoder_layers
+from fastragen.model.decoder import Abilities
 from fastragen.model.fusion import is_fusable_norm, is_gated_mlp
 from fastragen.model.lora import add_checked_adapters
+from fastragen.model.probe import abilities_of
 
 _WRITTEN_OUT = {"NewGELUActivation", "FastGELUActivation"}  # as a formula, and not as one operator
 
@@ -56,7 +58,11 @@ class Shape:
     norm_steps: int  # likewise, or 0 for PyTorch's own norms, which are one kernel
     adapter_width: int  # summed over a layer's adapters
     caps_attention: bool
-    shares_prefixes: bool
+    abilities: Abilities
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.abilities.obstacle is None
 
     @property
     def query_width(self) -> int:
@@ -110,7 +116,7 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
         norm_width=sum(head_norms.get(name.rpartition(".")[2], width) for name in norms),
         adapter_width=(config.lora.rank or 0) * sum(hasattr(module, "lora_A") for module in layer.modules()),
         caps_attention=getattr(text, "attn_logit_softcapping", None) is not None,
-        shares_prefixes=obstacle_to_sharing(model_config) is None,
+        abilities=abilities_of(model),
     )
 
 

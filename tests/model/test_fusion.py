@@ -12,11 +12,11 @@ from transformers.models.qwen2 import modeling_qwen2
 
 from fastragen.errors import RunError, UserError
 from fastragen.model import compiled, fusion
-from fastragen.model.decoder import SHARING_MODELS, Decoder
 from fastragen.model.forest import Target
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.rollout.engines.native import NativeEngine
-from tests.support.families import make_model
+from tests.support.families import TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import ROOT
 from tests.support.jobs import run
@@ -68,7 +68,7 @@ def fused_copy(model):
 
 @pytest.mark.parametrize(
     "model_type",
-    [name if name == "qwen2" else pytest.param(name, marks=pytest.mark.slow) for name in sorted(SHARING_MODELS)],
+    [name if name == "qwen2" else pytest.param(name, marks=pytest.mark.slow) for name in TEXT],
 )
 def test_values_gradients_and_decoding_are_the_unfused_models(model_type, calls):
     model = with_trained_norms(make_model(model_type))
@@ -76,7 +76,7 @@ def test_values_gradients_and_decoding_are_the_unfused_models(model_type, calls)
     check_against_plain_scoring(model, [1, 30, 1000], scored_by=fused)
     assert calls == FUSED.get(model_type, ALL_THREE)
     requests = [request(PROMPT[: 5 + seed], seed, 2 + seed) for seed in range(3)]
-    with (engine := NativeEngine(Decoder(fused), 1000)).awake():
+    with (engine := NativeEngine(decoder_for(fused), 1000)).awake():
         completions = generate(engine, requests)
     assert_logprobs_are_the_models(model, requests, completions)
 
@@ -90,7 +90,7 @@ def test_other_models_in_the_process_are_left_alone(calls):
 
 
 def test_a_new_token_count_never_recompiles_and_scoring_uses_the_training_graphs():
-    scorer, graphs = Scorer(Decoder(fused_copy(random_model())), 10**4), []
+    scorer, graphs = Scorer(decoder_for(fused_copy(random_model())), 10**4), []
     for tokens in (32, 1, 2, 8, 16, 48, 129, 2000):  # some equal a width, which a compiler might take for a rule
         targets = [Target([7] * (tokens + 1), range(1 + tokens // 2, tokens + 1))]
         for _, hidden in scorer.sweep(targets, lambda inputs: inputs.hidden):
@@ -110,7 +110,7 @@ def test_neither_a_single_key_head_nor_a_late_import_recompiles(monkeypatch):
         return real_compile(function, backend="eager", options={"guard_filter_fn": options["guard_filter_fn"]}, **rest)
 
     monkeypatch.setattr(torch, "compile", compile_without_inductor)
-    scorer = Scorer(Decoder(fused_copy(random_model("gemma3_text", num_key_value_heads=1))), 10**4)
+    scorer = Scorer(decoder_for(fused_copy(random_model("gemma3_text", num_key_value_heads=1))), 10**4)
     graphs = set()
     for tokens in (20, 21, 22):
         for _, hidden in scorer.sweep([Target([7] * tokens, range(1, tokens))], lambda inputs: inputs.hidden):

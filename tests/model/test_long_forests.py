@@ -11,11 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastragen import cross_score
 from fastragen.model.balance import prices_of
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
+from fastragen.model.probe import decoder_for
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.scoring import Scorer
-from tests.support.families import make_model
+from tests.support.families import RECURRENT, make_model
 from tests.support.forests import distinct_tokens, sequences
 from tests.support.helpers import assert_same_gradients, take_gradients
 from tests.support.memory import workspace, workspace_with_arrays
@@ -42,7 +42,8 @@ def record_passes(model):
     return passes
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma2"])  # plain; with a window; and with a soft cap
+# Plain; with a window; with a soft cap; with keys that layers share; with sinks; and with states.
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma2", "gemma4_text", "gpt_oss", *RECURRENT])
 @settings(max_examples=25)
 @given(
     token_sequences=sequences(),
@@ -64,7 +65,7 @@ def test_the_loss_and_gradients_are_those_of_one_sequence_at_a_time(
     expected_gradients = take_gradients(model)
 
     passes = record_passes(model)
-    scorer = Scorer(Decoder(model), budget, recomputation=Recomputation(model, lambda _: recomputes))
+    scorer = Scorer(decoder_for(model), budget, recomputation=Recomputation(model, lambda _: recomputes))
     assert backward(scorer, targets, weights) == pytest.approx(expected.item(), rel=1e-4)
     assert_same_gradients(take_gradients(model), expected_gradients, 1e-4)
     distinct = distinct_tokens(targets)
@@ -77,14 +78,14 @@ def test_the_loss_and_gradients_are_those_of_one_sequence_at_a_time(
 def test_replies_behind_a_long_prompt_share_it():
     model = random_model()
     passes = record_passes(model)
-    backward(Scorer(Decoder(model), 64), [Target([5] * 420 + [own] * 11, range(420, 431)) for own in range(10, 26)])
+    backward(Scorer(decoder_for(model), 64), [Target([5] * 420 + [own] * 11, range(420, 431)) for own in range(10, 26)])
     assert sum(tokens for tokens, has_gradients in passes if has_gradients) == 420 + 16 * 10
     assert sum(tokens for tokens, has_gradients in passes if not has_gradients) == 420
 
 
 def test_within_one_sequence_only_keys_values_and_their_gradients_grow():
     model = random_model(max_position_embeddings=4096)
-    scorer = Scorer(Decoder(model), 256)
+    scorer = Scorer(decoder_for(model), 256)
 
     def peak(length):
         return workspace(lambda: backward(scorer, [Target([7] * (length + 1), range(1, length + 1))]))[1]
@@ -111,10 +112,10 @@ def test_the_matrix_takes_no_memory_for_each_cells_copy_of_the_prefix():
 def test_a_tokens_price_is_its_multiply_adds():
     """Against PyTorch's count for transformers' own pass, whose eager attention scores every pair, seen or not."""
     model = random_model("llama")
-    prices = prices_of(Decoder(model))
+    prices = prices_of(decoder_for(model))
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 200, dtype=torch.long))
     priced = 200 * (prices.of_tokens_at(np.array([200]))[0] + prices.score)
     assert priced == pytest.approx(counter.get_total_flops() / 2, rel=0.01)  # a norm's weights are no matmul
-    windowed = prices_of(Decoder(random_model("mistral", sliding_window=50)))
+    windowed = prices_of(decoder_for(random_model("mistral", sliding_window=50)))
     assert windowed.of_tokens_at(np.array([20, 200])).tolist() == prices.of_tokens_at(np.array([20, 50])).tolist()

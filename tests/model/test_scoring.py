@@ -1,13 +1,11 @@
 import copy
-import logging
 
 import pytest
 import torch
 
 from fastragen import cross_score
-from fastragen.model import decoder
-from fastragen.model.decoder import SHARING_MODELS, Decoder
-from tests.support.families import make_model
+from fastragen.model.probe import decoder_for
+from tests.support.families import COMPOSITE, RECURRENT, TEXT, make_model
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
 from tests.support.reference import cell_by_cell
@@ -15,18 +13,20 @@ from tests.support.scoring import MAIN_MODELS, check_against_plain_scoring
 from tests.support.synthetic import random_model
 
 
-@pytest.mark.parametrize("model_type", sorted(SHARING_MODELS))
+@pytest.mark.parametrize("model_type", [*TEXT, *COMPOSITE])
 def test_equals_scoring_each_sequence_however_the_forest_is_cut(model_type):
     model = make_model(model_type)
-    assert Decoder(model).shares_prefixes
-    check_against_plain_scoring(model, [1, 5, 13, 26, 33, 50, 1000] if model_type in MAIN_MODELS else [30, 1000])
+    assert decoder_for(model).shares_prefixes
+    check_against_plain_scoring(
+        model, [1, 5, 13, 26, 33, 50, 1000] if model_type in MAIN_MODELS + RECURRENT else [30, 1000]
+    )
 
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 20], [5, 6, 7, 8, 9, 10, 11, 12], [30]]
 REASONINGS = [[40, 41, 42], [43], [40, 41, 44, 45, 46], [], [43]]
 
 
-@pytest.mark.parametrize("model_type", MAIN_MODELS)
+@pytest.mark.parametrize("model_type", [*MAIN_MODELS, *RECURRENT, "gemma4", "gpt_oss"])
 @pytest.mark.parametrize("budget", [1, 9, 4096])
 def test_cross_score(model_type, budget):
     model = make_model(model_type)
@@ -60,28 +60,6 @@ def test_cross_score_leaves_the_model_as_it_found_it_even_after_an_error():
     assert_near(scores, expected, 1e-5)
     assert state() == before
     assert not scores.requires_grad
-
-
-@pytest.mark.parametrize(
-    ("model_type", "options"),
-    [
-        ("mamba", {"state_size": 4}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("bloom", {}),
-        ("falcon_h1", {"lm_head_multiplier": 0.3, "mamba_d_ssm": 32, "mamba_n_heads": 4,
-                       "mamba_d_state": 4, "mamba_chunk_size": 8}),
-        ("phi3", {"original_max_position_embeddings": 9, "rope_parameters": {
-            "rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}}),
-    ],
-)  # fmt: skip
-def test_other_models_are_scored_one_sequence_at_a_time_with_one_notice(model_type, options, caplog):
-    decoder._notify_once.cache_clear()
-    model = random_model(model_type, **options)
-    with caplog.at_level(logging.WARNING, "fastragen"):
-        scores = [cross_score(model, PROMPTS, REASONINGS) for _ in range(2)]
-        check_against_plain_scoring(model, [1000])
-    assert_near(scores[1], cell_by_cell(model, PROMPTS, REASONINGS), 1e-5)
-    assert sum("Prefixes are not shared" in record.message for record in caplog.records) == 1
 
 
 def test_logits_that_the_head_cannot_reproduce_are_an_error():

@@ -6,6 +6,7 @@ import torch
 from fastragen.model import cpu_linear
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.families import make_model
 from tests.support.generation import PROMPT, check_that_nothing_cached_survives_a_change_of_weights
@@ -18,7 +19,7 @@ def test_the_last_mlp_runs_at_scored_positions_only():
     model, rows = random_model(), []
     for layer in model.model.layers:
         layer.mlp.down_proj.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1]))
-    Scorer(Decoder(model), 100).logprobs([Target(PROMPT, [5, 18, 19])])
+    Scorer(decoder_for(model), 100).logprobs([Target(PROMPT, [5, 18, 19])])
     assert rows == [19, 3]
 
 

@@ -8,14 +8,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastragen.errors import RunError
-from fastragen.model.decoder import SHARING_MODELS, Decoder
+from fastragen.model.probe import decoder_for
 from fastragen.rollout.engines import Sampling
-from fastragen.rollout.engines.native import NativeEngine, graphs
+from fastragen.rollout.engines.native import NativeEngine, graphs, state_cache
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
+from fastragen.rollout.engines.native.shared import SharedPrefixes
 from fastragen.startup import selfcheck
 from fastragen_kernels._triton.decode import decode_attention
 from tests.support.counting import Counter
-from tests.support.families import make_model
+from tests.support.families import MIXTURES, TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import assert_near
 from tests.support.synthetic import random_model
@@ -59,26 +60,28 @@ def recordings(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("model_type", sorted(SHARING_MODELS))
+@pytest.mark.parametrize("model_type", TEXT)
 def test_every_dense_architecture_can_be_captured(model_type, recordings):
     model = make_model(model_type)
-    assert graphs.can_capture(model.config) == (model_type not in ("mixtral", "qwen3_moe"))
-    if graphs.can_capture(model.config):
-        engine, requests = NativeEngine(Decoder(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
+    assert decoder_for(model).abilities.can_capture == (model_type not in MIXTURES)
+    if model_type not in MIXTURES:
+        engine, requests = NativeEngine(decoder_for(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
         with engine.awake():
             completions = generate(engine, requests)
         assert_logprobs_are_the_models(model, requests, completions)
         assert [recording.replays for recording in recordings] == [1 + 2]
 
 
-def test_arrivals_departures_a_growing_cache_and_new_weights(recordings, monkeypatch):
+@pytest.mark.parametrize("model_type", ["qwen2", "lfm2"])
+def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, recordings, monkeypatch):
+    monkeypatch.setattr(state_cache, "state_capacity", lambda sequences: 2 + 3 * sequences)
     monkeypatch.setattr(PrefixCache.__init__, "__defaults__", (8, 0))
-    monkeypatch.setattr("fastragen.rollout.engines.native._LONGEST_WAIT", 3)
-    model = random_model()
-    engine, plain = (NativeEngine(Decoder(model), 1000, cuda_graphs=on) for on in (True, False))
+    monkeypatch.setattr("fastragen.rollout.engines.native.shared._LONGEST_WAIT", 3)
+    model = make_model(model_type)
+    engine, plain = (NativeEngine(decoder_for(model), 1000, cuda_graphs=on) for on in (True, False))
     requests = [request([*PROMPT[:2], seed], seed, 6 - seed) for seed in range(3)]
     for seed in range(2):
-        model.load_state_dict(random_model(seed=seed).state_dict(), assign=True)  # at other addresses
+        model.load_state_dict(make_model(model_type, seed=seed).state_dict(), assign=True)  # at other addresses
         with engine.awake():
             done, waiting = {}, list(enumerate(requests))
             while len(done) < len(requests):
@@ -91,15 +94,18 @@ def test_arrivals_departures_a_growing_cache_and_new_weights(recordings, monkeyp
     assert sum(recording.replays for recording in recordings) > 2 * len(recordings) > 4
 
 
-def test_only_newcomers_run_outside_the_graph(recordings, monkeypatch):
+@pytest.mark.parametrize(("model_type", "expected"), [("qwen2", [20, 4, 3, 1]), ("qwen3_5_text", [20, 4, 3, 9])])
+def test_only_newcomers_run_outside_the_graph(model_type, expected, recordings, monkeypatch):
     """Equal greedy replies make newcomers and running sequences want the same slots, in either order."""
-    monkeypatch.setattr("fastragen.rollout.engines.native._LONGEST_WAIT", 1)
-    model, passes = random_model(), []
-    with (plain := NativeEngine(Decoder(model), 1000)).awake():
+    monkeypatch.setattr("fastragen.rollout.engines.native.shared._LONGEST_WAIT", 1)
+    model, passes = make_model(model_type), []
+    with (plain := NativeEngine(decoder_for(model), 1000)).awake():
         (greedy,) = generate(plain, [request(PROMPT, temperature=0, max_tokens=12)])
-    engine = NativeEngine(Decoder(model), 1000, cuda_graphs=True)
-    prefill = engine._prefill
-    engine._prefill = lambda chunk: passes.append(len(chunk.tokens)) or prefill(chunk)
+    engine = NativeEngine(decoder_for(model), 1000, cuda_graphs=True)
+    prefill = SharedPrefixes._prefill
+    monkeypatch.setattr(
+        SharedPrefixes, "_prefill", lambda *given: passes.append(len(given[1].tokens)) or prefill(*given)
+    )
     arrivals = {
         0: request(PROMPT, temperature=0, max_tokens=12),
         2: request(PROMPT + greedy.tokens[:5], temperature=0, max_tokens=7),  # ahead of the first
@@ -112,14 +118,14 @@ def test_only_newcomers_run_outside_the_graph(recordings, monkeypatch):
             if step in arrivals:
                 engine.submit(step, arrivals[step])
             done |= engine.step()
-    assert passes == [20, 4, 3, 1]
+    assert passes == expected
     assert (done[0].tokens, done[2].tokens) == (greedy.tokens, greedy.tokens[5:])
     assert_logprobs_are_the_models(model, [arrivals[3], arrivals[5]], [done[3], done[5]])
 
 
 def test_a_step_waits_for_the_device_once_however_it_samples(monkeypatch):
     monkeypatch.setattr(graphs.DecodeGraphs, "_checked_capture", lambda _, step: (step, step().zero_()))
-    engine = NativeEngine(Decoder(random_model().bfloat16()), 1000, cuda_graphs=True)
+    engine = NativeEngine(decoder_for(random_model().bfloat16()), 1000, cuda_graphs=True)
     samplings = [Sampling(), Sampling(0.0), Sampling(0.5, top_p=0.9, top_k=40)]
     with Counter() as counter, engine.awake():
         for step in range(4):
@@ -131,7 +137,7 @@ def test_a_step_waits_for_the_device_once_however_it_samples(monkeypatch):
 
 def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_not(recordings):
     model, requests = random_model(), [request(PROMPT, max_tokens=3)]
-    engine = NativeEngine(Decoder(model), 1000, cuda_graphs=True)
+    engine = NativeEngine(decoder_for(model), 1000, cuda_graphs=True)
     with engine.loaded():
         for _ in range(2):
             with engine.awake():
@@ -142,7 +148,7 @@ def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_
 
 def test_a_graph_that_is_wrong_or_cannot_be_captured_stops_the_run(recordings, monkeypatch):
     def run(model):
-        with (engine := NativeEngine(Decoder(model), 1000, cuda_graphs=True)).awake():
+        with (engine := NativeEngine(decoder_for(model), 1000, cuda_graphs=True)).awake():
             generate(engine, [request(PROMPT)])
 
     (model := random_model()).model.norm.register_forward_hook(lambda _, __, hidden: hidden * hidden.max().item())

@@ -10,11 +10,13 @@ import torch
 
 from fastragen.config import EnvConfig
 from tests.support.agents import assert_trained_on_what_it_sent
+from tests.support.families import make_model
 from tests.support.helpers import read_lines, require
 from tests.support.jobs import PYTHON, results, run, running, torchrun
 from tests.support.peers_rewards import assert_rewarded_as_by_the_peer, trl_env, verl_env
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
 from tests.support.training import assert_really_trained
+from tests.support.vllm_families import FAMILIES
 from tests.support.vllm_on_cpu import OPTIONS
 
 pytestmark = pytest.mark.vllm
@@ -207,3 +209,66 @@ def test_an_agent_that_trims_its_history(with_vllm, tmp_path, ranks):
     assert "engine vllm" in run(config, ranks=ranks, module=MODULE)
     assert_really_trained(config, read_lines(tmp_path / "run/metrics.jsonl"))
     assert_trained_on_what_it_sent(read_lines(tmp_path / "run/rollouts/train_000002.jsonl"), byte_tokenizer())
+
+
+# vLLM's CPU back end takes heads and experts only in multiples of 32.
+GEMMA4_SIZES = {"global_head_dim": 64}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+QWEN_EXPERTS = {"moe_intermediate_size": 32}
+CHANGES = {
+    "gemma4": GEMMA4_SIZES,
+    "gemma4_text": GEMMA4_SIZES | GEMMA4_EXPERTS,
+    "qwen3_5_moe": QWEN_EXPERTS,
+    "qwen3_5_moe_text": QWEN_EXPERTS,
+    "qwen3_moe": QWEN_EXPERTS,
+    "qwen3_next": QWEN_EXPERTS,
+}
+
+
+@pytest.fixture
+def with_family(make_config, tmp_path):
+    require("vllm", "test-vllm")
+
+    def make(family, **changes):
+        model = make_model(family, **{"head_dim": 32, "intermediate_size": 64} | CHANGES.get(family, {}))
+        for weight in model.state_dict().values():
+            if weight.ndim == 1 or not weight.any():  # biases start as zeros, and so would look like vLLM's dummies
+                weight += 0.2 * torch.randn_like(weight)
+        settings = {
+            "model": {"name": save_model(tmp_path / "model", model)},
+            "env": {"prompt_words": 70},
+            "rollout": {"engine": "vllm", "vllm": OPTIONS, "prompts": 1, "max_tokens": 3, "think_budget": None},
+            "filter": {"strategy": "none"},
+            "train": {"steps": 2, "lr": 1e-2},
+        }
+        return make_config(**settings | changes)
+
+    return make
+
+
+def assert_in_sync(config, output):
+    rows = read_lines(f"{config.output_dir}/metrics.jsonl")
+    print(
+        "GAPS",
+        [
+            (
+                row["rollout/logprob_gap"],
+                row["train/grad_norm"],
+                row["tokens/rollout_computed"],
+                row["tokens/rollout_represented"],
+            )
+            for row in rows
+        ],
+        [l for l in output.splitlines() if "WARN" in l],
+    )
+    assert [row["step"] for row in rows] == [1, 2]
+    assert rows[0]["train/grad_norm"] > 0
+    assert all(row["rollout/logprob_gap"] < 1e-4 for row in rows)
+    assert "Failed to load weights" not in output
+    assert "were not loaded" not in output
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_stays_in_sync(with_family, family):
+    config = with_family(family)
+    assert_in_sync(config, run(config, module=MODULE))

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from fastragen.distributed.world import World
 from fastragen.errors import RunError
 from fastragen.model import cpu_linear
-from fastragen.model.decoder import Decoder
+from fastragen.model.probe import decoder_for
 from fastragen.rollout.engines import vllm
 from fastragen.rollout.engines.native import graphs
 from fastragen.startup import preflight, selfcheck
@@ -86,7 +86,7 @@ def test_the_start_up_checks_compile_every_binary_that_the_run_uses(make_config,
 def test_onednn_is_not_used_for_weights_that_only_rest_on_the_cpu(device, swapped, monkeypatch):
     monkeypatch.setattr(cpu_linear, "SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(cpu_linear, "_is_available", lambda: True)
-    with Decoder(model := random_model(), torch.device(device)).engaged():
+    with decoder_for(model := random_model(), torch.device(device)).engaged():
         assert ("forward" in vars(model.lm_head)) == swapped
 
 

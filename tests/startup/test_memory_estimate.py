@@ -12,16 +12,18 @@ from fastragen.config.loading import load_config
 from fastragen.distributed.world import World
 from fastragen.errors import RunError
 from fastragen.model import recomputation
-from fastragen.model.decoder import SHARING_MODELS, Decoder, decoder_layers
+from fastragen.model.anatomy import decoder_layers
 from fastragen.model.forest import Target
 from fastragen.model.fusion import fuse_layers
 from fastragen.model.pieces import Load
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.startup import preflight
 from fastragen.startup.choices import choose, recomputation_rule
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.shape import model_shape
 from fastragen.startup.trial import trial_pass
+from tests.support.families import TEXT
 from tests.support.synthetic import QWEN25_05B, QWEN25_3B, TINY, random_model
 from tests.support.training import make_trainer, train
 
@@ -51,9 +53,7 @@ def test_parameters_are_counted_as_published():
     assert estimate("3B", "lora.rank=16").shape.whole.trained == 29_933_568
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fused"), [*((name, False) for name in sorted(SHARING_MODELS)), ("qwen2", True)]
-)
+@pytest.mark.parametrize(("model_type", "fused"), [*((name, False) for name in TEXT), ("qwen2", True)])
 def test_the_activations_are_those_that_autograd_saves(model_type, fused):
     """The tiny models' odd proportions make this harder than real ones do. Too low an estimate is the worse error."""
     experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -76,7 +76,7 @@ def test_the_activations_are_those_that_autograd_saves(model_type, fused):
         layer.register_forward_pre_hook(lambda *_: inside.append(True))
         layer.register_forward_hook(lambda *_: inside.clear())
     with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-        kept = list(Scorer(Decoder(model), 1000).sweep(targets, lambda inputs: inputs.hidden))
+        kept = list(Scorer(decoder_for(model), 1000).sweep(targets, lambda inputs: inputs.hidden))
     assert len(kept) == 1
     assert 0.93 < guess.activations(Load(450, 0)) / sum(saved.values()) < 1.25
 

@@ -34,7 +34,7 @@ TEXT = {
     "gemma4_text": GEMMA4,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **MIXED},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072, **MIXED},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "block_multiple_of": 16},
     "llama": {},
@@ -60,6 +60,21 @@ TEXT = {
     "qwen3_next": DELTA_NET_EXPERTS,
     "smollm3": {"use_sliding_window": True, "no_rope_layers": [1, 0], **MIXED},
 }
+# Their tokens meet outside what sharing knows of: in attention of their own, and in an older recurrence.
+UNSHARED = {"bloom": {}, "mamba": {"state_size": 4}}
+LONGROPE = {
+    "original_max_position_embeddings": 9,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+    },
+}
+
+RECURRENT = ["lfm2", "nemotron_h", "qwen3_5_text"]  # one for each way of mixing
+TODAYS = ["gemma4", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
+MIXTURES = {"gpt_oss", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"}
 
 _QWEN_VISION = {
     "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32,
@@ -78,16 +93,16 @@ COMPOSITE = {
 }
 
 
-def make_model(model_type, **changes):
+def make_model(model_type, seed=0, **changes):
     """`changes` apply to the language model."""
     if model_type in COMPOSITE:
         parts = COMPOSITE[model_type]
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         sizes = {"text_config": parts["text_config"] | changes, "initializer_range": TINY["initializer_range"]}
         config = AutoConfig.for_model(model_type, **parts | sizes)
         model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     else:
-        model = random_model(model_type, **TEXT.get(model_type, {}) | changes)
+        model = random_model(model_type, seed, **(TEXT | UNSHARED).get(model_type, {}) | changes)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # as drawn, a state fades within a token or two, and losing it would not show

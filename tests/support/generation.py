@@ -2,7 +2,7 @@
 
 import torch
 
-from fastragen.model.decoder import Decoder
+from fastragen.model.probe import decoder_for
 from fastragen.rollout.engines import Request, Sampling
 from fastragen.rollout.engines.native import NativeEngine
 from tests.support.helpers import assert_near
@@ -34,7 +34,7 @@ def assert_logprobs_are_the_models(model, requests, completions):
 
 def check_that_nothing_cached_survives_a_change_of_weights():
     model = random_model()
-    engine = NativeEngine(Decoder(model), 1000)
+    engine = NativeEngine(decoder_for(model), 1000)
     for seed in range(2):
         model.load_state_dict(random_model(seed=seed).state_dict())
         with engine.awake():

@@ -4,8 +4,8 @@ import random
 
 import torch
 
-from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Target
+from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.reference import sequence_logprobs
@@ -42,7 +42,7 @@ def check_against_plain_scoring(model, budgets, backend="auto", scored_by=None):
     expected_gradients = take_gradients(model)
     model = scored_by or model
     for budget in budgets:
-        scorer = Scorer(Decoder(model), budget, temperature=0.8, backend=backend)
+        scorer = Scorer(decoder_for(model), budget, temperature=0.8, backend=backend)
         actual = torch.full_like(expected, torch.nan)
         for slots, results in scorer.sweep(targets, lambda inputs: inputs.logprobs_and_entropy()):
             torch.stack(results).backward(upstream[:, slots])

@@ -1,7 +1,7 @@
 """Run the official CUDA wheel of vLLM 0.32 or 0.35 on a CPU: `python -m tests.support.vllm_on_cpu MODULE ...`.
 
-The wheel has all of the CPU back end's Python but none of its C++ operators, so those are written here in PyTorch, for
-dense causal decoders. The scheduler, the cache, the models and the loading of weights are vLLM's own.
+The wheel has all of the CPU back end's Python but none of its C++ operators, so vllm_operators.py has those in
+PyTorch. The scheduler, the cache, the models and the loading of weights are vLLM's own.
 """
 
 import os
@@ -11,6 +11,8 @@ from importlib.metadata import version
 
 import torch
 
+from tests.support.vllm_operators import OPERATORS, gumbel_argmax, map_slots
+
 # What `rollout.vllm` must hold for these operators to be enough.
 OPTIONS = {
     "enforce_eager": True,
@@ -18,39 +20,6 @@ OPTIONS = {
     "block_size": 32,
     "compilation_config": {"custom_ops": ["none"]},
 }
-
-
-def map_slots(starts, positions, block_table, slots, block_size):
-    request = torch.repeat_interleave(starts.diff().long())
-    position = positions[: len(request)]
-    slots[: len(request)] = block_table[request, position // block_size].long() * block_size + position % block_size
-
-
-def write_cache(key, value, key_cache, value_cache, slots, *_):
-    """The caches are [blocks, heads, block size, dim]."""
-    real = slots >= 0
-    block, offset = slots[real] // key_cache.shape[2], slots[real] % key_cache.shape[2]
-    key_cache[block, :, offset], value_cache[block, :, offset] = key[: len(slots)][real], value[: len(slots)][real]
-
-
-def attend(query, key_cache, value_cache, out, starts, lengths, scale, causal, alibi, window, table, softcap, *_):
-    assert causal and alibi is None and window == -1 and not softcap
-    for index, length in enumerate(lengths.tolist()):
-        rows = slice(int(starts[index]), int(starts[index + 1]))
-        blocks = table[index, : -(-length // key_cache.shape[2])]
-        key, value = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
-        queries = query[rows].transpose(0, 1)
-        mask = torch.ones(queries.shape[1], length, dtype=torch.bool).tril(length - queries.shape[1])
-        result = torch.nn.functional.scaled_dot_product_attention(
-            queries, key, value, mask, scale=scale, enable_gqa=True
-        )
-        out[rows] = result.transpose(0, 1)
-
-
-def gumbel_argmax(logits, seeds):
-    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
-    noise = torch.stack([torch.empty(logits.shape[1]).exponential_(generator=generator) for generator in generators])
-    return (logits - noise.log()).argmax(-1)
 
 
 def use_cpu_runner():
@@ -83,26 +52,41 @@ def use_gpu_runner():
     sampler.gumbel_sample = sample  # interpreted, it takes as long as all the others, and more with a real vocabulary
 
 
+def allow_delta_rule_in_fp32():
+    """vLLM insists on bf16 for the sake of its C++, whose rounding would hide a small error in the weights."""
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    def core(mixed_qkv, b, a, out, layer_name):
+        name = gdn_attention._resolve_layer_name(layer_name)
+        context = get_forward_context()
+        if context.attn_metadata is not None:  # it is None while vLLM warms up
+            layer = context.no_compile_layers[name]
+            gdn_attention._cpu_gdn_attention_nonspec(layer, context.attn_metadata[name], mixed_qkv, b, a, out)
+
+    torch.ops.vllm.cpu_gdn_attention_core = core
+    torch.cpu._is_avx512_bf16_supported = lambda: False  # or vLLM would call other operators on such a processor
+
+
+def inspect_models_in_this_process():
+    """vLLM would start an interpreter for each new architecture, which takes longer than a test."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+
+
 def install():
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    operators = {
-        "init_cpu_memory_env": lambda *_: None,
-        "get_scheduler_metadata": lambda *_: torch.empty(0),
-        "cpu_attn_has_isa": lambda *_: False,
-        "compute_slot_mapping_kernel_impl": map_slots,
-        "cpu_attn_reshape_and_cache": write_cache,
-        "cpu_attention_with_kv_cache": attend,
-        "fused_gumbel_argmax": gumbel_argmax,
-        "greedy_argmax": lambda logits: logits.argmax(-1),
-    }
-    for name, function in operators.items():
+    for name, function in OPERATORS.items():
         setattr(torch.ops._C, name, function)
     if version("vllm").startswith("0.32."):
         use_cpu_runner()
     else:
         use_gpu_runner()
+    allow_delta_rule_in_fp32()
+    inspect_models_in_this_process()
 
 
 if __name__ == "__main__":

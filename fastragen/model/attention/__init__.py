@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fastragen.model.attention.sources import Options, Route
 from fastragen.model.attention.torch_route import TorchRoute
+from fastragen.model.recurrence import Recurrence
 from fastragen_kernels.devices import uses_triton
 
 
@@ -21,6 +22,10 @@ class Layout(Protocol):
     """Where the tokens of one forward pass find their keys. Built once, and read by every layer."""
 
     positions: Tensor
+
+    @property
+    def recurrence(self) -> Recurrence:
+        """Its counterpart for the layers that carry a state."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         """All tensors are [tokens, heads, size], and hold this pass's own tokens."""
@@ -31,18 +36,24 @@ def forest_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     layout: Layout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    if attention_mask is not None:
+        raise NotImplementedError("its attention has a mask of its own")
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
-    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap)
+    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    if (missing := key.shape[2] - value.shape[2]) > 0:  # latent attention's values are narrower than its keys
+        padded = nn.functional.pad(value, (0, missing))
+        return layout.attend(module, query, key, padded, options)[None, ..., :-missing], None
     return layout.attend(module, query, key, value, options)[None], None
 
 

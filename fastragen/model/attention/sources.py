@@ -18,6 +18,7 @@ class Options(NamedTuple):
     scale: float
     window: int | None  # a query sees this many tokens of its sequence, itself among them
     softcap: float | None
+    sinks: Tensor | None = None  # [heads]: the score of a key that every query sees, and whose value is 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Attended(NamedTuple):
 
 
 class Route(Protocol):
+    nats: float  # in one unit of its normalizers
+
     def forward(self, query: Tensor, sources: Sequence[Source], options: Options) -> Attended:
         """Attend to all the sources in one softmax. Every query must see some key."""
 
@@ -102,6 +105,13 @@ class Route(Protocol):
         gradients: Sequence[Tensor],
     ) -> Tensor:
         """Return the query's gradient, and add those of each source's keys and values to its [2, keys, heads, size]."""
+
+
+def sink_gradients(route: Route, sinks: Tensor, attended: Attended, upstream: Tensor) -> Tensor:
+    """A sink takes a share of each softmax, and so shrinks the output by that much."""
+    dtype = attended.normalizers.dtype
+    shares = (sinks[:, None] - attended.normalizers * route.nats).exp()
+    return -(shares * (upstream.to(dtype) * attended.output).sum(2).T).sum(1).to(sinks.dtype)
 
 
 def summing_dtype(dtype: torch.dtype) -> torch.dtype:

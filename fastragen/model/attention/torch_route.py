@@ -26,10 +26,14 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 class TorchRoute:
     """Inside, tensors are [heads, tokens, size], and log-sum-exps [heads, tokens]."""
 
+    nats = 1.0
+
     def forward(self, query: Tensor, sources: Sequence[Source], options: Options) -> Attended:
         attend = _written_out if _holds_scores(query, options) else _with_flash
         output = torch.zeros_like(query, dtype=summing_dtype(query.dtype))
         normalizers = output.new_full((query.shape[1], len(query)), -torch.inf)
+        if options.sinks is not None:
+            normalizers.copy_(options.sinks[:, None])
         with torch.autocast(query.device.type, enabled=False):
             for source in sources:
                 for block in _blocks(query, source, options):

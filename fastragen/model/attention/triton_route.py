@@ -1,5 +1,6 @@
 """Attention in Triton. The kernels are told which tiles hold a visible pair, and visit no others."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,13 +14,19 @@ from fastragen_kernels.attention import Keys, add_attention, add_key_gradients, 
 
 
 class TritonRoute:
+    nats = math.log(2)
+
     def forward(self, query: Tensor, sources: Sequence[Source], options: Options) -> Attended:
         tile = attention_tiles(query).forward
         output = torch.empty_like(query)
         normalizers = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        if options.sinks is not None:  # the kernel goes on from them as from an earlier source
+            output.zero_()
+            normalizers.copy_(options.sinks[:, None].float() / self.nats)
         for index, source in enumerate(sources):
             visits = source.visibility.planned(_keys_for_queries, tile.queries, tile.keys, options.window)
-            add_attention(query, _keys(source), visits, *options, output, normalizers, is_first=index == 0)
+            is_first = index == 0 and options.sinks is None
+            add_attention(query, _keys(source), visits, *options[:3], output, normalizers, is_first)
         return Attended(output, normalizers)
 
     def backward(
@@ -39,10 +46,10 @@ class TritonRoute:
             keys = _keys(source)
             visits = source.visibility.planned(_keys_for_queries, by_query.queries, by_query.keys, options.window)
             add_query_gradients(
-                query, keys, visits, *options, output, normalizers, upstream, means, d_query, is_first=index == 0
+                query, keys, visits, *options[:3], output, normalizers, upstream, means, d_query, is_first=index == 0
             )
             visits = source.visibility.planned(_queries_for_keys, by_key.queries, by_key.keys, options.window)
-            add_key_gradients(query, keys, visits, *options, normalizers, upstream, means, gradient)
+            add_key_gradients(query, keys, visits, *options[:3], normalizers, upstream, means, gradient)
         return d_query
 
 

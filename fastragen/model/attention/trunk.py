@@ -1,5 +1,6 @@
 """Attention for a piece of a forest: to its own tokens, and to the trunk that leads to it."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from fastragen.model.attention import choose_route
-from fastragen.model.attention.sources import Attended, Options, Source, Visibility, summing_dtype
+from fastragen.model.attention.sources import Attended, Options, Source, Visibility, sink_gradients, summing_dtype
 from fastragen.model.pieces import Piece
+from fastragen.model.recurrence import Recurrence
+from fastragen.model.recurrence.trunk import TrunkStates, recurrence_of
 from fastragen.model.transfer import upload
 
 
 class Trunk:
     """Each layer's keys and values on the current path, by depth, and the gradients that they have received so far.
 
-    This is all that one pass leaves for the next. The tensors are [2, capacity, key heads, size].
+    With the `recurrent` states, this is all that one pass leaves for the next.
+    The tensors are [2, capacity, key heads, size].
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.recurrent = TrunkStates()
         self._states: dict[nn.Module, Tensor] = {}
         self._gradients: dict[nn.Module, Tensor] = {}
 
@@ -46,6 +51,7 @@ class PieceLayout:
         self.positions = upload(piece.depths, device)
         self.trunk = trunk
         self.backend = backend
+        self._piece = piece
         self._trunk_length = piece.trunk
         self._own = Visibility(
             np.arange(len(piece)), piece.ends.clip(max=len(piece)), piece.depths, piece.depths, device
@@ -56,9 +62,13 @@ class PieceLayout:
         first_depth = int(piece.depths[rows[0]]) if len(rows) else 0
         self._handed_depths = slice(first_depth, first_depth + len(rows))
 
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        return recurrence_of(self._piece, self.trunk.recurrent, self.positions.device, self.backend)
+
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if torch.is_grad_enabled():
-            return _Attention.apply(self, layer, options, query, key, value)
+            return _Attention.apply(self, layer, options._replace(sinks=None), query, key, value, options.sinks)
         output = self.forward(layer, options, query, key, value).output
         if len(self._handed_rows):  # only now, as they may replace a part of this pass's own trunk
             for states, own in zip(self.trunk.states(layer, key), (key, value), strict=True):
@@ -71,8 +81,8 @@ class PieceLayout:
 
     def backward(
         self, layer: nn.Module, options: Options, inputs: list[Tensor], attended: Attended, upstream: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Return the gradients of the query, key and value, and add to the trunk's."""
+    ) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the query, key, value and sinks, and add to the trunk's."""
         query, key, value = inputs
         own = _blank_gradients(len(key), key)
         if len(self._handed_rows):
@@ -84,7 +94,8 @@ class PieceLayout:
             gradients.append(self.trunk.gradients(layer, key)[:, : self._trunk_length])
         route = choose_route(self.backend, query.device, query.dtype)
         d_query = route.backward(query, self._sources(layer, key, value), options, attended, upstream, gradients)
-        return d_query, *own.to(key.dtype)
+        d_sinks = None if options.sinks is None else sink_gradients(route, options.sinks, attended, upstream)
+        return d_query, *own.to(key.dtype), d_sinks
 
     def _sources(self, layer: nn.Module, key: Tensor, value: Tensor) -> list[Source]:
         sources = [Source(key, value, self._own)]
@@ -107,7 +118,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, layout: PieceLayout, layer: nn.Module, options: Options, *inputs: Tensor) -> Tensor:
-        attended = layout.forward(layer, options, *inputs)
+        attended = layout.forward(layer, options._replace(sinks=inputs[3]), *inputs[:3])
         context.call = layout, layer, options
         context.save_for_backward(*inputs, *attended)
         return attended.output
@@ -116,6 +127,7 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         layout, layer, options = context.call
-        *inputs, output, normalizers = context.saved_tensors
+        *inputs, sinks, output, normalizers = context.saved_tensors
+        options = options._replace(sinks=sinks)
         gradients = layout.backward(layer, options, inputs, Attended(output, normalizers), upstream.contiguous())
         return None, None, None, *gradients

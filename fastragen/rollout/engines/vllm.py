@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.rollout.engines import Completion, Reentrant, Request, finish_reason
+from fastragen.rollout.engines.vllm_weights import reload_sinks_in_place
 
 logger = logging.getLogger(__name__)
 
@@ -235,6 +237,7 @@ def _start(
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from vllm import LLM
 
+    reload_sinks_in_place()
     # Rotary tables have no weights to load, which vLLM would warn of at every sync.
     logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
         lambda record: "RotaryEmbedding: Failed to load weights" not in record.getMessage()
@@ -245,7 +248,7 @@ def _start(
     )
 
     rollout = config.rollout
-    fixed = {
+    fixed: dict[str, Any] = {
         "model": config.model.location,
         "dtype": str(dtype).removeprefix("torch."),
         "distributed_executor_backend": "external_launcher",
@@ -259,9 +262,16 @@ def _start(
         # Every weight comes from the trainer, so one that fails to arrive shows in the first log-prob gap.
         "load_format": "dummy",
     }
+    if "quantization_config" in PreTrainedConfig.get_config_dict(config.model.location)[0]:
+        fixed["hf_overrides"] = _without_quantization
     if taken := sorted(fixed.keys() & rollout.vllm.keys()):
         raise UserError(f"rollout.vllm.{taken[0]} is set by fastragen, from its own keys. Remove it.")
-    defaults = {"enable_prefix_caching": True, "max_num_seqs": rollout.max_active}
+    defaults = {
+        "enable_prefix_caching": True,
+        "max_num_seqs": rollout.max_active,
+        # Prompts have no images. So vLLM builds no vision tower, skips its weights and sets no memory aside for it.
+        "language_model_only": True,
+    }
     try:
         return LLM(**fixed | defaults | rollout.vllm)
     except (ValueError, TypeError) as error:
@@ -269,3 +279,10 @@ def _start(
             f"vLLM would not start: {first_line(error)}\nIts share of the GPU is rollout.gpu_memory, its longest "
             "sequence rollout.max_context, and its other options rollout.vllm."
         ) from error
+
+
+def _without_quantization(model_config: Any) -> Any:
+    """Make vLLM build plain layers for a quantized checkpoint, since the trainer sends it plain weights."""
+    # Removed and not set to None, as vLLM's gpt-oss asks only whether it is there.
+    vars(model_config).pop("quantization_config", None)
+    return model_config

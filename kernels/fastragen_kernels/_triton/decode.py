@@ -21,6 +21,7 @@ def decode_attention_kernel(
     slots: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
@@ -44,6 +45,10 @@ def decode_attention_kernel(
     end = tl.load(positions + sequence).to(tl.int32) + 1
     peak = tl.full([BLOCK_GROUP], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_GROUP], tl.float32)
+    if sinks is not None:
+        rows_of_tile = tl.arange(0, BLOCK_GROUP)
+        peak = tl.load(sinks + head * GROUP + rows_of_tile, rows_of_tile < GROUP, 0.0).to(tl.float32)
+        total += 1.0
     result = tl.zeros([BLOCK_GROUP, BLOCK_SIZE], tl.float32)
     for first in range(tl.maximum(end - WINDOW, 0), end, BLOCK_KEYS):
         steps = first + tl.arange(0, BLOCK_KEYS)
@@ -75,10 +80,12 @@ def decode_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`query` is [B, heads, size], and the cache [slots, key heads, size].
 
-    Sequence b's keys are in the rows `slots[starts[b] : starts[b] + positions[b] + 1]`.
+    Sequence b's keys are in the rows `slots[starts[b] : starts[b] + positions[b] + 1]`. `sinks` has a score for each
+    head, of a further key whose value is 0.
     """
     query = query.contiguous()
     (_, key_heads, size) = key.shape
@@ -88,7 +95,7 @@ def decode_attention(
     block_keys = min(64, max(16, 2**14 // (block_size * query.element_size())))  # a tile of 16 KiB at most
     with on_device_of(query):
         decode_attention_kernel[len(query), key_heads](
-            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, out, scale),
+            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, sinks, out, scale),
             *(window or 2**30, softcap, key_heads, group, size, block_group, block_size, block_keys),
             num_warps=4,
             num_stages=2,

@@ -1,6 +1,6 @@
 """Decode under CUDA graphs. A step is a few milliseconds of a GPU's work, and far more of Python's launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,21 +10,13 @@ from torch import Tensor
 
 from fastragen.errors import RunError, first_line
 from fastragen.model.comparison import relative_error
-from fastragen.model.decoder import Decoder, has_experts, obstacle_to_sharing
+from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Indices
-from fastragen.rollout.engines.native.layouts import DecodeLayout, decoding_inputs
+from fastragen.rollout.engines.native.layouts import DecodeLayout
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
 
 _SMALLEST_BATCH = 16  # below this a step takes as long as reading the weights, whatever its size
 _ADVICE = "Set rollout.cuda_graphs=false, and please report this with your GPU and versions."
-
-
-def can_capture(model_config: Any) -> bool:
-    """Whether a model's decoding step can be captured as a CUDA graph.
-
-    Routing tokens to experts waits for the device.
-    """
-    return obstacle_to_sharing(model_config) is None and not has_experts(model_config)
 
 
 class DecodeGraphs:
@@ -36,17 +28,17 @@ class DecodeGraphs:
         self._slots = torch.empty(0, dtype=torch.int32, device=decoder.device)
         self._forget()
 
-    def forward(self, tokens: Sequence[int], paths: Sequence[Indices]) -> Tensor:
-        """Return the hidden state of each token, whose path ends in its own slot. The next call overwrites it."""
-        slots, rows = decoding_inputs(tokens, paths)
+    def forward(self, slots: np.ndarray, rows: Indices) -> Tensor:
+        """Return the hidden state of each token, given `decoding_inputs`. The next call overwrites it."""
+        count = rows.shape[1]
         if len(slots) > len(self._slots):
             self._slots = self._slots.new_zeros(4 * len(slots))
             self._forget()
-        if self._cache_size != self.cache.allocated:  # it is about to move
+        if self._pool_sizes != (self.cache.allocated, self.cache.states.allocated):  # a pool is about to move
             self._forget()
-        size = max(_SMALLEST_BATCH, 1 << (len(tokens) - 1).bit_length())
+        size = max(_SMALLEST_BATCH, 1 << (count - 1).bit_length())
         # Spare rows repeat the last sequence, and so write what it writes.
-        rows = np.pad(rows, ((0, 0), (0, size - len(tokens))), "edge")
+        rows = np.pad(rows, ((0, 0), (0, size - count)), "edge")
         self._slots[: len(slots)].copy_(torch.from_numpy(slots), non_blocking=True)
         if size not in self._graphs:
             inputs = torch.from_numpy(rows).to(self.decoder.device)
@@ -54,11 +46,10 @@ class DecodeGraphs:
         inputs, replay, hidden = self._graphs[size]
         inputs.copy_(torch.from_numpy(rows), non_blocking=True)
         replay()
-        return hidden[: len(tokens)]
+        return hidden[:count]
 
     def _step(self, inputs: Tensor) -> Tensor:
-        tokens, starts, positions = inputs
-        return self.decoder.hidden_states(tokens, DecodeLayout(self.cache, self._slots, starts, positions))
+        return self.decoder.hidden_states(inputs[0], DecodeLayout(self.cache, self._slots, *inputs[1:]))
 
     def _checked_capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         try:
@@ -77,7 +68,7 @@ class DecodeGraphs:
     def _forget(self) -> None:
         self._graphs: dict[int, tuple[Tensor, Callable[[], None], Tensor]] = {}
         self._memory: list[Any] = []
-        self._cache_size = self.cache.allocated
+        self._pool_sizes = self.cache.allocated, self.cache.states.allocated
 
 
 @cache

@@ -2,31 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor, nn
 
 from fastragen.model.attention import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
+from fastragen.model.attention.sources import Options, Source
 from fastragen.model.forest import Indices
+from fastragen.model.recurrence import Recurrence
 from fastragen.model.transfer import upload
+from fastragen.rollout.engines.native.prefill import Chunk
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
+from fastragen.rollout.engines.native.recurrences import DecodeRecurrence, prefill_recurrence
 
 
 class PrefillLayout:
-    """Any tokens of any sequences. `slots` are theirs, and `visibility` describes the keys on their paths."""
+    """Any tokens of any sequences. Recurrent layers keep their states at the slots that are `unwritten`."""
 
-    def __init__(self, cache: PrefixCache, slots: Indices, visibility: Visibility, backend: str) -> None:
+    def __init__(self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str) -> None:
         self.cache = cache
-        self.slots = upload(slots, visibility.device)
-        self.positions = upload(visibility.query_depths, visibility.device)
-        self.visibility = visibility
+        self.chunk = chunk
+        self.unwritten = unwritten
         self.backend = backend
+        self.slots = upload(chunk.slots, chunk.visibility.device)
+        self.positions = upload(chunk.visibility.query_depths, chunk.visibility.device)
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        return prefill_recurrence(self.cache.states, self.chunk, self.unwritten, self.backend)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self.cache.write(layer, self.slots, key, value)
         route = choose_route(self.backend, query.device, query.dtype)
-        return route.forward(query, [Source(keys, values, self.visibility)], options).output
+        return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
 
 
 @dataclass
@@ -37,9 +46,12 @@ class DecodeLayout:
     paths: Tensor  # the sequences' slots, end to end
     starts: Tensor  # of each sequence among those
     positions: Tensor
+    sources: Tensor  # the rows of the recurrent states that they read
+    targets: Tensor  # and write
 
     def __post_init__(self) -> None:
         self._slots = self.paths[self.starts + self.positions].long()
+        self.recurrence = DecodeRecurrence(self.cache.states, self.sources, self.targets)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         from fastragen_kernels.decoding import decode_attention
@@ -48,7 +60,10 @@ class DecodeLayout:
         return decode_attention(query, keys, values, self.paths, self.starts, self.positions, *options)
 
 
-def decoding_inputs(tokens: Sequence[int], paths: Sequence[Indices]) -> tuple[np.ndarray, Indices]:
-    """Return a `DecodeLayout`'s paths, and as three rows the tokens, their starts and their positions."""
+def decoding_inputs(
+    tokens: Sequence[int], paths: Sequence[Indices], state_rows: Sequence[tuple[int, int]]
+) -> tuple[np.ndarray, Indices]:
+    """Return a `DecodeLayout`'s paths, and as the rows of one array the tokens and its other fields."""
     lengths = np.array([len(path) for path in paths])
-    return np.concatenate(paths, dtype=np.int32), np.array([tokens, lengths.cumsum() - lengths, lengths - 1])
+    rows = np.array([tokens, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
+    return np.concatenate(paths, dtype=np.int32), rows

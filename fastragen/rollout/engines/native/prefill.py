@@ -13,6 +13,11 @@ from fastragen.model.forest import ForestBuilder, Indices, sorted_overlaps
 class Segment(NamedTuple):
     tokens: list[int]  # the end of a sequence, which has to run
     path: Indices  # the slots of the whole sequence
+    known: int  # how many of its first tokens have keys. A recurrent layer may need some of them to run again.
+
+    @property
+    def start(self) -> int:
+        return len(self.path) - len(self.tokens)
 
 
 class Chunk(NamedTuple):
@@ -20,6 +25,8 @@ class Chunk(NamedTuple):
     slots: Indices
     visibility: Visibility
     last_rows: Indices  # those that end a segment
+    parent_slots: Indices  # of the token before each, or -1 for a sequence's first
+    parent_rows: Indices  # likewise, or -1 if that token is not in this chunk
 
 
 def chunks_of(segments: Sequence[Segment], token_budget: int, device: torch.device) -> Iterator[Chunk]:
@@ -35,6 +42,7 @@ def chunks_of(segments: Sequence[Segment], token_budget: int, device: torch.devi
         rows.append(builder.rows_at(np.arange(length - len(segment.tokens), length)))
     forest = builder.build()
     slots = forest.tokens
+    parents = forest.parents
     running, places = np.unique(np.concatenate(rows), return_index=True)
     running_tokens = np.array(tokens)[places]
     is_last = np.zeros(len(forest), bool)
@@ -46,4 +54,7 @@ def chunks_of(segments: Sequence[Segment], token_budget: int, device: torch.devi
         stop = queries.searchsorted(forest.ends[keys])
         visibility = Visibility(first, stop, forest.depths[keys], forest.depths[queries], device, slots[keys])
         own_tokens = running_tokens[start : start + token_budget]
-        yield Chunk(own_tokens, slots[queries], visibility, np.flatnonzero(is_last[queries]))
+        before = parents[queries]
+        parent_slots = np.where(before < 0, -1, slots[before])
+        parent_rows = np.where(np.isin(before, queries), queries.searchsorted(before), -1)
+        yield Chunk(own_tokens, slots[queries], visibility, np.flatnonzero(is_last[queries]), parent_slots, parent_rows)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from fastragen.model.forest import Indices
+from fastragen.rollout.engines.native.state_cache import StateCache
 
 GROWTH = 1.5  # a full pool grows to this multiple of what is live
 _ROOT = -1
@@ -19,6 +20,7 @@ class PrefixCache:
         self.capacity = self._first_capacity = capacity
         self.reserve = reserve
         self._pools: dict[Hashable, Tensor] = {}
+        self.states = StateCache()
         self.clear()
 
     def clear(self) -> None:
@@ -27,6 +29,7 @@ class PrefixCache:
         self.capacity = self._first_capacity
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
         self._free = list(reversed(range(self.capacity)))
+        self.states.clear()
 
     @property
     def allocated(self) -> int:
@@ -60,6 +63,7 @@ class PrefixCache:
         for path in live:
             used[path] = True
         self._children = {edge: slot for edge, slot in self._children.items() if used[slot]}
+        self.states.keep_only(used)
         capacity = max(self.capacity, int(GROWTH * (len(self._children) + tokens)))
         self._free = [*reversed(range(self.capacity, capacity)), *np.flatnonzero(~used)[::-1].tolist()]
         self.capacity = capacity

@@ -1,0 +1,168 @@
+"""Find out what an architecture allows, by trying each fast path on a miniature and comparing with the plain one."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from fastragen.errors import first_line
+from fastragen.model.anatomy import rope_types
+from fastragen.model.attention.trunk import PieceLayout, Trunk
+from fastragen.model.cached_batch import CachedBatch, takes_cache
+from fastragen.model.capturing import stays_on_device
+from fastragen.model.decoder import Abilities, CacheUse, Decoder, check_head
+from fastragen.model.forest import Target, forest_of
+from fastragen.model.fusion import fuse_layers
+from fastragen.model.miniature import VOCAB, build_miniature, small_settings
+from fastragen.model.pieces import cut, longest_trunk, padded_batches
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3  # of the logits' spread: rounding stays far below, and a leak is far above
+_FIRST_SCORED = 4  # some rows are not, and the first of each branch is
+_BATCHES: dict[CacheUse, list[int]] = {
+    "any prompts": [0, 1, 2],
+    "prompts of equal length": [0, 2],
+    "single prompts": [0],
+}
+_PROBED: dict[tuple[type, str], Abilities] = {}
+
+
+def decoder_for(model: Any, device: torch.device | None = None) -> Decoder:
+    """Wrap a causal LM, and say once what it loses if it cannot share prefixes."""
+    check_head(model)
+    abilities = abilities_of(model)
+    if abilities.obstacle is not None:
+        _notify_once(_notice(abilities))
+    return Decoder(model, abilities, device)
+
+
+def abilities_of(model: Any) -> Abilities:
+    """This looks only at the model's class and config, so it needs no weights, and every rank finds the same."""
+    model = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    settings = small_settings(model.config)
+    key = type(model), repr(settings)
+    if key not in _PROBED:
+        with _apart_from_the_caller():
+            _PROBED[key] = _probe(type(model), type(model.config), settings)
+    return _PROBED[key]
+
+
+def _probe(model_class: type, config_class: type, settings: dict[str, Any]) -> Abilities:
+    try:
+        trial = _Trial(build_miniature(model_class, config_class, settings))
+    except Exception as error:  # an architecture may refuse its new sizes in any way
+        # What is left is what every causal LM promises. The log-prob gap would show a broken cache.
+        reason = f"no miniature of this model could be made to test that on ({first_line(error)})"
+        return Abilities(reason, can_pad=True, cache="single prompts" if takes_cache(model_class) else None)
+    if by_length := {"dynamic", "longrope"} & rope_types(trial.model.config.get_text_config()):
+        obstacle: str | None = f"{by_length.pop()} rotary embeddings depend on the length of the whole sequence"
+    else:
+        trimmed = Abilities(None, trims_last_mlp=True)
+        for abilities in (trimmed, Abilities(None)):
+            if (obstacle := trial.fault(trial.in_pieces, abilities)) is None:
+                can_capture = stays_on_device(Decoder(trial.model, abilities, torch.device("cpu")))
+                fuse_layers(trial.model, compiles=False)
+                can_fuse = trial.fault(trial.in_pieces, abilities) is None
+                return replace(abilities, can_fuse=can_fuse, can_capture=can_capture)
+    abilities = Abilities(obstacle, can_pad=True)
+    uses = (use for use, members in _BATCHES.items() if not trial.fault(partial(trial.from_cache, members), abilities))
+    return Abilities(obstacle, can_pad=trial.fault(trial.in_a_batch, abilities) is None, cache=next(uses, None))
+
+
+class _Trial:
+    """Three sequences that branch off each other, and their logits when each runs by itself.
+
+    The ways to compute them yield slots among those logits, with the hidden states for them.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        tokens = np.random.default_rng(0).permutation(np.arange(8, VOCAB - 8))
+        self.sequences = [tokens[:18], np.r_[tokens[:13], tokens[20:24]], np.r_[tokens[:9], tokens[30:39]]]
+        self.targets = [Target(sequence, range(_FIRST_SCORED, len(sequence))) for sequence in self.sequences]
+        inputs = (torch.from_numpy(sequence[None, :-1]) for sequence in self.sequences)
+        logits = [model(input_ids=ids, use_cache=False).logits[0, _FIRST_SCORED - 1 :] for ids in inputs]
+        self.logits = torch.cat(logits)
+        self.ends = np.cumsum(list(map(len, logits)))
+        if not self.logits.std() > 0:
+            raise ValueError("its logits are constant or not finite")
+
+    def fault(self, compute: Callable[[Decoder], Iterator[tuple[Any, Tensor]]], abilities: Abilities) -> str | None:
+        """Say what is wrong with a way to compute the logits, if anything is."""
+        try:
+            decoder = Decoder(self.model, abilities, torch.device("cpu"))
+            with decoder.engaged():
+                errors = [decoder.logits(hidden) - self.logits[slots] for slots, hidden in compute(decoder)]
+        except Exception as error:  # likewise
+            return f"a test of that on a miniature of this model failed ({first_line(error)})"
+        if torch.cat(errors).abs().max() <= _TOLERANCE * self.logits.std():
+            return None
+        return "that changed the results of a miniature of this model, whose tokens must mix in a way of their own"
+
+    def in_pieces(self, decoder: Decoder) -> Iterator[tuple[Any, Tensor]]:
+        """The first piece is a prefix alone. The second starts on a trunk, and holds all the branches."""
+        pieces = cut(forest_of(self.targets), 21)
+        trunk = Trunk(longest_trunk(pieces))
+        for piece in pieces:
+            rows = torch.from_numpy(piece.scores.rows)
+            layout = PieceLayout(piece, trunk, decoder.device, "torch")
+            hidden = decoder.hidden_states(torch.from_numpy(piece.tokens), layout, rows.unique())
+            if len(rows):
+                yield piece.scores.slots, hidden[rows]
+
+    def in_a_batch(self, decoder: Decoder) -> Iterator[tuple[Any, Tensor]]:
+        (batch,) = padded_batches(forest_of(self.targets, share=False), 100, lambda _: None)
+        yield batch.scores.slots, decoder.padded_states(batch.tokens, batch.depths)[batch.scores.rows]
+
+    def from_cache(self, members: list[int], decoder: Decoder) -> Iterator[tuple[Any, Tensor]]:
+        """After the prompts the rows change places, and then all leave but two or one."""
+        batch = CachedBatch(decoder, [self.sequences[member][:-3] for member in members])
+        yield self.ends[members] - 3, batch.hidden
+        everyone = list(range(len(members)))
+        for step, rows in ((1, everyone[::-1]), (2, everyone[1:] or everyone)):
+            members = [members[row] for row in rows]
+            batch.advance(rows, [self.sequences[member][step - 4] for member in members])
+            yield self.ends[members] - 3 + step, batch.hidden
+
+
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    """Leave the caller's random numbers and log alone, and compute in fp32 on the CPU whatever it has set."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.no_grad(),
+            torch.device("cpu"),
+            torch.autocast("cpu", enabled=False),
+        ):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _notice(abilities: Abilities) -> str:
+    batches = "padded batches" if abilities.can_pad else "batches of equal lengths"
+    if abilities.cache is None:
+        decoding = "has no cache that works for it, and computes the whole sequence again for each token"
+    else:
+        decoding = f"uses transformers' cache, on batches of {abilities.cache}, and computes each turn's history again"
+    return (
+        f"Prefixes are not shared, because {abilities.obstacle}. Scoring, the update and MI compute every sequence in "
+        f"full, in {batches}. The native engine {decoding}."
+    )
+
+
+@cache
+def _notify_once(message: str) -> None:
+    logger.warning(message)
