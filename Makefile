@@ -73,12 +73,15 @@ test-peers: $(PEERS_VENV)/.ready
 	$(PEERS_VENV)/bin/python -m pytest -m peers $(ARGS)
 
 # Every launch compiled for every chip, on the oldest and the newest Triton. The oldest also runs the kernels' tests.
+# fla-core is kept apart, since transformers would call it on a CPU too.
 test-triton: $(READY)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-oldest triton==3.6.0
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-newest triton
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest -n 2 tests/kernels tests/rollout/test_graphs.py \
 		-m 'not peers' -k 'not inductor' $(ARGS)
 	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest -n 2 tests/kernels/test_compile.py -m '' $(ARGS)
+	$(BIN)/pip install --quiet --upgrade --no-deps -c constraints.txt --target $(VENV)/fla fla-core einops
+	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest -n 2 -m fla tests/model/test_fla.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -35,6 +35,15 @@ def visited_experts(config: Any) -> int:
     return first_set(config, "num_experts_per_tok", "top_k_experts") or 0 if expert_count(config) else 0
 
 
+def weights_used(module: nn.Module, config: Any) -> int:
+    """How many weights a token meets. A mixture's experts are stacked in one parameter, of which it visits a few."""
+    experts = expert_count(config)
+    return sum(
+        p.numel() * visited_experts(config) // experts if p.ndim == 3 and len(p) == experts else p.numel()
+        for p in module.parameters()
+    )
+
+
 def rope_types(config: Any) -> set[str | None]:
     rope = getattr(config, "rope_parameters", None) or {}
     return {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}

@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fastragen.model.anatomy import decoder_layers
+from fastragen.model.anatomy import decoder_layers, first_set, weights_used
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Forest, Indices
+from fastragen.model.mixers import attention_sizes
 
 
 @dataclass(frozen=True)
@@ -27,24 +27,15 @@ class Prices:
 
 def prices_of(decoder: Decoder) -> Prices:
     config = decoder.model.config.get_text_config()
-    layers = decoder_layers(decoder.model)
-    weights = sum(_weights_used(parameter, config) for layer in layers for parameter in layer.parameters())
+    weights = sum(weights_used(layer, config) for layer in decoder_layers(decoder.model))
     if not decoder.shares_prefixes:  # nothing is known of its attention
         return Prices(max(weights, 1), decoder.head.weight.numel())
-    heads = config.num_attention_heads
-    key = 2 * heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    window = getattr(config, "sliding_window", None) or 0
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(layers)
-    windowed = kinds.count("sliding_attention") if window else 0
-    return Prices(weights, decoder.head.weight.numel(), key * (len(layers) - windowed), key * windowed, window)
-
-
-def _weights_used(parameter: Any, config: Any) -> int:
-    """A mixture's experts are stacked in one parameter, of which a token visits a few."""
-    visited = getattr(config, "num_experts_per_tok", None)
-    if visited and parameter.ndim == 3:
-        return visited * parameter.shape[1] * parameter.shape[2]
-    return parameter.numel()
+    layers = attention_sizes(decoder.model)
+    key, windowed_key = (
+        sum(2 * layer.heads * layer.head_size for layer in layers if layer.is_windowed == is_windowed)
+        for is_windowed in (False, True)
+    )
+    return Prices(weights, decoder.head.weight.numel(), key, windowed_key, first_set(config, "sliding_window") or 0)
 
 
 def share_of(forest: Forest, prices: Prices, rank: int, ranks: int) -> Forest:

@@ -28,7 +28,8 @@ def fuse_layers(model: Any, compiles: bool = True) -> None:
     fuse: Fuse = RowFunction if compiles else _uncompiled
     for module in language_model(model).modules():
         if is_fusable_norm(module):
-            module.forward = partial(_norm, _fused_norm(fuse, type(module), *_norm_settings(module)), module)
+            kind: Any = type(module)
+            module.forward = partial(_norm, _fused_norm(fuse, kind, *_norm_settings(module)), module)
         elif is_gated_mlp(module) and (activation := _activation_name(module)):
             module.forward = partial(_gated_mlp, _fused_gate(fuse, activation), module)
         elif _has_fusable_rotary(type(module).forward):

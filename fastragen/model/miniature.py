@@ -115,4 +115,4 @@ def _use_plain_functions(module: nn.Module) -> None:
     functions = {name: value for name, value in called.items() if inspect.isfunction(value)}
     plain = {name: inspect.unwrap(function) for name, function in functions.items() if "__wrapped__" in vars(function)}
     if plain and forward.__code__.co_name == "forward" and not hasattr(module, "config_class"):
-        module.forward = MethodType(with_globals(forward, plain), module)  # type: ignore[method-assign]
+        module.forward = MethodType(with_globals(forward, plain), module)

@@ -124,7 +124,7 @@ class _Trial:
 
     def from_cache(self, members: list[int], decoder: Decoder) -> Iterator[tuple[Any, Tensor]]:
         """After the prompts the rows change places, and then all leave but two or one."""
-        batch = CachedBatch(decoder, [self.sequences[member][:-3] for member in members])
+        batch = CachedBatch(decoder, [self.sequences[member][:-3].tolist() for member in members])
         yield self.ends[members] - 3, batch.hidden
         everyone = list(range(len(members)))
         for step, rows in ((1, everyone[::-1]), (2, everyone[1:] or everyone)):

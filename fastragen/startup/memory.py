@@ -7,8 +7,11 @@ import torch
 
 from fastragen.config import Config
 from fastragen.model.attention.torch_route import TILE_SIDE
+from fastragen.model.mixers import RecurrenceSizes
 from fastragen.model.pieces import Load
+from fastragen.model.recurrence.scans import LONGEST_CHUNK, has_fla
 from fastragen.rollout.engines.native.prefix_cache import GROWTH
+from fastragen.rollout.engines.native.state_cache import state_capacity
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape, Weights
 
@@ -107,8 +110,8 @@ class Estimate:
             load = Load(tokens, self.episode_tokens if self.mini_batch_tokens > budget else 0)
             if (longest := self.config.rollout.max_context or 0) > budget:  # the only sign of long prompts
                 load = Load(budget, longest)
-        else:  # each episode runs alone, however long it is
-            load = Load(self.episode_tokens, 0)
+        else:  # an episode is never cut, however long it is
+            load = Load(max(tokens, self.episode_tokens), 0)
         a_pass = self._pass(load, self.settings.recompute)
         return self._between_passes() | {"the trunk": self._trunk(load.trunk), "a pass": a_pass}
 
@@ -127,6 +130,7 @@ class Estimate:
         return parts | {
             "the engine's weights": 0 if self._engine_shares_weights else shape.whole.total * self._size,
             "KV cache": int(GROWTH * active * self.episode_tokens * self._cache_per_token),
+            "recurrent states": state_capacity(active) * self._state_bytes,
             "a pass": max(self._layer(tokens) + self._attention_workspace(), 3 * 4 * active * shape.vocab),
         }
 
@@ -164,7 +168,12 @@ class Estimate:
 
     @property
     def _cache_per_token(self) -> int:
-        return self.shape.layers * 2 * self.shape.key_width * self._size if self.shape.shares_prefixes else 0
+        return sum(2 * layer.key_heads * layer.head_size for layer in self.shape.attention) * self._size
+
+    @property
+    def _state_bytes(self) -> int:
+        """What all recurrent layers carry from one token to the next."""
+        return sum(layer.state_bytes(self._size) for layer in self.shape.recurrences)
 
     @property
     def _vllm_share(self) -> int:
@@ -261,7 +270,21 @@ class Estimate:
             2 * shape.visited_experts * shape.width,  # each expert's input and output
             shape.adapter_width,
         ]
-        return tokens * (norms + size * sum(widths))
+        recurrent = sum(map(self._recurrence, shape.recurrences)) // shape.layers
+        return tokens * (norms + size * sum(widths) + recurrent)
+
+    def _recurrence(self, layer: RecurrenceSizes) -> int:
+        """What a recurrent layer saves for each token."""
+        size = self._size
+        keys = layer.heads * layer.key_size
+        values = layer.heads * layer.value_size
+        around = 6 * layer.channels * size + values * (3 * size if self.settings.fuse_layers else 16 + 2 * size)
+        if self.machine.is_gpu and size == 2 and self.machine.kernels == "triton" and has_fla():
+            return around + size * (2 * keys + values + LONGEST_CHUNK * layer.heads)
+        states = keys * layer.value_size // LONGEST_CHUNK
+        if layer.is_delta_rule:
+            return around + 4 * (7 * keys + 2 * values + 8 * LONGEST_CHUNK * layer.heads + 2 * states)
+        return around + 4 * (4 * keys + values + 2 * LONGEST_CHUNK * layer.heads + 2 * states)
 
     def _trunk(self, tokens: int) -> int:
         """The keys and values of a prefix, and their gradients in fp32."""
@@ -273,7 +296,7 @@ class Estimate:
         if machine.kernels == "triton" or not (machine.is_gpu or self.shape.caps_attention):
             return 0
         side = TILE_SIDE["gpu" if machine.is_gpu else "cpu"]
-        return 3 * 4 * self.shape.heads * side * side
+        return 3 * 4 * max((layer.heads for layer in self.shape.attention), default=0) * side * side
 
 
 def is_sharded(config: Config, is_gpu: bool, ranks: int, dtype: torch.dtype) -> bool:

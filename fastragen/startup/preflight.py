@@ -15,12 +15,19 @@ from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
 from fastragen.model.anatomy import final_softcap
+from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose
 from fastragen.startup.machine import Machine, device_memory
 from fastragen.startup.memory import Estimate, is_sharded
-from fastragen.startup.selfcheck import check_attention, check_decoding, check_kernels
+from fastragen.startup.selfcheck import (
+    check_attention,
+    check_decoding,
+    check_fla,
+    check_kernels,
+    check_recurrent_decoding,
+)
 from fastragen.startup.shape import Shape, model_shape
 from fastragen.startup.trained import inspect_start
 from fastragen.update.functions import find_advantage, find_loss
@@ -107,15 +114,7 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if plan.kernels == "triton":
         softcap = final_softcap(model)
         check_kernels(device, dtype, shape.head_width, softcap, vocab=shape.vocab, has_bias=shape.head_has_bias)
-    attention = "the model's own"
-    if shape.shares_prefixes:
-        heads = shape.heads, shape.key_width // shape.head_size
-        softcap = getattr(model, "attn_logit_softcapping", None)
-        attention = plan.kernels
-        if plan.kernels == "triton":
-            check_attention(device, dtype, shape.head_size, softcap, heads, 300 if device.type == "cuda" else 9)
-        if plan.cuda_graphs or (plan.engine == "native" and plan.kernels == "triton"):
-            check_decoding(device, dtype, shape.head_size, softcap, heads, getattr(model, "sliding_window", None))
+    attention = _check_mixers(plan) if shape.shares_prefixes else "the model's own"
     engine = f"{plan.engine} with CUDA graphs" if plan.cuda_graphs else plan.engine
     if config.rollout.engine == "auto" and plan.engine == "native":
         engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
@@ -127,6 +126,33 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
         f"{world.size} × {device.type}, {str(dtype).removeprefix('torch.')}{fsdp}, "
         f"engine {engine}, kernels {plan.kernels}, attention {attention}, convention {config.convention}"
     )
+
+
+def _check_mixers(plan: Plan) -> str:
+    """Try each kind of attention and of recurrence that the model has, and say how they are computed."""
+    device = plan.device
+    dtype = plan.dtype
+    softcap = getattr(plan.model_config, "attn_logit_softcapping", None)
+    window = getattr(plan.model_config, "sliding_window", None)
+    decodes = plan.cuda_graphs or (plan.engine == "native" and plan.kernels == "triton")
+    for *heads, size, _, has_sinks in {layer._replace(is_windowed=False) for layer in plan.shape.attention}:
+        sizes = size, softcap, (heads[0], heads[1])
+        if plan.kernels == "triton":
+            check_attention(device, dtype, *sizes, 300 if device.type == "cuda" else 9, has_sinks)
+        if decodes:
+            check_decoding(device, dtype, *sizes, window, has_sinks)
+    scans = {layer for layer in plan.shape.recurrences if layer.heads}
+    for layer in scans if decodes else ():
+        check_recurrent_decoding(device, dtype, layer)
+    if not scans:
+        return plan.kernels
+    if not suits_fla(plan.kernels, device, dtype):
+        return f"{plan.kernels}, recurrent layers torch"
+    if obstacle := obstacle_to_fla(device):
+        return f"{plan.kernels}, recurrent layers torch ({obstacle})"
+    for layer in scans:
+        check_fla(device, dtype, layer)
+    return f"{plan.kernels}, recurrent layers fla"
 
 
 def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:

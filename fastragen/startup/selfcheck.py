@@ -11,10 +11,14 @@ from fastragen.model.attention import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.torch_route import TorchRoute
 from fastragen.model.comparison import compare
+from fastragen.model.mixers import RecurrenceSizes
+from fastragen.model.recurrence import Steps
+from fastragen.model.recurrence.scans import Scan, scan_in_torch, scan_with_fla
 from fastragen.model.transfer import upload
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
+_DECODE_IN_TORCH = "Set rollout.cuda_graphs=false and train.kernels=torch to do without it."
 
 
 def check_kernels(
@@ -70,6 +74,7 @@ def check_attention(
     softcap: float | None,
     heads: tuple[int, int] = (4, 2),
     length: int = 300,
+    has_sinks: bool = False,
 ) -> None:
     """Check Triton's attention, on two branches behind a trunk. `heads` counts those of queries and of keys.
 
@@ -78,6 +83,7 @@ def check_attention(
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     query, upstream = draw(2, 2 * length, heads[0], head_size).to(device, dtype)
     states = [draw(2, rows, heads[1], head_size).to(device, dtype) for rows in (2 * length, length)]
+    sinks = 3 * draw(heads[0]).to(device, dtype) if has_sinks else None
     rows = np.arange(2 * length)
     depths = length + rows % length
     own = Visibility(rows, (rows // length + 1) * length, depths, depths, device)
@@ -91,7 +97,7 @@ def check_attention(
         ]
         results = {}
         for window in (None, length // 3):
-            inputs = query.to(precision, copy=True), sources, Options(0.1, window, softcap)
+            inputs = query.to(precision, copy=True), sources, Options(0.1, window, softcap, sinks)
             attended = route.forward(*inputs)
             gradients = [torch.zeros_like(pair, dtype=torch.promote_types(precision, torch.float32)) for pair in states]
             d_query = route.backward(*inputs, attended, upstream.to(precision, copy=True), gradients)
@@ -110,6 +116,7 @@ def check_decoding(
     softcap: float | None,
     heads: tuple[int, int] = (6, 2),
     window: int | None = 16,
+    has_sinks: bool = False,
 ) -> None:
     """Check the decoding kernel with and without the model's window. All of these sizes are compiled in."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -120,7 +127,8 @@ def check_decoding(
     starts = lengths.cumsum() - lengths
     owners = np.arange(3).repeat(lengths)
     visibility = Visibility(owners, owners + 1, np.arange(len(slots)) - starts[owners], lengths - 1, device, slots)
-    cases = {f"output (window {size})": Options(0.1, size, softcap) for size in (None, window)}
+    sinks = 3 * draw(heads[0]).to(device, dtype) if has_sinks else None
+    cases = {f"output (window {size})": Options(0.1, size, softcap, sinks) for size in (None, window)}
 
     def run() -> dict[str, Tensor]:
         from fastragen_kernels.decoding import decode_attention
@@ -130,5 +138,49 @@ def check_decoding(
 
     source = Source(key.double(), value.double(), visibility)
     expected = {name: TorchRoute().forward(query.double(), [source], options).output for name, options in cases.items()}
-    advice = "Set rollout.cuda_graphs=false and train.kernels=torch to do without it."
-    compare("The decoding kernel", run, expected, advice)
+    compare("The decoding kernel", run, expected, _DECODE_IN_TORCH)
+
+
+def check_recurrent_decoding(device: torch.device, dtype: torch.dtype, layer: RecurrenceSizes) -> None:
+    steps, states = _random_steps(device, dtype, layer, tokens=3, runs=3)
+    output, final = scan_in_torch(steps, states.double(), (1, 1, 1))
+
+    def run() -> dict[str, Tensor]:
+        from fastragen_kernels.decoding import decode_recurrence
+
+        pool = torch.cat([torch.zeros_like(states), states])
+        targets, sources = torch.arange(6, device=device).view(2, 3)
+        return {"output": decode_recurrence(*steps, pool, sources, targets), "states": pool[:3]}
+
+    compare("The recurrent decoding kernel", run, {"output": output, "states": final}, _DECODE_IN_TORCH)
+
+
+def check_fla(
+    device: torch.device, dtype: torch.dtype, layer: RecurrenceSizes, lengths: tuple[int, ...] = (150, 64, 2)
+) -> None:
+    """Check runs of several lengths that start from given states, with gradients from their final states too."""
+    steps, states = _random_steps(device, dtype, layer, sum(lengths), len(lengths))
+    inputs = {f"gradient of the {name}": x for name, x in steps._asdict().items() if x is not None}
+    inputs["gradient of the states"] = states
+    leaves = [tensor.requires_grad_() for tensor in inputs.values()]
+
+    def run(scan: Scan, precision: torch.dtype) -> dict[str, Tensor]:
+        output, final = scan(steps, states.to(precision), lengths)
+        gradients = torch.autograd.grad([output, final], leaves, [steps.value.flip(0), states.to(final).flip(0)])
+        results = {"output": output, "final states": final, **dict(zip(inputs, gradients, strict=True))}
+        return {name: result.to(dtype) for name, result in results.items()}  # its matmuls round to that
+
+    advice = "Uninstall fla-core to train without it, and please report this with your GPU and versions."
+    compare("fla-core", partial(run, scan_with_fla, torch.float32), run(scan_in_torch, torch.float64), advice)
+
+
+def _random_steps(
+    device: torch.device, dtype: torch.dtype, layer: RecurrenceSizes, tokens: int, runs: int
+) -> tuple[Steps, Tensor]:
+    """Inputs in the dtypes that a model gives them, and a state for each run."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    sizes = layer.key_size, layer.key_size, layer.value_size
+    query, key, value = (draw(tokens, layer.heads, size).to(device, dtype) for size in sizes)
+    decay, rate = draw(2, tokens, layer.heads).sigmoid().to(device)
+    steps = Steps(query, key, value, -decay / 10, rate.to(dtype) if layer.is_delta_rule else None)
+    return steps, draw(runs, *steps.state_shape).to(device)

@@ -8,13 +8,15 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from fastragen.config import Config
-from fastragen.model.anatomy import decoder_layers
+from fastragen.model.anatomy import decoder_layers, expert_count, visited_experts, weights_used
 from fastragen.model.decoder import Abilities
 from fastragen.model.fusion import is_fusable_norm, is_gated_mlp
 from fastragen.model.lora import add_checked_adapters
+from fastragen.model.mixers import AttentionSizes, RecurrenceSizes, attention_sizes, recurrence_sizes
 from fastragen.model.probe import abilities_of
 
-_WRITTEN_OUT = {"NewGELUActivation", "FastGELUActivation"}  # as a formula, and not as one operator
+# Activation functions that are a formula and not one operator, with how many tensors they save.
+_WRITTEN_OUT = {"NewGELUActivation": 4, "FastGELUActivation": 4, "GptOssExperts": 5}
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,8 @@ class Shape:
     context: int | None
     vocab: int
     width: int
-    heads: int
-    head_size: int
-    key_width: int
+    attention: tuple[AttentionSizes, ...]  # one for each layer that has it
+    recurrences: tuple[RecurrenceSizes, ...]
     mlp_width: int  # of all the experts that a token visits
     visited_experts: int  # 0 for a dense model
     is_gated: bool
@@ -66,7 +67,13 @@ class Shape:
 
     @property
     def query_width(self) -> int:
-        return self.heads * self.head_size
+        """The mean over all layers."""
+        return sum(layer.heads * layer.head_size for layer in self.attention) // self.layers
+
+    @property
+    def key_width(self) -> int:
+        """The mean over all layers."""
+        return sum(layer.key_heads * layer.head_size for layer in self.attention) // self.layers
 
 
 def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shape:
@@ -77,15 +84,19 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
     layers = decoder_layers(model)
     layer = max(layers, key=lambda layer: _weights(layer).total)
     width = model.get_input_embeddings().weight.shape[1]
-    heads, head_size, key_heads = _attention_sizes(text)
+    abilities = abilities_of(model)
+    # Nothing is known of the attention of one that does not share, so it is taken to be of the usual kind.
+    attention = tuple(attention_sizes(model)) if abilities.obstacle is None else (_usual_attention(text),) * len(layers)
 
-    mlp = getattr(layer, "mlp", layer)
-    experts = _size(text, "num_experts") or _size(text, "num_local_experts")
-    visited_experts = _size(text, "num_experts_per_tok") if experts else 0
-    is_gated = bool(experts) or is_gated_mlp(mlp)
-    mlp_width = _weights(mlp).total // (width * (3 if is_gated else 2))
-    norms = {name: module for name, module in layer.named_modules() if type(module).__name__.endswith("Norm")}
-    head_norms = {"q_norm": heads * head_size, "k_norm": key_heads * head_size}
+    mlp = next((getattr(layer, name) for name in ("mlp", "feed_forward") if hasattr(layer, name)), layer)
+    is_gated = bool(expert_count(text)) or is_gated_mlp(mlp) or hasattr(mlp, "w3")
+    mlp_width = weights_used(mlp, text) // (width * (3 if is_gated else 2))
+    named = [(name, part) for member in layers for name, part in member.named_modules()]
+    norms = [part for _, part in named if type(part).__name__.endswith("Norm")]
+    queries = max((layer.heads * layer.head_size for layer in attention), default=0)
+    keys = max((layer.key_heads * layer.head_size for layer in attention), default=0)
+    head_norms = {"q_norm": queries, "q_layernorm": queries, "k_norm": keys, "k_layernorm": keys, "v_norm": keys}
+    norm_width = sum(head_norms.get(name.rpartition(".")[2], width) for name, part in named if part in norms)
 
     if config.lora.rank is not None:
         add_checked_adapters(config, model)
@@ -105,26 +116,25 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
         context=_size(text, "max_position_embeddings") or None,
         vocab=len(head.weight),
         width=width,
-        heads=heads,
-        head_size=head_size,
-        key_width=key_heads * head_size,
-        mlp_width=mlp_width * visited_experts // experts if experts else mlp_width,
-        visited_experts=visited_experts,
+        attention=attention,
+        recurrences=tuple(recurrence_sizes(model)),
+        mlp_width=mlp_width,
+        visited_experts=visited_experts(text),
         is_gated=is_gated,
-        activation_steps=4 if any(type(module).__name__ in _WRITTEN_OUT for module in mlp.modules()) else 1,
-        norm_steps=max(map(_norm_steps, norms.values()), default=0),
-        norm_width=sum(head_norms.get(name.rpartition(".")[2], width) for name in norms),
+        activation_steps=max(_WRITTEN_OUT.get(type(module).__name__, 1) for module in mlp.modules()),
+        norm_steps=max(map(_norm_steps, norms), default=0),
+        norm_width=norm_width // len(layers),
         adapter_width=(config.lora.rank or 0) * sum(hasattr(module, "lora_A") for module in layer.modules()),
         caps_attention=getattr(text, "attn_logit_softcapping", None) is not None,
-        abilities=abilities_of(model),
+        abilities=abilities,
     )
 
 
-def _attention_sizes(model_config: Any) -> tuple[int, int, int]:
-    """The query heads, their size, and the key heads. A model without attention has none."""
+def _usual_attention(model_config: Any) -> AttentionSizes:
     heads = _size(model_config, "num_attention_heads")
     head_size = _size(model_config, "head_dim") or _size(model_config, "hidden_size") // max(heads, 1)
-    return heads, head_size, _size(model_config, "num_key_value_heads") or heads
+    key_heads = _size(model_config, "num_key_value_heads") or heads
+    return AttentionSizes(heads, key_heads, head_size, is_windowed=False, has_sinks=False)
 
 
 def _norm_steps(norm: nn.Module) -> int:

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastragen_kernels._head import Head
-from fastragen_kernels._triton import attention, decode, head, logits, rows, segments, tiles
+from fastragen_kernels._triton import attention, decode, head, logits, recurrence, rows, segments, tiles
 
 TOKEN_COUNTS = [1, 37, 4096]
 HEADS = [  # dtype, width, whether there are a bias and a soft cap
@@ -26,15 +26,19 @@ HEADS = [  # dtype, width, whether there are a bias and a soft cap
     (torch.float32, 896, False),
     (torch.float32, 100, True),
 ]
-DECODING = [  # dtype, query heads, their size, window, soft cap
-    (torch.bfloat16, 16, 128, None, None),
-    (torch.bfloat16, 4, 256, 4096, 50.0),
-    (torch.float32, 14, 64, None, None),
+DECODING = [  # dtype, query heads, their size, window, soft cap, whether there are sinks
+    (torch.bfloat16, 16, 128, None, None, False),
+    (torch.bfloat16, 4, 256, 4096, 50.0, False),
+    (torch.bfloat16, 8, 512, None, None, False),
+    (torch.bfloat16, 16, 64, 128, None, True),
+    (torch.float32, 14, 64, None, None, False),
 ]
+RECURRENCES = [(128, 128, True), (128, 64, False)]  # the sizes of keys and values, and whether it is the delta rule
 ATTENTION = [  # dtype, query heads, their size, soft cap
     (torch.bfloat16, 16, 128, None),
     (torch.bfloat16, 14, 64, None),
     (torch.bfloat16, 4, 256, 50.0),
+    (torch.bfloat16, 8, 512, None),
     (torch.float32, 14, 64, None),
     (torch.float32, 4, 128, None),
 ]
@@ -87,13 +91,24 @@ def launch_everything(report):
                 held = torch.empty(1, tokens, 4096, dtype=dtype)
                 logits.statistics(held, labels, 0.7, terms)
                 logits.gradients(held, labels, terms, 0.7, held)
-    for dtype, heads, size, window, softcap in DECODING:
+    for dtype, heads, size, window, softcap, has_sinks in DECODING:
         report["case"] = f"{dtype}, heads of {size}"
         for tokens in TOKEN_COUNTS:
             report["tokens"] = tokens
             query, cache = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 2))
             places = torch.empty(3, 16, dtype=torch.long)
-            decode.decode_attention(query, cache, cache, places[0].int(), *places[1:], 0.1, window, softcap)
+            sinks = torch.empty(heads, dtype=dtype) if has_sinks else None
+            decode.decode_attention(query, cache, cache, places[0].int(), *places[1:], 0.1, window, softcap, sinks)
+    for key_size, value_size, is_delta in RECURRENCES:
+        report["case"] = f"states of {key_size} by {value_size}"
+        for tokens in TOKEN_COUNTS:
+            report["tokens"] = tokens
+            key, value = (torch.empty(tokens, 4, size, dtype=torch.bfloat16) for size in (key_size, value_size))
+            gates, places = torch.empty(tokens, 4), torch.empty(2, tokens, dtype=torch.long)
+            states = torch.empty(2, 4, key_size, value_size)
+            recurrence.decode_recurrence(
+                key, key, value, gates, gates.bfloat16() if is_delta else None, states, *places
+            )
     for dtype, heads, size, softcap in ATTENTION:
         report["case"] = f"{dtype}, heads of {size}"
         for tokens in TOKEN_COUNTS:

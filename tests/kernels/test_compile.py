@@ -13,7 +13,7 @@ MATMUL_KERNELS = {"summarize_kernel", "logit_grads_kernel"}
 ATTENTION_KERNELS = {"attention_kernel", "query_gradients_kernel", "key_gradients_kernel"}
 OTHER_KERNELS = {
     "kept_grads_kernel", "logits_statistics_kernel", "logits_gradients_kernel", "cell_sums_kernel",
-    "group_moments_kernel", "row_stats_kernel", "decode_attention_kernel",
+    "group_moments_kernel", "row_stats_kernel", "decode_attention_kernel", "decode_recurrence_kernel",
 }  # fmt: skip
 
 

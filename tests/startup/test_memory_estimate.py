@@ -18,13 +18,15 @@ from fastragen.model.fusion import fuse_layers
 from fastragen.model.pieces import Load
 from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen.rollout.engines.native import NativeEngine
 from fastragen.startup import preflight
 from fastragen.startup.choices import choose, recomputation_rule
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.shape import model_shape
 from fastragen.startup.trial import trial_pass
-from tests.support.families import TEXT
-from tests.support.synthetic import QWEN25_05B, QWEN25_3B, TINY, random_model
+from tests.support.families import RECURRENT, TEXT, make_model
+from tests.support.generation import PROMPT, generate, request
+from tests.support.synthetic import QWEN25_05B, QWEN25_3B, QWEN35_08B, TINY, random_model
 from tests.support.training import make_trainer, train
 
 LLAMA_8B = {
@@ -56,10 +58,10 @@ def test_parameters_are_counted_as_published():
 @pytest.mark.parametrize(("model_type", "fused"), [*((name, False) for name in TEXT), ("qwen2", True)])
 def test_the_activations_are_those_that_autograd_saves(model_type, fused):
     """The tiny models' odd proportions make this harder than real ones do. Too low an estimate is the worse error."""
-    experts = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     ungrouped = {"num_key_value_heads": 4}  # these have no such option, and ignore the tiny models' value
-    options = {"mixtral": experts, "qwen3_moe": experts, "gpt2": ungrouped, "gpt_neox": ungrouped}
-    model = random_model(model_type, **options.get(model_type, {}))
+    model = make_model(model_type, **ungrouped if model_type in ("gpt2", "gpt_neox") else {})
+    if model_type == "qwen3_5_text":  # its mixture keeps the tiny proportions
+        model = random_model(model_type, **QWEN35_08B | {"num_hidden_layers": 4, "vocab_size": 384})
     if fused:
         fuse_layers(model)
     config = load_config("quickstart", [f"train.fuse_layers={fused}"])
@@ -189,10 +191,21 @@ def test_the_trial_is_no_larger_than_a_ranks_share_of_a_mini_batch(make_config, 
     assert (found.settings.token_budget, asked) == (16384, [5 * (400 + 256)])
 
 
-def test_sizes_that_differ_by_layer_count_at_their_largest():
+def test_sizes_can_differ_by_layer():
     sizes = {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 384}
     model = AutoConfig.for_model("gemma4_text", **TINY, **sizes, layer_types=["sliding_attention", "full_attention"])
-    assert model_shape(load_config("quickstart"), model).head_size == 16
+    assert [layer.head_size for layer in model_shape(load_config("quickstart"), model).attention] == [8, 16]
+
+
+@pytest.mark.parametrize("model_type", [*RECURRENT, "gemma4_text"])
+def test_the_engines_keys_and_states_are_as_large_as_estimated(model_type):
+    model, config = make_model(model_type), load_config("quickstart")
+    guess = choose(config, model_shape(config, model.config), CPU)
+    with (engine := NativeEngine(decoder_for(model), 100)).awake():
+        generate(engine, [request(PROMPT)])
+        cache = engine._runner.cache
+        assert sum(pool[0].nbytes for pool in cache._pools.values()) == guess._cache_per_token
+        assert sum(pool[0].nbytes for pool in cache.states._pools.values()) == guess._state_bytes
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ class Steps(NamedTuple):
     key: Tensor
     value: Tensor  # [tokens, heads, value size]
     log_decay: Tensor  # [tokens, heads]
-    rate: Tensor | None
+    rate: Tensor | None = None
 
     @property
     def state_shape(self) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from fastragen_kernels.devices import uses_triton
 # Given the runs end to end, the state before each, and their descending lengths: the outputs, and the state after each.
 Scan = Callable[[Steps, Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]
 
-_LONGEST_CHUNK = 64
+LONGEST_CHUNK = 64
 _NORM_EPSILON = 1e-6  # fla's, and so that of the models
 
 
@@ -28,9 +28,13 @@ def suits_fla(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype.itemsize == 2 and uses_triton(backend, device)
 
 
+def has_fla() -> bool:
+    return find_spec("fla") is not None
+
+
 @cache
 def obstacle_to_fla(device: torch.device) -> str | None:
-    if find_spec("fla") is None:
+    if not has_fla():
         return "`pip install 'fastragen[recurrent]'` makes them faster"
     import triton
 
@@ -128,7 +132,7 @@ def _by_chunks(steps: Steps, states: Tensor, lengths: tuple[int, ...]) -> tuple[
 def _chunks(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, list[int]]:
     """Return the chunks' rows, each row's place among those, and how many runs have a first, a second... chunk."""
     total = sum(lengths)
-    size = min(_LONGEST_CHUNK, lengths[0], 2 * total // len(lengths))
+    size = min(LONGEST_CHUNK, lengths[0], 2 * total // len(lengths))
     stops = np.cumsum(lengths)
     turns, runs = (np.arange(0, lengths[0], size)[:, None] < lengths).nonzero()
     rows = ((stops - lengths)[runs] + turns * size)[:, None] + np.arange(size)

@@ -53,7 +53,7 @@ class TreeRecurrence:
         states = self._states.read(name, like, any(tensor is not None and tensor.requires_grad for tensor in steps))
         sizes = [sum(wave.lengths) for level in schedule.levels for wave in level.waves]
         columns = [schedule.rows(tensor).split(sizes) for tensor in steps if tensor is not None]
-        inputs = (Steps(*row) if len(row) == 5 else Steps(*row[:4], None) for row in zip(*columns, strict=True))
+        inputs = (Steps(*row) for row in zip(*columns, strict=True))
         outputs = []
         kept = []
         for level in schedule.levels:

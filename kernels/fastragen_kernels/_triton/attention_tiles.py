@@ -25,6 +25,7 @@ class AttentionTiles(NamedTuple):
 _ROOMY = {
     128: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
     256: AttentionTiles(Tile(128, 32, 8, 2), Tile(64, 32, 8, 2), Tile(32, 32, 8, 2)),
+    512: AttentionTiles(Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 16, 8, 2)),
 }
 # These fit in 64 KiB.
 _TIGHT = {
