@@ -27,7 +27,7 @@ from bench.gpu_check.rig import Rig
 from bench.gpu_check.table import table
 
 PART_SECONDS = 440  # which leaves time to start and to install
-_PACKAGES = "torch", "triton", "transformers", "vllm", "peft", "trl", "verl", "liger-kernel"
+_PACKAGES = "torch", "triton", "transformers", "vllm", "peft", "trl", "verl", "liger-kernel", "fla-core"
 
 
 def main():

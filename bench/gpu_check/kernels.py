@@ -7,7 +7,8 @@ import torch
 
 from bench.gpu_check.rig import within
 from fastragen.model.comparison import relative_error
-from fastragen.startup.selfcheck import check_attention, check_decoding
+from fastragen.model.mixers import RecurrenceSizes
+from fastragen.startup.selfcheck import check_attention, check_decoding, check_fla, check_recurrent_decoding
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
 from tests.support import reference
 
@@ -127,3 +128,34 @@ def decoding(rig, dtype):
     for heads, head_size, softcap in _ATTENTION_SHAPES:
         check_decoding(rig.device, dtype, head_size, softcap, heads)
     return {}
+
+
+def wide_heads_and_sinks(rig):
+    """Gemma 4's heads and gpt-oss's, in training and in decoding."""
+    for heads, head_size, has_sinks in (
+        [((2, 1), 16, True)] if rig.rehearse else [((8, 2), 512, False), ((64, 8), 64, True)]
+    ):
+        sizes = rig.device, torch.bfloat16, head_size, None, heads
+        check_attention(*sizes, length=20 if rig.rehearse else 600, has_sinks=has_sinks)
+        check_decoding(*sizes, has_sinks=has_sinks)
+    return {}
+
+
+def recurrent_decoding(rig):
+    for layer in _recurrences(rig):
+        for dtype in (torch.bfloat16, torch.float32):
+            check_recurrent_decoding(rig.device, dtype, layer)
+    return {}
+
+
+def fla(rig):
+    for layer in _recurrences(rig):
+        check_fla(rig.device, torch.bfloat16, layer, (1100, 130, 64, 2))
+        check_fla(rig.device, torch.bfloat16, layer, (1, 1, 1))
+    return {}
+
+
+def _recurrences(rig):
+    """Qwen3.5's and Nemotron's."""
+    heads = 1 if rig.rehearse else 32
+    return RecurrenceSizes(0, 0, heads, 128, 128, True), RecurrenceSizes(0, 0, heads, 128, 64, False)

@@ -15,7 +15,6 @@ from fastragen.model.forest import Target, forest_of
 from fastragen.model.pieces import cut
 from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
-from tests.support.synthetic import random_model
 
 
 def attention_speed(rig):
@@ -48,10 +47,11 @@ def attention_speed(rig):
     return figures
 
 
-def update(rig):
-    """16 replies of 100 tokens behind 8,000, in passes of 4,096, on four layers of Qwen2.5-0.5B in bf16."""
-    model = random_model(attention="sdpa", **rig.small_model).to(rig.device, torch.bfloat16)
-    sizes, budget = ((40, 384, 2, 5), 32) if rig.rehearse else ((8000, rig.vocab), 4096)
+def update(rig, model_type="qwen2", prompt_tokens=8000, reply_tokens=100):
+    """16 replies behind one prompt, in passes of 4,096, on four layers in bf16."""
+    model = rig.make_model(model_type).to(rig.device, torch.bfloat16)
+    model.set_attn_implementation("sdpa")
+    sizes, budget = ((40, 384, 2, 5), 32) if rig.rehearse else ((prompt_tokens, rig.vocab, 16, reply_tokens), 4096)
     targets, scorer = replies_behind(*sizes), Scorer(decoder_for(model), budget, backend="triton")
     ways = {
         "shared": partial(shared_update, scorer, targets),

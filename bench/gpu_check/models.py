@@ -25,10 +25,7 @@ def scoring(rig, model_type, dtype, backend="triton", fused=False):
 
     bf16 may be twice as far off as transformers' own bf16 is.
     """
-    shape = rig.small_model
-    if model_type == "gemma2":
-        shape = shape | {"sliding_window": 24, "attn_logit_softcapping": 2.0}
-    model = random_model(model_type, **shape).to(rig.device)
+    model = rig.make_model(model_type).to(rig.device)
     rng = random.Random(0)
     draw = partial(rng.choices, range(model.config.vocab_size))
     length = 30 if rig.rehearse else 300
@@ -86,3 +83,33 @@ def decoding_waits(rig):
         engine.step()
         engine.step()  # the capture
         return within({"waits": count_waits(engine.step)}, 1)
+
+
+def decoding(rig, model_type):
+    """Two turns of a group under CUDA graphs, in bf16, against transformers' own pass in fp32."""
+    model = rig.make_model(model_type).to(rig.device)
+    narrow = copy.deepcopy(model)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    decoder = decoder_for(narrow)
+    engine = NativeEngine(decoder, 64, cuda_graphs=decoder.abilities.can_capture and not rig.rehearse, backend="triton")
+    prompts = [list(range(10, 22 if rig.rehearse else 200))] * 3
+    turns = []
+    with engine.awake():
+        for _ in range(2):
+            for key, prompt in enumerate(prompts):
+                engine.submit(key, Request(prompt, 2 + key, Sampling(), key, frozenset(), lambda _: False))
+            done = {}
+            while len(done) < len(prompts):
+                done |= engine.step()
+            turns += [(prompt, done[key]) for key, prompt in enumerate(prompts)]
+            prompts = [[*prompt, *done[key].tokens, 7, 8] for key, prompt in enumerate(prompts)]
+
+    @torch.no_grad()
+    def plain(model):
+        scored = ((prompt + done.tokens, range(len(prompt), len(prompt + done.tokens))) for prompt, done in turns)
+        return torch.cat([reference.sequence_logprobs(model, *target)[0] for target in scored]).cpu()
+
+    expected = plain(model)
+    sampled = torch.tensor([logprob for _, done in turns for logprob in done.logprobs])
+    return within({"logprobs": relative_error(sampled, expected)}, 3 * relative_error(plain(narrow), expected))

@@ -1,4 +1,4 @@
-"""The small packages that a GPU machine tends to lack: the config's validator, and the head's peers.
+"""The small packages that a GPU machine tends to lack: the config's validator, fla-core and the head's peers.
 
 They go into a folder of the checkout, and never into the machine's own Python.
 """
@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / ".gpu-wheels"
 _SITE = WHEELS / f"python{sys.version_info.major}.{sys.version_info.minor}"
 _REQUIRED = {"pydantic": "pydantic>=2.10"}
-# Their own requirements are large, and the kernels that are timed do without them.
-_PEERS = {"trl": "trl", "verl": "verl", "liger_kernel": "liger-kernel"}
+# Their own requirements are large, and the kernels that are used here do without them.
+_PEERS = {"trl": "trl", "verl": "verl", "liger_kernel": "liger-kernel", "fla": "fla-core", "einops": "einops"}
 _PINS = "--constraint", str(ROOT / "constraints.txt")
 
 

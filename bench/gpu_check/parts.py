@@ -74,6 +74,29 @@ def layers(rig):
         yield Check(f"shared prefixes, Gemma 2, {name}", scoring)
 
 
+def todays_models(rig):
+    """Recurrent layers, wide heads and sinks: their kernels, whole models, decoding, speed and training."""
+    yield Check("heads of 512, and sinks", kernels.wide_heads_and_sinks)
+    yield Check("recurrent decoding kernel", kernels.recurrent_decoding)
+    yield Check("fla-core", kernels.fla, ("fla",), needs_gpu=True)
+    for model_type in ("qwen3_5_text", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h"):
+        # A rehearsal has no time to compile them, and the tests do that.
+        fused = partial(models.scoring, model_type=model_type, dtype=BF16, fused=not rig.rehearse)
+        yield Check(f"fused layers, {model_type}", fused, needs_gpu=model_type != "qwen3_5_text")
+        decoding = partial(models.decoding, model_type=model_type)
+        yield Check(f"decoding, {model_type}", decoding, needs_gpu=model_type != "qwen3_5_text")
+
+
+def todays_runs(rig):
+    """Qwen3.5: an update's speed, and training on each engine."""
+    update = partial(long_prompts.update, model_type="qwen3_5_text", prompt_tokens=1000, reply_tokens=50)
+    yield Check("Qwen3.5's update", update)
+    for engine, needs in (("native", []), ("vllm", ["vllm"])):
+        yield _training(
+            f"Qwen3.5, {engine}", f"rollout.engine={engine}", model_type="qwen3_5_text", needs=needs, needs_gpu=True
+        )
+
+
 def runs(rig):
     """Training with a critic, with LoRA and with offloading, and evaluation."""
     saving = "train.activation_checkpointing=true", "parallel.keep_gathered=false", "train.token_budget=512"
@@ -119,6 +142,8 @@ PARTS = {
     "paper-vllm": paper_vllm,
     "long": long,
     "layers": layers,
+    "models": todays_models,
+    "qwen3.5": todays_runs,
     "runs": runs,
     "vllm": vllm,
     "kernels": other_kernels,

@@ -20,6 +20,11 @@ def table(device, checks):
             "≥ 8",
             _ratio(update, ["a sequence at a time"], "shared"),
         ),
+        (
+            "Qwen3.5's update, over a sequence at a time",
+            "≥ 5",
+            _ratio(checks.get("Qwen3.5's update", {}), ["a sequence at a time"], "shared"),
+        ),
         ("Attention's time, over PyTorch's flash attention", "", _ratio(attention, ["ours"], "PyTorch")),
     ]
     for model, (forward, both, peers) in _HEAD_GOALS.items():

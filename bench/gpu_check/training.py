@@ -23,11 +23,11 @@ def python(rig, *arguments):
     return result.stdout
 
 
-def two_steps(rig, *overrides, dtype="bfloat16", resumed=False, evaluated=False):
+def two_steps(rig, *overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False):
     """The real command, under FSDP2 on every GPU there is, with a validation that shares its wake with a rollout."""
     words, prompts, group_size, tokens = (4, 2, 3, 4) if rig.rehearse else (300, 8, 8, 32)
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder) / "model", speaking(random_model(**rig.small_model)).bfloat16())
+        model = save_model(Path(folder) / "model", speaking(rig.make_model(model_type)).bfloat16())
         settings = {
             "model": {"name": model, "dtype": dtype, "device": rig.device.type},
             "env": {"name": "tests.support.synthetic:Lottery", "prompt_words": words},

@@ -18,6 +18,7 @@ rollout:
   max_tokens: 400  # sampled in one turn
   think_budget: 360  # these models reason at length, so the reasoning is closed for them here
   max_context: 4096
+  max_active: 64   # episodes in play at once; this model's keys and values are large
 
 filter:
   strategy: top_p  # train on the groups that hold...

@@ -79,14 +79,16 @@ packages.WHEELS = pathlib.Path({str(packages.WHEELS)!r})
 packages._SITE = packages.WHEELS / "site"
 packages.provide()
 import importlib.util, pydantic
-assert all(map(importlib.util.find_spec, ["trl", "verl", "liger_kernel"]))
+assert all(map(importlib.util.find_spec, ["trl", "verl", "liger_kernel", "fla"]))
 """
     subprocess.run([tmp_path / "bare/bin/python", "-c", script], check=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "parts", [["essentials", "paper", "layers"], ["long", "runs", "kernels", "tiles"]], ids=" ".join
+    "parts",
+    [["essentials", "paper", "layers"], ["long", "runs", "kernels", "tiles"], ["models", "qwen3.5"]],
+    ids=" ".join,
 )
 def test_rehearsal(tmp_path, parts):
     command = ["-m", "bench.gpu_check", *parts, "--rehearse", "--output", tmp_path / "results.json"]

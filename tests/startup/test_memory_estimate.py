@@ -33,10 +33,15 @@ LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
     "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
 }  # fmt: skip
+QWEN3_17B = {"intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
 MODELS = {
     "0.5B": AutoConfig.for_model("qwen2", **TINY | QWEN25_05B),
     "3B": AutoConfig.for_model("qwen2", **TINY | QWEN25_3B),
     "8B": AutoConfig.for_model("llama", **LLAMA_8B),
+    "Qwen3": AutoConfig.for_model("qwen3", **TINY | QWEN25_3B | QWEN3_17B),
+    "Qwen3.5": AutoConfig.for_model(
+        "qwen3_5_text", **TINY | QWEN35_08B | {"hidden_size": 2048, "intermediate_size": 6144}
+    ),
     "mamba": AutoConfig.for_model("mamba", num_hidden_layers=2),
 }
 H100 = Machine(True, 1, 1, 79 * GIB, 79 * GIB, torch.bfloat16, "native", "triton")
@@ -142,6 +147,9 @@ def test_the_presets_fit_where_they_say():
     assert estimate("3B", engine="vllm", **card).fits
     assert estimate("3B", engine="native", **card).fits
     assert estimate("3B", "lora.rank=null", engine="vllm", frozen=True, **card).fits  # its evaluation
+    for model in ("Qwen3", "Qwen3.5"):
+        for engine in ("vllm", "native"):
+            assert estimate(model, preset=f"sokoban-{model.lower()}", engine=engine).fits
 
 
 def test_what_other_processes_hold_and_a_memory_limit_are_left_out(monkeypatch):
