@@ -15,15 +15,17 @@ import sys
 import tempfile
 from collections import Counter as Totals
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from bench.inductor import writing_triton
 from bench.paper import WORKLOAD, paper_trainer, reply_length
 from fastragen.episode import Episode, Turn
 from fastragen.model import compiled
+from fastragen.model.architecture import empty_model
 from fastragen.rollout.engines import Request, Sampling
 from fastragen.rollout.engines.native.graphs import DecodeGraphs
 from fastragen.startup.choices import choose, describe_settings
@@ -38,18 +40,12 @@ AS_ON_A_GPU = ["model.dtype=bfloat16", "train.kernels=triton", "rollout.engine=n
 @contextmanager
 def weightless_trainer(shape, overrides, model_type="qwen2"):
     """A counter, and a trainer whose weights are allocated but hold nothing."""
-
-    def load_model(name):
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
-        model.to_empty(device="cpu").tie_weights()
-        return model
-
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         AutoConfig.for_model(model_type, **shape).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        stack.enter_context(patch("fastragen.model.sharding.load_model", load_model))
+        stack.enter_context(patch("fastragen.model.pretrained.open_weights", _no_files))
+        stack.enter_context(patch("fastragen.model.sharding._fill", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.check_device", lambda *_: ""))
         stack.enter_context(patch("fastragen.trainer.trial_pass", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.fit_to_memory", _fit_to_an_h100))
@@ -59,6 +55,10 @@ def weightless_trainer(shape, overrides, model_type="qwen2"):
         stack.callback(trainer.world.disconnect)
         trainer.parts.engine.cuda_graphs = True
         yield counter, trainer
+
+
+def _no_files(_, config):
+    return SimpleNamespace(shapes=dict(empty_model(config).named_parameters()))
 
 
 def _fit_to_an_h100(config, plan, _):

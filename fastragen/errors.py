@@ -23,6 +23,17 @@ class UserError(ValueError):
     """A mistake in a config, a command or a data file. Exit status 2."""
 
 
+class ModelError(UserError):
+    """A model that cannot be used. `problem` does not name the setting, for commands that take a model by a flag."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"model.name: {self.problem}"
+
+
 class RunError(RuntimeError):
     """A run that cannot go on, for a known reason. Exit status 1."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from transformers import AutoModelForCausalLM, T5Config
+from transformers import T5Config
 
 from fastragen.cli import main
 from fastragen.config import Config, EnvConfig, other_trainers
@@ -64,7 +64,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def refusal(capsys, monkeypatch):
     """The message with which a command is refused, before any weights load or anything is written."""
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("a model was loaded"))
+    monkeypatch.setattr("fastragen.model.pretrained.open_weights", lambda *_, **__: pytest.fail("a model was loaded"))
 
     def run(*arguments):
         assert main(arguments) == 2

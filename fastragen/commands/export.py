@@ -2,17 +2,21 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
+from fastragen.model.pretrained import Pretrained
+from fastragen.model.saving import save_model
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import read_ending
 from fastragen.run.progress import Progress
 from fastragen.run.reading import read_metrics
-from fastragen.startup.trained import inspect_trained, is_kept_as_adapter, load_unmerged
+from fastragen.startup.trained import adapter_of, base_of, changed_weights, inspect_trained, is_kept_as_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -29,20 +33,21 @@ def export(source: Path, folder: Path, dtype: str, form: str | None) -> str:
     if not any((source / name).exists() for name in ("config.json", "adapter_config.json", ".metadata")):
         raise UserError(f"{source} is neither a run, nor a checkpoint, nor a model. Give a run's output_dir.")
     tokenizer = inspect_trained(str(source))[1]
-    model = load_unmerged(str(source))
-    has_adapters = hasattr(model, "merge_and_unload")
-    if form == "adapter" and not has_adapters:
+    base = Pretrained(base_of(str(source)))
+    adapter = adapter_of(str(source), base)
+    if form == "adapter" and adapter is None:
         raise UserError(f"{source} holds whole weights, and no adapter. Leave out --adapter.")
-    as_adapter = has_adapters and (is_kept_as_adapter(source) if form is None else form == "adapter")
-    if has_adapters and not as_adapter:
-        model = model.merge_and_unload()  # in fp32, so that the sum is rounded only once
-    for parameter in model.parameters():  # not the buffers, such as rotary frequencies
-        parameter.data = parameter.data.to(getattr(torch, dtype))
+    write: Callable[[Path, torch.dtype], None]
+    as_adapter = adapter is not None and (is_kept_as_adapter(source) if form is None else form == "adapter")
+    if adapter is None:
+        write = partial(save_model, base, changed_weights(str(source), base))
+    else:  # merged in fp32, so that the sum is rounded only once
+        write = adapter.save if as_adapter else partial(save_model, base, adapter.merged_weights())
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
             unfinished = Path(scratch) / "export"
-            model.save_pretrained(str(unfinished), **{"save_embedding_layers": False} if as_adapter else {})
+            write(unfinished, getattr(torch, dtype))
             tokenizer.save_pretrained(unfinished)
             unfinished.rename(folder)
     except Exception as error:  # safetensors and tokenizers report a failed write with errors of their own

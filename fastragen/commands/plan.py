@@ -11,7 +11,7 @@ import torch
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.errors import UserError
-from fastragen.model.loading import read_model_config
+from fastragen.model.architecture import read_model_config
 from fastragen.startup.choices import choose, describe_settings
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.memory import OBSERVATION_TOKENS, USABLE_SHARE, Estimate

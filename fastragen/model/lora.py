@@ -1,7 +1,7 @@
-"""LoRA, through peft. The adapters are put into the model in place, so that it stays a plain causal LM."""
+"""LoRA, through peft. The adapters are put into the model in place, so that it keeps its class."""
 
+import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fastragen.config import Config
 from fastragen.errors import UserError, first_line, missing_extra
-from fastragen.model.loading import load_model
+from fastragen.model.towers import towers
 
 
 def require_peft() -> None:
@@ -63,44 +63,28 @@ def without_adapters(model: Any, function: Callable[..., Tensor], *arguments: An
         return function(*arguments)
 
 
-def with_adapters(config: Config, base: Any) -> Any:
-    """Return the model with adapters, inside peft's wrapper, which can save or merge them."""
-    from peft import get_peft_model
-
-    if base.name_or_path and Path(base.name_or_path).is_dir():  # so that a saved adapter finds it from any folder
-        base.name_or_path = str(Path(base.name_or_path).resolve())
-    return get_peft_model(base, _peft_config(config, base))
-
-
-def export(config: Config, adapters: dict[str, Tensor], folder: Path) -> None:
-    """Save the adapters, or the model with them merged in.
-
-    The base is read again, since the trainer may hold it rounded to bf16.
-    """
-    base = load_model(config.model.location)
-    model = with_adapters(config, base)
-    with torch.no_grad():
-        for name, weight in adapters.items():
-            base.get_parameter(name).copy_(weight)
-    if config.lora.export == "merged":
-        model.merge_and_unload().save_pretrained(folder)
-    else:
-        model.save_pretrained(str(folder), save_embedding_layers=False)
+def settings_of(model: Any) -> Any:
+    """Return peft's config of the adapters that a model was given."""
+    return model.peft_config["default"]
 
 
 def _peft_config(config: Config, model: Any) -> Any:
     from peft import LoraConfig
 
+    beside = tuple(f"{name}." for name in towers(model))
     # Not peft's "all-linear", which also takes in the routers and fused experts of a mixture of experts.
     linear = [
         name
         for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+        if type(module) in (torch.nn.Linear, Conv1D)
+        and module is not model.get_output_embeddings()
+        and not f"{name}.".startswith(beside)
     ]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
         target_modules=config.lora.targets or linear,
+        exclude_modules="|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

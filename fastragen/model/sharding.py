@@ -1,6 +1,6 @@
 """FSDP2: fp32 master weights sharded within a node and replicated across nodes, computed on in a narrower dtype."""
 
-import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from transformers import AutoModelForCausalLM
+from torch.distributed.tensor import DTensor
 
 from fastragen.distributed.world import World
-from fastragen.model.decoder import decoder_layers
-from fastragen.model.loading import load_model
+from fastragen.model.anatomy import decoder_layers
+from fastragen.model.pretrained import Pretrained, set_buffers
+from fastragen.model.towers import towers
+from fastragen.model.weight_files import ALL_ROWS
 from fastragen.model.weights import plain_weights
 
 Result = TypeVar("Result")
@@ -49,22 +50,14 @@ class _Root(nn.Module):
 
 
 class ShardedModel:
-    """Rank 0 reads the checkpoint into host memory and deals it out a parameter at a time."""
+    """Each rank reads its own rows of each parameter from the files, straight into its shard."""
 
     def __init__(self, name: str, placement: Placement, adapt: Callable[[Any], object]) -> None:
         """`adapt` changes a model in place, as by freezing it. What is frozen is held in the compute dtype."""
         self.placement = placement
-        world = placement.world
-        source: Any = None
-
-        def read() -> tuple[Any, Any, dict[str, Tensor]]:
-            nonlocal source
-            source = load_model(name)
-            adapt(source)
-            return source.config, source.generation_config, dict(source.named_buffers())
-
-        self._config, self._generation_config, self._buffers = world.on_main(read)
-        self.model = self._empty(torch.float32)
+        self._source = source = placement.world.together(partial(Pretrained, name))
+        self._buffers = source.buffers()
+        self.model = source.empty()
         adapt(self.model)
         frozen = {parameter for parameter in self.model.parameters() if not parameter.requires_grad}
         for parameter in frozen:
@@ -72,24 +65,24 @@ class ShardedModel:
         self._root: Any = _Root(self.model)
         self._layers: list[Any] = decoder_layers(self.model)
         self._host_gradients: dict[nn.Parameter, Tensor] = {}
+        # FSDP cannot shard a scalar. On one rank it would only copy frozen weights, which are ready to compute with.
+        ignored = {parameter for parameter in frozen if placement.is_whole or not parameter.ndim}
         shard = partial(
             fully_shard,
             mesh=placement.mesh,
             mp_policy=MixedPrecisionPolicy(placement.dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(placement.device.type == "cuda") if placement.offload else OffloadPolicy(),
-            # These are ready to compute with, and FSDP would only copy them.
-            ignored_params=frozen if placement.is_whole else None,
+            ignored_params=ignored,
         )
         for layer in self._layers:
             shard(layer, reshard_after_forward=not placement.keep_gathered)
+        for tower in towers(self.model).values():  # apart from the root, so that a pass on text does not gather them
+            if type(tower).forward is not nn.Module.forward:
+                shard(tower)
         shard(self._root, reshard_after_forward=False)
         _allocate(self._root, torch.device("cpu") if placement.offload else placement.device)
-        self._restore_buffers(self.model, placement.device)
-        for key, parameter in self.model.named_parameters():
-            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=placement.device)
-            if world.is_main:
-                whole.copy_(source.get_parameter(key).detach())
-            _deal_out(whole, parameter, placement.mesh)
+        set_buffers(self.model, self._buffers, placement.device)
+        placement.world.together(partial(_fill, self.model, source, adapt))
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def run(self, work: Callable[[], Result], is_last: bool) -> Result:
@@ -130,8 +123,8 @@ class ShardedModel:
 
     def skeleton(self) -> Any:
         """Return an unsharded twin whose parameters hold nothing yet."""
-        twin = self._empty(self.placement.dtype).requires_grad_(False)
-        self._restore_buffers(twin, self.placement.device)
+        twin = self._source.empty(self.placement.dtype).requires_grad_(False)
+        set_buffers(twin, self._buffers, self.placement.device)
         return twin
 
     @contextmanager
@@ -148,28 +141,6 @@ class ShardedModel:
             for pair in pairs:
                 torch.utils.swap_tensors(*pair)
 
-    def on_host(self) -> Any:
-        """Return the whole fp32 model in host memory on rank 0, and None on the others. All ranks must call this."""
-        twin = self._empty(torch.float32)
-        self._restore_buffers(twin, torch.device("cpu"))
-        empty = dict(twin.named_parameters())
-        for name, weight in plain_weights(self.model, self.placement.device, torch.float32, empty):
-            if self.placement.world.is_main:
-                torch.utils.swap_tensors(empty[name], nn.Parameter(weight.to("cpu", copy=True)))
-        return twin if self.placement.world.is_main else None
-
-    def _empty(self, dtype: torch.dtype) -> Any:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(self._config), dtype=dtype).eval()
-        model.generation_config = self._generation_config
-        return model
-
-    def _restore_buffers(self, model: nn.Module, device: torch.device) -> None:
-        """Copy in rotary frequencies and the like, which are in no checkpoint and stay in fp32."""
-        for key, buffer in self._buffers.items():
-            owner, _, attribute = key.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer.to(device, copy=True))
-
 
 def _allocate(model: nn.Module, device: torch.device) -> None:
     """Give a meta model's parameters memory. Tied ones stay tied, which `to_empty` ensures only for FSDP's own."""
@@ -182,9 +153,26 @@ def _allocate(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def _deal_out(whole: Tensor, parameter: nn.Parameter, mesh: DeviceMesh) -> None:
-    """Fill each rank's part of `parameter` from rank 0's `whole`."""
-    if isinstance(parameter, DTensor):
-        parameter.to_local().copy_(distribute_tensor(whole, mesh, parameter.placements).to_local())
-    else:
-        parameter.copy_(distribute_tensor(whole, mesh, [Replicate()] * mesh.ndim).to_local())
+def _fill(model: nn.Module, source: Pretrained, adapt: Callable[[Any], object]) -> None:
+    """Fill this rank's part of each parameter: from the files, or with what `adapt` starts a new one at."""
+    # A twin on the CPU, where `adapt` draws real values. Its own weights are one number each, and take no memory.
+    twin = source.empty()
+    for parameter in twin.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape)))
+    stored_names = {parameter: name for name, parameter in twin.named_parameters()}
+    adapt(twin)
+    for name, parameter in model.named_parameters():
+        original = twin.get_parameter(name)
+        rows = _own_rows(parameter)
+        values = source.read(stored_names[original], rows) if original in stored_names else original[rows]
+        (parameter.to_local() if isinstance(parameter, DTensor) else parameter).copy_(values)
+
+
+def _own_rows(parameter: Tensor) -> slice:
+    """FSDP divides the first dimension as `torch.chunk` does, so the last ranks may have fewer rows or none."""
+    if not isinstance(parameter, DTensor):
+        return ALL_ROWS
+    mesh = parameter.device_mesh
+    size = math.ceil(len(parameter) / mesh.shape[-1])
+    start = size * mesh.get_local_rank(mesh.ndim - 1)
+    return slice(start, start + size)

@@ -3,18 +3,22 @@
 import itertools
 import json
 import logging
+import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
+from fastragen.model.text_only import text_only_name
 from fastragen.run.files import flush, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -22,6 +26,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
+_OPTIMIZER_STEP = re.compile(r"optimizer\.(?P<name>.+)\.step")
 
 
 class Checkpoints:
@@ -82,12 +87,52 @@ class Checkpoints:
         return None
 
     def load(self, path: Path, tensors: dict[str, Any]) -> None:
-        """Load a checkpoint into `tensors` in place, however many ranks wrote it."""
+        """Load a run's state into `tensors` in place, however many ranks wrote it."""
+        reader = _Reader(path)
+        if reader.has_text_only_names(tensors["model"]):
+            tensors = _with_text_only_names(tensors)
+        self._load(reader, tensors)
+        # An earlier release kept towers with what it trained. No gradient reached them, so nothing is lost.
+        steps = {
+            key: torch.zeros(())
+            for key in reader.stored
+            if (match := _OPTIMIZER_STEP.fullmatch(key)) and match["name"] not in tensors["model"]
+        }
+        if steps:
+            self._load(reader, steps)
+        if trained := [key for key, count in steps.items() if count]:
+            raise UserError(
+                f"{path} has trained a weight that this run would not ({min(trained)} is above 0). If the model has "
+                f"not changed, start a new run with model.name={path}, which keeps that weight."
+            )
+
+    def read_weights(self, path: Path, parameters: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Return the policy's weights, to be read one at a time. Of its `parameters`, frozen ones need not be there."""
+        reader = _Reader(path)
+        trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        is_text_only = reader.has_text_only_names(trained)
+        keys = {name: f"model.{text_only_name(name) if is_text_only else name}" for name in parameters}
+        found = {name: key for name, key in keys.items() if key in reader.stored}
+        misfits = [name for name in trained if name not in found]
+        misfits += [name for name, key in found.items() if reader.stored[key].size != parameters[name].shape]
+        if misfits:
+            raise UserError(f"{path} does not fit the model (at {misfits[0]}). Has the model changed?")
+
+        def read(name: str) -> Tensor:
+            weight = torch.empty(parameters[name].shape)
+            self._load(reader, {found[name]: weight})
+            return weight
+
+        return ((name, read(name)) for name in found)
+
+    def _load(self, reader: "_Reader", tensors: dict[str, Any]) -> None:
+        world = self.world
         try:
             with _quietly():
-                dcp.load(tensors, checkpoint_id=path, process_group=self.world.messages, no_dist=self.world.size == 1)
+                dcp.load(tensors, storage_reader=reader, process_group=world.messages, no_dist=world.size == 1)
         except dcp.CheckpointException as error:
-            raise UserError(f"{path} does not fit the model ({_cause(error)}). Has the model changed?") from error
+            problem = f"{reader.path} does not fit the model ({_cause(error)}). Has the model changed?"
+            raise UserError(problem) from error
 
     def _begin(self, partial: Path, progress: str) -> None:
         for leftover in self.path.glob("*.partial"):
@@ -122,6 +167,30 @@ class Checkpoints:
             if actual != expected[name]:
                 return f"{name}: {actual if isinstance(actual, str) else 'its contents have changed'}"
         return None
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads a checkpoint's index once, however many loads follow."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._metadata = super().read_metadata()
+        self.stored: dict[str, Any] = self._metadata.state_dict_metadata
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def has_text_only_names(self, trained: Collection[str]) -> bool:
+        """Whether it was written for a composite model's language model alone."""
+        has_own_names = all(f"model.{name}" in self.stored for name in trained)
+        return not has_own_names and all(f"model.{text_only_name(name)}" in self.stored for name in trained)
+
+
+def _with_text_only_names(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {
+        text_only_name(key): _with_text_only_names(value) if isinstance(value, dict) else value
+        for key, value in tensors.items()
+    }
 
 
 def _step(path: Path) -> int:

@@ -18,6 +18,7 @@ from fastragen.episode import ROLLOUTS_VERSION, Episode
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.run import resuming
 from fastragen.run.files import flush, write_atomically
+from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
 
 logger = logging.getLogger(__name__)
@@ -141,7 +142,8 @@ class RunFolder:
         final, partial, old = (self.path / name for name in ("model", "model.partial", "model.old"))
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            write(partial)
+            with explaining_out_of_memory("export"):
+                write(partial)
             tokenizer.save_pretrained(partial)
             write_atomically(partial / _ENDING, json.dumps({"version": ENDING_VERSION, "step": step, "reason": reason}))
             for path in partial.iterdir():
@@ -149,6 +151,8 @@ class RunFolder:
         except Exception as error:  # safetensors and tokenizers report a failed write with errors of their own
             free = shutil.disk_usage(self.path).free >> 20
             shutil.rmtree(partial, ignore_errors=True)
+            if isinstance(error, RunError | UserError):  # these say their own cause
+                raise
             raise RunError(
                 f"Could not save {final} ({first_line(error)}); the disk had {free} MiB free. "
                 "Make room, then add --resume."

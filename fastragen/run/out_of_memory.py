@@ -12,7 +12,7 @@ _ADVICE = {
     "trial": f"Lower train.token_budget, or set {_SAVE_MEMORY}. Failing those, {_SHARD_MORE}.",
     "native": "Lower rollout.max_active or train.token_budget.",
     "vllm": f"vLLM wakes beside the optimizer's state. Lower rollout.gpu_memory, {_SHARD_MORE}.",
-    "export": "Rank 0 needs 4 bytes of host memory a parameter to export the model. Free some, then add --resume.",
+    "export": "The export gathers one weight at a time. `fastragen export` makes it from a checkpoint, on the CPU.",
     "collapse": "Lower train.token_budget.",
     "diagnose": "The model must fit on one device. To use the CPU, set CUDA_VISIBLE_DEVICES to nothing.",
     "gradients": "Lower train.token_budget.",

@@ -17,10 +17,13 @@ from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.errors import UserError
 from fastragen.model import lora
+from fastragen.model.adapter import Adapter
 from fastragen.model.decoder import Decoder
 from fastragen.model.fusion import fuse_layers
 from fastragen.model.loading import end_tokens, load_model
+from fastragen.model.pretrained import Pretrained
 from fastragen.model.recomputation import Recomputation
+from fastragen.model.saving import save_model
 from fastragen.model.scoring import Scorer
 from fastragen.model.sharding import Placement, ShardedModel
 from fastragen.model.weights import plain_weights, whole
@@ -106,16 +109,36 @@ def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:
 
 
 def gather_export(config: Config, policy: Scorer) -> Callable[[Path], None]:
-    """Gather the trained weights, and return a function for rank 0 to save them with. All ranks must call this."""
+    """Return a function for rank 0 to save the trained model with. All ranks must call this.
+
+    Rank 0 gathers each weight as it comes to write it. The others stay in this call until it has had them all.
+    """
     model = policy.decoder.model
-    device = policy.decoder.device
-    if config.lora.rank is not None:
-        adapters = {
-            key: whole(p, device, torch.float32).cpu() for key, p in model.named_parameters() if p.requires_grad
-        }
-        return partial(lora.export, config, adapters)
-    model = model if policy.shards is None else policy.shards.on_host()
-    return lambda folder: model.save_pretrained(folder)
+    trained = (
+        (name, whole(parameter, policy.decoder.device, torch.float32))
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    )
+
+    def gather_the_rest() -> None:
+        for _ in trained:
+            pass
+
+    def save(folder: Path) -> None:
+        try:
+            base = Pretrained(config.model.location)  # the trainer may hold what it does not train rounded to bf16
+            if config.lora.rank is None:
+                save_model(base, trained, folder)
+            elif config.lora.export == "merged":
+                save_model(base, Adapter.of_parameters(base, lora.settings_of(model), trained).merged_weights(), folder)
+            else:
+                Adapter.of_parameters(base, lora.settings_of(model), trained).save(folder)
+        finally:
+            gather_the_rest()  # after a failed write, the others would otherwise wait here
+
+    if not policy.world.is_main:
+        gather_the_rest()
+    return save
 
 
 def connect(config: Config, plan: Plan, world: World) -> None:

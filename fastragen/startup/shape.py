@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from fastragen.config import Config
+from fastragen.model.architecture import empty_model
 from fastragen.model.decoder import decoder_layers, obstacle_to_sharing
 from fastragen.model.fusion import is_fusable_norm, is_gated_mlp
 from fastragen.model.lora import add_checked_adapters
@@ -65,8 +64,9 @@ class Shape:
 
 def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shape:
     """Build the model without weights, with any adapters, and measure it. A `frozen` model is only sampled from."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(model_config).requires_grad_(not frozen)
+    model = empty_model(model_config)
+    if frozen:
+        model.requires_grad_(False)
     text = model_config.get_text_config()
     layers = decoder_layers(model)
     layer = max(layers, key=lambda layer: _weights(layer).total)

@@ -10,9 +10,12 @@ from fastragen.config import Config
 from fastragen.config.loading import load_config
 from fastragen.data.text import read_text
 from fastragen.distributed.world import World
-from fastragen.errors import UserError, first_line, missing_extra
+from fastragen.errors import UserError, first_line
 from fastragen.model import lora
-from fastragen.model.loading import inspect_model, load_model
+from fastragen.model.adapter import Adapter
+from fastragen.model.loading import inspect_model
+from fastragen.model.pretrained import Pretrained
+from fastragen.model.saving import Weights, save_model
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
 
@@ -30,18 +33,33 @@ def is_whole(name: str) -> bool:
 
 
 def load_trained(name: str) -> tuple[Any, Any]:
-    """Load a plain causal LM, with any adapters merged in, and its tokenizer."""
+    """Load a model, with any adapters merged in, and its tokenizer."""
     tokenizer = inspect_trained(name)[1]
-    model = load_unmerged(name)
-    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model, tokenizer
+    base = Pretrained(base_of(name))
+    changed = changed_weights(name, base)
+    model = base.load()
+    for key, weight in changed:
+        model.get_parameter(key).detach().copy_(weight)
+    return model, tokenizer
 
 
-def load_unmerged(name: str) -> Any:
-    """Load a causal LM, inside peft's wrapper if it has adapters."""
+def changed_weights(name: str, base: Pretrained) -> Weights:
+    """Return the weights that an adapter or a checkpoint has in place of its base's. They are read as they are used."""
+    if (adapter := adapter_of(name, base)) is not None:
+        return adapter.merged_weights()
+    return () if is_whole(name) else _checkpoint_weights(Path(name).expanduser().resolve(), base.meta_model)
+
+
+def adapter_of(name: str, base: Pretrained) -> Adapter | None:
+    """Read an adapter, or that of a checkpoint of a LoRA run. Return None for anything else."""
     path = Path(name).expanduser()
-    if is_whole(name):
-        return load_model(base_of(name))
-    return _load_adapter(path) if (path / _ADAPTER).exists() else _load_checkpoint(path.resolve())
+    if (path / _ADAPTER).exists():
+        return Adapter.read(base, path)
+    if is_whole(name) or (config := _config_of(path.resolve())).lora.rank is None:
+        return None
+    model = base.empty()
+    lora.add_checked_adapters(config, model)
+    return Adapter.of_parameters(base, lora.settings_of(model), _checkpoint_weights(path.resolve(), model))
 
 
 def is_kept_as_adapter(path: Path) -> bool:
@@ -110,8 +128,10 @@ def save_whole(name: str, folder: Path) -> None:
     """Save an adapter or a checkpoint as a model that transformers can load."""
     unfinished = folder.with_name(folder.name + ".partial")
     try:
-        for part in load_trained(name):
-            part.save_pretrained(unfinished)
+        tokenizer = inspect_trained(name)[1]
+        base = Pretrained(base_of(name))
+        save_model(base, changed_weights(name, base), unfinished)
+        tokenizer.save_pretrained(unfinished)
         shutil.rmtree(folder, ignore_errors=True)
         (unfinished / _ORIGIN).write_text(name, encoding="utf-8")
         unfinished.rename(folder)
@@ -125,30 +145,11 @@ def _own_copy(run: Path, name: str) -> str:
     return str(origin.parent) if origin.is_file() and origin.read_text(encoding="utf-8") == name else name
 
 
-def _load_adapter(path: Path) -> Any:
-    try:
-        from peft import PeftModel
-    except ImportError:
-        raise missing_extra(f"The adapter in {path}", "lora") from None
-    base = base_of(str(path))
-    try:
-        return PeftModel.from_pretrained(load_model(base), str(path), torch_device="cpu")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"Cannot put the adapter in {path} on {base} ({first_line(error)}).") from error
-
-
-def _load_checkpoint(path: Path) -> Any:
-    config = _config_of(path)
+def _checkpoint_weights(path: Path, model: Any) -> Weights:
     checkpoints = Checkpoints(path.parent.parent, World())
     if fault := checkpoints.fault(path):
         raise UserError(f"{path} is damaged ({fault}).")
-    model = load_model(base_of(str(path)))
-    if config.lora.rank is not None:
-        lora.require_peft()
-        model = lora.with_adapters(config, model)
-    plain = model if config.lora.rank is None else model.get_base_model()
-    checkpoints.load(path, {"model": {key: p.detach() for key, p in plain.named_parameters() if p.requires_grad}})
-    return model
+    return checkpoints.read_weights(path, dict(model.named_parameters()))
 
 
 def _config_of(checkpoint: Path) -> Config:

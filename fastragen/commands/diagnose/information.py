@@ -15,8 +15,7 @@ from fastragen.collapse.metrics import collapse_metrics
 from fastragen.commands.diagnose.formats import Rollout
 from fastragen.commands.diagnose.options import Options
 from fastragen.commands.diagnose.tokens import tokenize
-from fastragen.errors import UserError
-from fastragen.model.loading import ModelError
+from fastragen.errors import ModelError, UserError
 from fastragen.model.scoring import context_of, cross_score
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.preflight import choose_dtype
