@@ -1,0 +1,106 @@
+"""Ranks read their own shards from the files, and export a weight at a time."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastragen.config.loading import dump_config
+from fastragen.distributed.world import World
+from fastragen.model.safetensors_writer import SafetensorsWriter
+from fastragen.trainer import Trainer, train
+from tests.distributed.test_ranks import assert_same_run
+from tests.support.jobs import run
+from tests.support.loading_worker import tensors_in
+from tests.support.published import (
+    assert_same_bits,
+    everything_in,
+    from_pretrained,
+    publish,
+    publish_fp8,
+    publish_mxfp4,
+    tensors_of,
+)
+
+PPO = {"algorithm": {"name": "ppo"}}
+CASES = {
+    "tied": (lambda folder: publish(folder, "qwen2"), PPO),
+    "experts": (lambda folder: publish(folder, "mixtral", num_hidden_layers=8), {}),
+    "composite": (lambda folder: publish(folder, "gemma4"), {}),
+    "lora": (lambda folder: publish(folder, "qwen3_5_moe"), PPO | {"lora": {"rank": 3, "export": "merged"}}),
+    "transposed": (lambda folder: publish(folder, "qwen3_vl_moe"), {}),
+    "split": (lambda folder: publish(folder, "hrm_text"), {}),
+    "mxfp4": (publish_mxfp4, {}),
+    "fp8": (publish_fp8, {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shards", "names"),
+    [
+        (2, 2, ["tied", "experts", "composite", "lora"]),
+        pytest.param(3, 3, list(CASES), marks=pytest.mark.slow),  # the third has none of four experts
+        pytest.param(4, 2, ["tied", "experts"], marks=pytest.mark.slow),
+    ],
+    ids=["two", "uneven shards", "sharded and replicated"],
+)
+def test_ranks_hold_what_transformers_loads_and_none_holds_it_all(ranks, shards, names, make_config, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    configs = {}
+    for name in names:
+        publisher, changes = CASES[name]
+        publisher(tmp_path / name)
+        configs[name] = {"model": {"name": str(tmp_path / name)}, "output_dir": str(folder / name)} | changes
+        sharded = make_config(**configs[name], parallel={"shard_size": shards})
+        (folder / f"{name}.yaml").write_text(dump_config(sharded))
+    run(make_config(), ranks=ranks, module=["tests.support.loading_worker"])
+
+    for name in names:
+        expected = everything_in(from_pretrained(tmp_path / name))
+        alone = Trainer(make_config(**configs[name] | {"output_dir": str(tmp_path / "alone")}), World()).parts
+        for rank in range(ranks):
+            found = torch.load(folder / f"{name}.{rank}.pt")
+            base = {key.replace(".base_layer", ""): t for key, t in found["policy"].items() if ".lora_" not in key}
+            assert_same_bits(base, expected)
+            assert_same_bits(found["policy"], tensors_in(alone.policy))  # adapters start as they do on one rank
+            if alone.critic:
+                assert_same_bits(found["critic"], tensors_in(alone.critic))
+        assert_same_bits(everything_in(from_pretrained(folder / name)), expected)
+
+    stored = tensors_of(tmp_path / "experts").values()
+    in_files, in_fp32 = sum(tensor.nbytes for tensor in stored), sum(4 * tensor.numel() for tensor in stored)
+    found = [torch.load(folder / f"experts.{rank}.pt") for rank in range(ranks)]
+    assert sum(each["bytes read"] for each in found) == in_files * ranks // shards
+    for each in found:
+        assert each["bytes read"] <= in_files / 2
+        assert each["loading"] < 1.6 * in_fp32  # half of the weights and of AdamW's two moments
+        assert each["export"] < 0.25 * in_fp32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"lora": {"rank": 3, "export": "merged"}}], ids=["all", "lora"])
+def test_two_ranks_train_a_composite_as_one_does(changes, make_config, tmp_path):
+    settings = PPO | changes | {"model": {"name": publish(tmp_path / "m", "gemma4")}, "train": {"lr": 1e-4}}
+    together, alone = (make_config(output_dir=str(tmp_path / name), **settings) for name in "ab")
+    run(together, ranks=2)
+    train(alone)
+    assert_same_run(together, alone)
+
+
+def fill_the_disk_during_the_export():
+    write = SafetensorsWriter.write
+
+    def write_some(writer, key, tensor):
+        if ".layers.1." in key:
+            raise OSError(28, os.strerror(28))
+        write(writer, key, tensor)
+
+    SafetensorsWriter.write = write_some
+
+
+def test_an_export_that_fails_midway_ends_every_rank_with_its_cause(make_config):
+    config = make_config(train={"steps": 1}, parallel={"timeout": 20})
+    output = run(config, ranks=2, prepare=fill_the_disk_during_the_export, status=1)
+    assert "No space left" in output and "Another rank" not in output
+    assert not list(Path(config.output_dir).glob("model*"))
