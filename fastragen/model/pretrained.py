@@ -1,6 +1,7 @@
 """A stored model, from which any rows of any weight can be read without loading the rest."""
 
 import logging
+import re
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Pretrained:
         self._groups = {name: group for group in self.groups for name in group.shapes}
         self._stored_as = self._find_stored_names()
         self._check_nothing_is_missing()
+        self._notice_unused()
 
     def empty(self, dtype: torch.dtype = torch.float32) -> Any:
         """Return the model on the meta device."""
@@ -114,6 +116,13 @@ class Pretrained:
             raise ModelError(f"{self.name} has no weights for {min(needed)}. Is it a causal LM?")
         if missing:
             logger.warning("%s has no weights for %s, so it can be used on text only.", self.name, min(missing))
+
+    def _notice_unused(self) -> None:
+        """Name a stored tensor that the model has no place for, unless transformers expects such a one."""
+        expected = [*(self.meta_model._keys_to_ignore_on_load_unexpected or ()), r"\.inv_freq$", r"\.position_ids$"]
+        unused = self.files.shapes.keys() - {key for group in self.groups for key in group.all_keys}
+        if others := [key for key in unused if not any(re.search(pattern, key) for pattern in expected)]:
+            logger.warning("The model has no use for some tensors of %s, such as %s.", self.name, min(others))
 
 
 def tied_names(model: nn.Module) -> dict[str, list[str]]:

@@ -31,13 +31,12 @@ def remove_quantization(config: Any) -> None:
 
 def open_weights(name: str, config: Any) -> WeightFiles:
     """Return a model's files as they would be if it had not been quantized."""
-    settings = _settings(config)
-    if not settings:
-        return WeightFiles(name, config)
-    files = _Mxfp4Files(name, config) if settings["quant_method"] == "mxfp4" else _Fp8Files(name, config)
+    method = _settings(config).get("quant_method", "")
+    files = {"mxfp4": _Mxfp4Files, "fp8": _Fp8Files}.get(method, WeightFiles)(name, config)
     for key, tensor in files.shapes.items():
-        if tensor.element_size() == 1 and tensor.dtype != torch.bool:
-            raise ModelError(f"{name} has {key} in a form of {settings['quant_method']} that is unknown. {_WHAT_TO_DO}")
+        is_mask = tensor.dtype == torch.bool or (tensor.dtype == torch.uint8 and not method)  # as old GPT-2s have
+        if tensor.element_size() == 1 and not is_mask:
+            raise ModelError(f"{name} has {key} quantized in a way that its config does not explain. {_WHAT_TO_DO}")
     return files
 
 

@@ -94,10 +94,12 @@ class Estimate:
 
     @property
     def host_memory(self) -> int:
-        """What a node with GPUs needs beside them: rank 0 reads the model in fp32, and offloaded state rests there."""
+        """What a node with GPUs needs beside them: weights on their way from or to the files, and offloaded state."""
         # Each pass's gradients arrive beside the sum of the earlier ones.
         offloaded = self._state() + 2 * 4 * self.shape.whole.trained if self.config.parallel.cpu_offload else 0
-        return 4 * self.shape.whole.total + offloaded
+        # One fp32 weight at a time, as the model has it and as the files do. None is larger than the part that it is in.
+        in_transit = 2 * 4 * max(self.shape.root.total, self.shape.layer.total)
+        return in_transit + offloaded
 
     def update(self) -> Parts:
         budget = self.settings.token_budget

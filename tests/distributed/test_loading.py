@@ -10,8 +10,7 @@ from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
 from fastragen.model.safetensors_writer import SafetensorsWriter
 from fastragen.trainer import Trainer, train
-from tests.distributed.test_ranks import assert_same_run
-from tests.support.jobs import run
+from tests.support.jobs import results, run
 from tests.support.loading_worker import tensors_in
 from tests.support.published import (
     assert_same_bits,
@@ -23,10 +22,18 @@ from tests.support.published import (
     tensors_of,
 )
 
+
+def publish_in_small_files(folder):
+    """The profiler counts all of a file as memory while it is mapped, however little of it is read."""
+    model = from_pretrained(publish(folder, "mixtral", num_hidden_layers=12))
+    (folder / "model.safetensors").unlink()
+    model.bfloat16().save_pretrained(folder, max_shard_size=10_000)
+
+
 PPO = {"algorithm": {"name": "ppo"}}
 CASES = {
     "tied": (lambda folder: publish(folder, "qwen2"), PPO),
-    "experts": (lambda folder: publish(folder, "mixtral", num_hidden_layers=8), {}),
+    "experts": (publish_in_small_files, {}),
     "composite": (lambda folder: publish(folder, "gemma4"), {}),
     "lora": (lambda folder: publish(folder, "qwen3_5_moe"), PPO | {"lora": {"rank": 3, "export": "merged"}}),
     "transposed": (lambda folder: publish(folder, "qwen3_vl_moe"), {}),
@@ -74,7 +81,7 @@ def test_ranks_hold_what_transformers_loads_and_none_holds_it_all(ranks, shards,
     assert sum(each["bytes read"] for each in found) == in_files * ranks // shards
     for each in found:
         assert each["bytes read"] <= in_files / 2
-        assert each["loading"] < 1.6 * in_fp32  # half of the weights and of AdamW's two moments
+        assert each["loading"] < 0.6 * in_fp32  # its half, and the rows on their way there
         assert each["export"] < 0.25 * in_fp32
 
 
@@ -85,7 +92,12 @@ def test_two_ranks_train_a_composite_as_one_does(changes, make_config, tmp_path)
     together, alone = (make_config(output_dir=str(tmp_path / name), **settings) for name in "ab")
     run(together, ranks=2)
     train(alone)
-    assert_same_run(together, alone)
+    (rows, weights), (expected_rows, expected_weights) = results(together), results(alone)
+    for row, expected in zip(rows, expected_rows, strict=True):
+        keys = [key for key in expected if key.startswith(("train/", "critic/"))]
+        assert row["train/updates"] and row["critic/updates"]
+        assert [row[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=together.train.lr / 2)
 
 
 def fill_the_disk_during_the_export():

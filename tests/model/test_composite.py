@@ -9,6 +9,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from fastragen.cli import main
 from fastragen.model.forest import Target
+from fastragen.model.pretrained import Pretrained
 from fastragen.startup.trained import load_trained
 from tests.support.helpers import assert_near
 from tests.support.published import (
@@ -20,13 +21,14 @@ from tests.support.published import (
     from_pretrained,
     is_text,
     publish,
+    store,
     tensors_of,
 )
 from tests.support.reference import sequence_logprobs
 from tests.support.training import make_trainer
 
 TARGET = Target(list(range(20, 40)), range(5, 20))
-QUICK = ("qwen3_5", "gemma4", "qwen2_5_vl")
+QUICK = ("qwen3_5", "gemma4")
 each_composite = pytest.mark.parametrize(
     "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL_COMPOSITES]
 )
@@ -36,14 +38,14 @@ def scores(model):
     return sequence_logprobs(model, TARGET.tokens, TARGET.scored)[0]
 
 
-def run_one_step(make_config, folder, **changes):
+def run_one_step(make_config, folder, dtype="float32", **changes):
     """Return the trainer, and the trained policy's scores."""
     rollout = {"prompts": 2, "group_size": 2, "max_turns": 1}
     settings = {"rollout": rollout, "train": {"steps": 1, "lr": 1e-2}, "filter": {"strategy": "none"}}
-    trainer = make_trainer(make_config(model={"name": folder}, **settings | changes))
+    trainer = make_trainer(make_config(model={"name": folder, "dtype": dtype}, **settings | changes))
     try:
         (row,) = trainer.run()
-        assert row["train/updates"] and row["rollout/logprob_gap"] < 1e-3
+        assert row["train/updates"] and row["rollout/logprob_gap"] < (1e-3 if dtype == "float32" else 0.2)
         return trainer, trainer.parts.policy.logprobs([TARGET])
     finally:
         trainer.world.disconnect()
@@ -83,9 +85,19 @@ def test_ppo_trains_the_language_model_and_exports_all(model_type, make_config, 
     assert_same_bits(tensors_of(tmp_path / "narrow"), narrowed)
 
 
+def test_in_bf16_a_tower_is_held_narrow_and_exported_unrounded(make_config, tmp_path):
+    folder = publish(tmp_path / "m", "idefics3")
+    store(folder, {key: 1.001 * tensor.float() for key, tensor in tensors_of(folder).items()})
+    trainer, _ = run_one_step(make_config, folder, dtype="bfloat16")
+    stored = from_pretrained(folder)
+    towers = {name: p for name, p in trainer.parts.policy.decoder.model.named_parameters() if not is_text(name)}
+    assert_same_bits(towers, {name: p.bfloat16() for name, p in stored.named_parameters() if not is_text(name)})
+    assert_came_back_whole(tmp_path / "run/model", folder)
+
+
 @each_composite
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
-def test_lora_goes_on_the_language_model_and_loads_on_the_whole(model_type, make_config, tmp_path):
+def test_lora_goes_on_the_language_model_and_loads_on_the_whole(model_type, make_config, tmp_path, monkeypatch):
     folder = publish(tmp_path / "m", model_type)
     # Gemma's towers have layers of these names too.
     targets = ["q_proj", "v_proj"] if model_type.startswith("gemma") else None
@@ -97,8 +109,10 @@ def test_lora_goes_on_the_language_model_and_loads_on_the_whole(model_type, make
     found = (AutoPeftModelForCausalLM if targets else AutoPeftModel).from_pretrained(adapter, dtype=torch.float32)
     assert [type(found.get_base_model()).__name__] == config_of(folder)["architectures"]
 
+    monkeypatch.setattr(Pretrained, "load", lambda _: pytest.fail("the whole model was loaded"))
     for number, source in enumerate((adapter, tmp_path / "run/checkpoints/step_000001")):
-        assert main(["export", str(source), str(merged := tmp_path / f"merged{number}"), "--merged"]) == 0
+        merged = tmp_path / f"merged{number}"
+        assert main(["export", str(source), str(merged), "--merged"]) == 0
         assert_came_back_whole(merged, folder)
         assert_near(scores(from_pretrained(merged)), policy, 1e-5)
 

@@ -77,18 +77,17 @@ def test_a_change_to_one_part_of_a_stored_tensor_keeps_its_other_parts(tmp_path)
 
 HEAD, EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 FORMS = {
-    "the body alone": ("qwen2", lambda stored: {key.removeprefix("model."): t for key, t in stored.items()}),
-    "a tied head too": ("qwen2", lambda stored: stored | {HEAD: stored[EMBEDDINGS].clone()}),
-    "the head alone": ("qwen2", lambda stored: {HEAD if key == EMBEDDINGS else key: t for key, t in stored.items()}),
-    "a head that is not tied after all": ("qwen2", lambda stored: stored | {HEAD: -stored[EMBEDDINGS]}),
+    "the body alone": lambda stored: {key.removeprefix("model."): t for key, t in stored.items()},
+    "a tied head too": lambda stored: stored | {HEAD: stored[EMBEDDINGS].clone()},
+    "the head alone": lambda stored: {HEAD if key == EMBEDDINGS else key: t for key, t in stored.items()},
+    "a head that is not tied after all": lambda stored: stored | {HEAD: -stored[EMBEDDINGS]},
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_other_names_are_read_and_kept(form, tmp_path):
-    model_type, change = FORMS[form]
-    folder = publish(tmp_path / "m", model_type)
-    store(folder, change(tensors_of(folder)))
+    folder = publish(tmp_path / "m", "qwen2")
+    store(folder, FORMS[form](tensors_of(folder)))
     assert_reads_as_transformers_does(folder)
     assert_writes_what_it_is_given(folder, tmp_path / "copy")
 
@@ -152,6 +151,14 @@ def test_weights_that_do_not_fit_are_named(damage, message, tmp_path):
         Pretrained(folder)
 
 
+def test_unused_tensors_get_a_notice_unless_they_are_expected(tmp_path, caplog):
+    Pretrained(publish(tmp_path, "qwen3_5"))
+    assert "no use for" not in caplog.text
+    store(tmp_path, tensors_of(tmp_path) | {"score.weight": torch.ones(1, 32)})
+    Pretrained(str(tmp_path))
+    assert "such as score.weight" in caplog.text
+
+
 def test_a_model_that_needs_an_image_is_refused(tmp_path):
     AutoConfig.for_model("blip-2").save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="Choose a causal language model"):
@@ -180,15 +187,15 @@ def test_fp8_blocks_need_not_divide_a_weight(tmp_path):
     assert_same_bits(Pretrained(str(tmp_path)).read(name, slice(13, None)), plain[name][13:])
 
 
-def test_fp8_without_its_scales_is_refused(tmp_path):
+@pytest.mark.parametrize("settings", [None, {"quant_method": "fp8", "weight_block_size": [128, 128]}])
+def test_fp8_that_the_config_does_not_describe_is_refused(settings, tmp_path):
     publish_fp8(tmp_path)
-    store(tmp_path, {key.replace("weight_scale_inv", "factor"): t for key, t in tensors_of(tmp_path).items()})
-    with pytest.raises(ModelError, match="in a form of fp8 that is unknown"):
+    configure(tmp_path, quantization_config=settings)
+    with pytest.raises(ModelError, match="quantized in a way that its config does not explain"):
         Pretrained(str(tmp_path))
 
 
-@pytest.mark.parametrize("command", ["train", "plan", "eval"])
-@pytest.mark.parametrize("method", ["awq", "bitsandbytes"])
+@pytest.mark.parametrize(("command", "method"), [("train", "awq"), ("plan", "bitsandbytes"), ("eval", "gptq")])
 def test_other_quantizations_are_refused_from_the_config(command, method, tmp_path, capsys):
     folder = Path(publish(tmp_path / "m", "qwen2"))
     configure(folder, quantization_config={"quant_method": method})

@@ -215,6 +215,7 @@ def test_plan_for_one_h100(plan):
     assert found["phases"]["update"]["weights and optimizer"] == round(12 * 3_085_938_688 / GIB, 2)
     assert f"It fits: the peak of {found['peak_gib']:.1f} GiB" in plan("3B", "--gpus=1")
     assert plan("3B", "--json")["gpus"] == 0
+    assert found["host_gib"] == pytest.approx(2 * 4 * 151936 * 2048 / GIB, abs=0.05)  # two copies of the embeddings
 
 
 @pytest.mark.parametrize(

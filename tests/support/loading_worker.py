@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from fastragen.config.loading import load_config
 from fastragen.distributed.world import World
+from fastragen.model.sharding import ShardedModel
 from fastragen.model.weight_files import WeightFiles
 from fastragen.startup.assembly import gather_export
 from fastragen.trainer import Trainer
@@ -22,19 +23,25 @@ def tensors_in(scorer):
 
 
 def measure(config):
-    world, read, sizes = World.from_environment(), WeightFiles.read, []
+    world, read, sizes, peaks = World.from_environment(), WeightFiles.read, [], []
 
     def counting(*arguments):
         tensors = read(*arguments)
         sizes.extend(tensor.nbytes for tensor in tensors)
         return tensors
 
-    with tracking_peak() as loading, patch.object(WeightFiles, "read", counting):
+    def tracked(*arguments):
+        with tracking_peak() as peak:
+            model = ShardedModel(*arguments)
+        peaks.append(peak.bytes)
+        return model
+
+    with patch.object(WeightFiles, "read", counting), patch("fastragen.startup.assembly.ShardedModel", tracked):
         trainer = Trainer(config, world)
     with tracking_peak() as export:
         save = gather_export(config, trainer.parts.policy)
         world.on_main(lambda: save(Path(config.output_dir)))
-    found = {"bytes read": sum(sizes), "loading": loading.bytes, "export": export.bytes}
+    found = {"bytes read": sum(sizes), "loading": max(peaks), "export": export.bytes}
     found["policy"] = tensors_in(trainer.parts.policy)
     if trainer.parts.critic:
         found["critic"] = tensors_in(trainer.parts.critic)
