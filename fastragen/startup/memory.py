@@ -97,7 +97,7 @@ class Estimate:
         """What a node with GPUs needs beside them: weights on their way from or to the files, and offloaded state."""
         # Each pass's gradients arrive beside the sum of the earlier ones.
         offloaded = self._state() + 2 * 4 * self.shape.whole.trained if self.config.parallel.cpu_offload else 0
-        # One fp32 weight at a time, as the model has it and as the files do. None is larger than the part that it is in.
+        # One fp32 weight at a time, in the model's layout and in the files'. None is larger than its layer or the root.
         in_transit = 2 * 4 * max(self.shape.root.total, self.shape.layer.total)
         return in_transit + offloaded
 
