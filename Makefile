@@ -31,11 +31,13 @@ define layered_venv
 endef
 
 # The official wheel without its CUDA dependencies: tests/support/vllm_on_cpu.py makes it run on a CPU. Of TRL and
-# verl, only files of reward functions are run here.
+# verl, only files of reward functions are run here. torchvision is kept apart, since transformers would import it in
+# every process, and beside PyTorch's CPU build that works only under vllm_on_cpu.py.
 $(VLLM_VENV)/.ready: $(READY) tests/vllm_requirements.txt
 	$(call layered_venv,$(VLLM_VENV))
 	$(VLLM_VENV)/bin/pip install --quiet --no-compile -c constraints.txt -r tests/vllm_requirements.txt
 	$(VLLM_VENV)/bin/pip install --quiet --no-compile -c constraints.txt --no-deps vllm trl verl
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-deps --target $(VLLM_VENV)/vision torchvision==0.28.0
 	touch $@
 
 # The same for the newest vLLM. To save time it gets only what the suite imports.

@@ -218,6 +218,7 @@ QWEN_EXPERTS = {"moe_intermediate_size": 32}
 CHANGES = {
     "gemma4": GEMMA4_SIZES,
     "gemma4_text": GEMMA4_SIZES | GEMMA4_EXPERTS,
+    "lfm2": {"conv_dim": 32},  # the published configs have it, and only vLLM reads it
     "qwen3_5_moe": QWEN_EXPERTS,
     "qwen3_5_moe_text": QWEN_EXPERTS,
     "qwen3_moe": QWEN_EXPERTS,
@@ -246,29 +247,17 @@ def with_family(make_config, tmp_path):
     return make
 
 
-def assert_in_sync(config, output):
+def assert_stays_in_sync(config, ranks=1):
+    output = run(config, ranks=ranks, module=MODULE, environment={"DISCARD_WEIGHTS": "1"})
     rows = read_lines(f"{config.output_dir}/metrics.jsonl")
-    print(
-        "GAPS",
-        [
-            (
-                row["rollout/logprob_gap"],
-                row["train/grad_norm"],
-                row["tokens/rollout_computed"],
-                row["tokens/rollout_represented"],
-            )
-            for row in rows
-        ],
-        [l for l in output.splitlines() if "WARN" in l],
-    )
     assert [row["step"] for row in rows] == [1, 2]
     assert rows[0]["train/grad_norm"] > 0
     assert all(row["rollout/logprob_gap"] < 1e-4 for row in rows)
+    assert all(row["tokens/rollout_computed"] < row["tokens/rollout_represented"] for row in rows)
     assert "Failed to load weights" not in output
     assert "were not loaded" not in output
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_stays_in_sync(with_family, family):
-    config = with_family(family)
-    assert_in_sync(config, run(config, module=MODULE))
+    assert_stays_in_sync(with_family(family))

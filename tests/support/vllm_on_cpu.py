@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -20,6 +21,16 @@ OPTIONS = {
     "block_size": 32,
     "compilation_config": {"custom_ops": ["none"]},
 }
+
+
+def add_torchvision():
+    """vLLM's Qwen3.5 and Gemma 4 import torchvision, which the Makefile keeps apart in the environment of 0.32.
+
+    Beside PyTorch's CPU build its C++ does not load, and importing it fails until these operators are declared.
+    """
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    sys.path.append(str(Path(sys.prefix, "vision")))
 
 
 def use_cpu_runner():
@@ -64,8 +75,19 @@ def allow_delta_rule_in_fp32():
             layer = context.no_compile_layers[name]
             gdn_attention._cpu_gdn_attention_nonspec(layer, context.attn_metadata[name], mixed_qkv, b, a, out)
 
+    gdn_attention.register_cpu_gdn_attention_ops()  # now, as registering fails once the operator is replaced
     torch.ops.vllm.cpu_gdn_attention_core = core
     torch.cpu._is_avx512_bf16_supported = lambda: False  # or vLLM would call other operators on such a processor
+
+
+def split_mamba_prefills():
+    """Have the scheduler end a pass where a Mamba2 state is cached, as it does for the other recurrent layers.
+
+    On a GPU that state is taken from within a pass. vLLM asks its CPU scan for it too, which returns only the last.
+    """
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    del MambaMixer2.get_kv_cache_spec
 
 
 def inspect_models_in_this_process():
@@ -82,10 +104,12 @@ def install():
     for name, function in OPERATORS.items():
         setattr(torch.ops._C, name, function)
     if version("vllm").startswith("0.32."):
+        add_torchvision()
         use_cpu_runner()
     else:
         use_gpu_runner()
     allow_delta_rule_in_fp32()
+    split_mamba_prefills()
     inspect_models_in_this_process()
 
 

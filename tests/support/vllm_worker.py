@@ -3,9 +3,16 @@
 import os
 import sys
 
+import torch
 from vllm import LLM
 
 from fastragen.cli import main
+
+
+def discard_weights(model):
+    """Do what sleeping does on a GPU and not on a CPU, so that a parameter that no sync restores shows."""
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
 
 
 def watch(name):
@@ -17,6 +24,10 @@ def watch(name):
         print(f"vllm {os.environ['RANK']}: {name} {arguments or options.get('level', '')}\n", end="", flush=True)
         if name == "collective_rpc" and count > 1 and os.environ.get("SKIP_SYNC_ON_RANK") == os.environ["RANK"]:
             return list(options["kwargs"]["weights_iterator"])
+        if name == "reset_prefix_cache" and "KEEP_PREFIX_CACHE" in os.environ:
+            return True
+        if name == "sleep" and "DISCARD_WEIGHTS" in os.environ:
+            self.llm_engine.apply_model(discard_weights)
         return original(self, *arguments, **options)
 
     setattr(LLM, name, method)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastragen.model.checkpoint_names import as_in_checkpoint
+from fastragen.model.towers import towers
 from fastragen.model.weights import plain_weights
 
 _GPT_OSS_EXPERT_NAMES = {
@@ -22,8 +23,11 @@ _GPT_OSS_EXPERT_NAMES = {
 
 
 def weights_for_vllm(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights one at a time, with any adapters added in. If they are sharded, all ranks must read them."""
-    weights = as_in_checkpoint(model, plain_weights(model, device, dtype))
+    """Yield the language model's weights one at a time, with any adapters added in.
+
+    If they are sharded, all ranks must read them.
+    """
+    weights = as_in_checkpoint(model, plain_weights(model, device, dtype, _names_outside_towers(model)))
     return _split_gpt_oss_experts(weights) if model.config.model_type == "gpt_oss" else weights
 
 
@@ -33,6 +37,11 @@ def reload_sinks_in_place() -> None:
 
     meta.SKIP_TENSORS.add("sinks")
     meta.SKIP_LOAD_TENSORS.add("sinks")
+
+
+def _names_outside_towers(model: Any) -> set[str]:
+    prefixes = tuple(f"{name}." for name in towers(model))
+    return {key.replace(".base_layer.", ".") for key in model.state_dict() if not key.startswith(prefixes)}
 
 
 def _split_gpt_oss_experts(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

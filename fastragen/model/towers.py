@@ -1,0 +1,40 @@
+"""The parts of a composite model that lie beside its language model: vision and audio towers, and their projectors.
+
+They are loaded and exported, but not trained. This file alone decides which parts those are.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from fastragen.model.anatomy import language_model
+
+
+def freeze_towers(model: Any) -> None:
+    text = _text_parameters(model)
+    for parameter in model.parameters():
+        if parameter not in text:
+            parameter.requires_grad_(False)
+
+
+def towers(model: Any) -> dict[str, nn.Module]:
+    """Return, by name, the largest modules that have parameters and share none with the language model."""
+    text = _text_parameters(model)
+
+    def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in parent.named_children():
+            parameters = set(module.parameters())
+            if parameters <= text:
+                continue
+            if parameters.isdisjoint(text):
+                yield prefix + name, module
+            else:
+                yield from search(module, f"{prefix}{name}.")
+
+    return dict(search(model, ""))
+
+
+def _text_parameters(model: Any) -> set[nn.Parameter]:
+    parts = language_model(model), model.get_input_embeddings(), model.get_output_embeddings()
+    return {parameter for part in parts if part is not None for parameter in part.parameters()}
