@@ -72,8 +72,9 @@ def _peft_config(config: Config, model: Any) -> Any:
     from peft import LoraConfig
 
     beside = tuple(f"{name}." for name in towers(model))
-    # A Mamba layer's fused kernel reads this weight itself, so an adapter on it would be lost. peft refuses one.
-    fused = {getattr(module, "out_proj", None) for module in model.modules() if "Mamba" in type(module).__name__}
+    # A Mamba layer hands these weights to its kernels, past any adapter.
+    mambas = [module for module in model.modules() if "Mamba" in type(module).__name__]
+    fused = {getattr(module, name, None) for module in mambas for name in ("dt_proj", "out_proj")}
     # Not peft's "all-linear", which also takes in the routers and fused experts of a mixture of experts.
     linear = [
         name
