@@ -12,6 +12,7 @@ from fastragen.envs.mixture import Mixture
 from fastragen.rollout.summary import summarize
 from tests.support.chat import END, call, is_five, play_chat
 from tests.support.helpers import ROOT
+from tests.support.model_table import model_table
 from tests.support.synthetic import Lottery
 from tests.support.training import train
 
@@ -26,6 +27,11 @@ PAPER = (ROOT / "docs/paper.md").read_text()
 def test_every_key_is_described():
     text = (ROOT / "docs/config.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in text] == []
+
+
+@pytest.mark.slow
+def test_the_table_of_models_is_the_generated_one():
+    assert model_table() in (ROOT / "docs/models.md").read_text()
 
 
 class Measured(Lottery):

@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoConfig
 
 from fastragen.rollout.engines import native
-from tests.support.families import TODAYS, make_model
+from tests.support.families import TODAYS, WHOLE_LOOP, make_model
 from tests.support.helpers import read_lines
 from tests.support.jobs import run
 from tests.support.synthetic import save_model
@@ -47,14 +47,13 @@ def tokens_computed(make_config, tmp_path, monkeypatch):
 )
 def test_each_phase_computes_about_as_many_tokens_as_llama(family, tokens_computed):
     (computed, represented), (llamas, same_episodes) = tokens_computed(family), tokens_computed("llama")
-    print("TOKENS", family, computed, llamas, represented)
     assert represented == same_episodes
     assert all(0 < own <= 1.2 * llama for own, llama in zip(computed, llamas, strict=True))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [{"lora": {"rank": 4}}, {"algorithm": {"name": "ppo"}}], ids=["LoRA", "PPO"])
-@pytest.mark.parametrize("family", [*TODAYS, "mamba"])
+@pytest.mark.parametrize("family", WHOLE_LOOP)
 def test_two_ranks_train_resume_and_export_what_one_process_trains(family, method, make_config, tmp_path):
     original = make_model(family)
     folder = save_model(tmp_path / "model", original)

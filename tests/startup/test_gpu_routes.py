@@ -98,7 +98,7 @@ def test_cudnns_attention_is_off_in_every_pass_and_on_again_afterwards(make_conf
         return attend(*arguments, **keywords)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watching)
-    model = {"name": save_model(tmp_path / "m", random_model("olmo"))}  # it runs its own attention
+    model = {"name": save_model(tmp_path / "m", random_model("falcon", attention="sdpa"))}  # it runs its own attention
     train(make_config(model=model, train={"steps": 1, "activation_checkpointing": True}, collapse={"every": 1}))
     assert seen == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
