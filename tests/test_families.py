@@ -52,6 +52,7 @@ def test_each_phase_computes_about_as_many_tokens_as_llama(family, tokens_comput
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("method", [{"lora": {"rank": 4}}, {"algorithm": {"name": "ppo"}}], ids=["LoRA", "PPO"])
 @pytest.mark.parametrize("family", WHOLE_LOOP)
 def test_two_ranks_train_resume_and_export_what_one_process_trains(family, method, make_config, tmp_path):

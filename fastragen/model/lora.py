@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fastragen.config import Config
 from fastragen.errors import UserError, first_line, missing_extra
+from fastragen.model.anatomy import expert_count
 from fastragen.model.towers import towers
 
 
@@ -50,6 +51,9 @@ def add_adapters(config: Config, model: Any) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         inject_adapter_in_model(_peft_config(config, model), model)
+    if expert_count(model.config.get_text_config()):
+        # On loading, peft would take a short name such as up_proj to mean the stacked experts too.
+        settings_of(model).target_modules = {name for name, part in model.named_modules() if hasattr(part, "lora_A")}
 
 
 def without_adapters(model: Any, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
