@@ -83,6 +83,9 @@ def build_miniature(model_class: Any, config_class: Any, settings: dict[str, Any
     for tensor in (*parts.parameters(), *parts.buffers()):
         tensor.data.zero_()
     _draw_weights(model, parts)
+    for parameter in model.parameters():
+        if parameter.is_meta:  # a model takes its device from its first parameter, which may be a tower's
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape), False))
     module: Any
     for module in parts.modules():
         _use_plain_functions(module)

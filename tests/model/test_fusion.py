@@ -26,7 +26,11 @@ from tests.support.training import make_trainer, train
 
 ALL_THREE = {"norm", "rotary embedding", "gated activation"}
 FUSED = {
+    "gemma4_text": {"norm", "gated activation"},
     "gpt2": set(),
+    "gpt_oss": {"norm", "rotary embedding"},
+    "lfm2": {"norm", "rotary embedding"},
+    "nemotron_h": {"norm"},
     "gpt_neox": {"rotary embedding"},
     "phi": {"rotary embedding"},
     "mixtral": {"norm", "rotary embedding"},
