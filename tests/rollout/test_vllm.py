@@ -214,11 +214,11 @@ def test_an_agent_that_trims_its_history(with_vllm, tmp_path, ranks):
 # vLLM's CPU back end takes heads and experts only in multiples of 32.
 GEMMA4_SIZES = {"global_head_dim": 64}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-QWEN_EXPERTS = {"moe_intermediate_size": 32}
+QWEN_EXPERTS = {"moe_intermediate_size": 64}  # for two ranks
 CHANGES = {
     "gemma4": GEMMA4_SIZES,
     "gemma4_text": GEMMA4_SIZES | GEMMA4_EXPERTS,
-    "lfm2": {"conv_dim": 32},  # the published configs have it, and only vLLM reads it
+    "lfm2": {"hidden_size": 128, "block_dim": 128, "conv_dim": 128},  # only vLLM reads the last two
     "qwen3_5_moe": QWEN_EXPERTS,
     "qwen3_5_moe_text": QWEN_EXPERTS,
     "qwen3_moe": QWEN_EXPERTS,
@@ -230,15 +230,16 @@ CHANGES = {
 def with_family(make_config, tmp_path):
     require("vllm", "test-vllm")
 
-    def make(family, **changes):
+    def make(family, rollout=None, **changes):
         model = make_model(family, **{"head_dim": 32, "intermediate_size": 64} | CHANGES.get(family, {}))
         for weight in model.state_dict().values():
             if weight.ndim == 1 or not weight.any():  # biases start as zeros, and so would look like vLLM's dummies
                 weight += 0.2 * torch.randn_like(weight)
+        sampling = {"prompts": 1, "max_tokens": 3, "think_budget": None}
         settings = {
             "model": {"name": save_model(tmp_path / "model", model)},
             "env": {"prompt_words": 70},
-            "rollout": {"engine": "vllm", "vllm": OPTIONS, "prompts": 1, "max_tokens": 3, "think_budget": None},
+            "rollout": {"engine": "vllm", "vllm": OPTIONS} | sampling | (rollout or {}),
             "filter": {"strategy": "none"},
             "train": {"steps": 2, "lr": 1e-2},
         }
@@ -247,17 +248,41 @@ def with_family(make_config, tmp_path):
     return make
 
 
-def assert_stays_in_sync(config, ranks=1):
-    output = run(config, ranks=ranks, module=MODULE, environment={"DISCARD_WEIGHTS": "1"})
+def train_in_sync(config, *arguments, ranks=1):
+    """Train with vLLM's weights discarded at each sleep, check the log-probs of every step, and return the metrics."""
+    output = run(config, *arguments, ranks=ranks, module=MODULE, environment={"DISCARD_WEIGHTS": "1"})
     rows = read_lines(f"{config.output_dir}/metrics.jsonl")
-    assert [row["step"] for row in rows] == [1, 2]
-    assert rows[0]["train/grad_norm"] > 0
+    assert len(rows) >= 2
+    assert all(row["train/grad_norm"] > 0 for row in rows)
     assert all(row["rollout/logprob_gap"] < 1e-4 for row in rows)
     assert all(row["tokens/rollout_computed"] < row["tokens/rollout_represented"] for row in rows)
     assert "Failed to load weights" not in output
     assert "were not loaded" not in output
+    return rows
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family, status in FAMILIES.items() if status == "runs"])
 def test_a_family_stays_in_sync(with_family, family):
-    assert_stays_in_sync(with_family(family))
+    """No folder has a processor's files, and a tower that vLLM had built would be reported as not loaded."""
+    train_in_sync(with_family(family))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
+def test_experts_under_tensor_parallelism(with_family, family):
+    train_in_sync(with_family(family, {"tensor_parallel": 2}), ranks=2)
+
+
+def test_a_hybrid_with_lora_and_ppo_is_resumed_on_two_ranks(with_family):
+    settings = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "lora": {"rank": 4}, "train": {"steps": 3, "lr": 1e-2}}
+    config = with_family("qwen3_5", {"prompts": 2, "group_size": 2}, **settings)
+    train_in_sync(config, "train.steps=2", ranks=2)
+    rows = train_in_sync(config, "--resume", ranks=2)
+    assert [row["step"] for row in rows] == [1, 2, 3]
+    assert all(row["critic/updates"] for row in rows)
+    assert all(row["train/kl"] > 1e-2 for row in rows[1:])  # so an engine with the starting weights would have shown
+
+
+def test_a_hybrids_stale_prefix_cache_stops_the_run(with_family):
+    config = with_family("qwen3_5", {"vllm_sleep": False})
+    output = run(config, module=MODULE, environment={"KEEP_PREFIX_CACHE": "1"}, status=1)
+    assert "At step 2 the engine's log-probs differ" in output

@@ -9,6 +9,7 @@ import runpy
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -21,6 +22,10 @@ OPTIONS = {
     "block_size": 32,
     "compilation_config": {"custom_ops": ["none"]},
 }
+
+
+def is_oldest():
+    return version("vllm").startswith("0.32.")
 
 
 def add_torchvision():
@@ -45,6 +50,15 @@ def use_cpu_runner():
 
     cpu_triton_utils._compute_slot_mapping_kernel_impl = slot_kernel
 
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    def keep_books(runner, *arguments, original=CPUModelRunner._bookkeeping_sync):
+        """After a part of a prompt, vLLM would rewind the request's generator, which only CUDA's can do."""
+        with patch.object(runner.input_batch, "generators", {}):
+            return original(runner, *arguments)
+
+    CPUModelRunner._bookkeeping_sync = keep_books
+
 
 def use_gpu_runner():
     """0.35 takes the GPU's model runner on a CPU too. Its Triton kernels are interpreted, except for two."""
@@ -57,8 +71,10 @@ def use_gpu_runner():
 
     import vllm.v1.worker.cpu.shm  # noqa: F401 (it patches helpers that the sampler imports by name)
     from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import mamba_utils
     from vllm.v1.worker.gpu.sample import sampler
 
+    mamba_utils._TEMPORAL_TILES = 1  # the programs that copy one recurrent state, which the interpreter runs in turn
     topk_topp_sampler.HAS_TRITON = False  # the interpreter fails on this kernel, and vLLM has it in PyTorch too
     sampler.gumbel_sample = sample  # interpreted, it takes as long as all the others, and more with a real vocabulary
 
@@ -87,7 +103,7 @@ def split_mamba_prefills():
     """
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-    del MambaMixer2.get_kv_cache_spec
+    delattr(MambaMixer2, "get_kv_cache_spec" if is_oldest() else "get_cache_checkpoint_alignment")
 
 
 def inspect_models_in_this_process():
@@ -103,7 +119,7 @@ def install():
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     for name, function in OPERATORS.items():
         setattr(torch.ops._C, name, function)
-    if version("vllm").startswith("0.32."):
+    if is_oldest():
         add_torchvision()
         use_cpu_runner()
     else:

@@ -35,6 +35,7 @@ def watch(name):
 
 for name in ("sleep", "wake_up", "collective_rpc", "reset_prefix_cache"):
     watch(name)
+torch.compiler.set_stance("force_eager")  # or vLLM would take seconds in every job to compile its sampler
 status = main()
 print(f"ranks on this node: {os.environ.get('LOCAL_WORLD_SIZE')}\n", end="", flush=True)  # vLLM overwrites it
 sys.exit(status)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 Weights = Callable[[], Iterator[tuple[str, Tensor]]]
 Orders = tuple[list[str], list[tuple[str, list[int], dict[str, Any]]]]  # requests to abort, and requests to add
+# These modules hold only constants, and vLLM would warn at every sync that they got no weights.
+_NOTHING_TO_LOAD = re.compile(r"(RotaryEmbedding|Gemma4Model|Gemma4SelfDecoderLayers): Failed to load weights")
 
 
 @dataclass
@@ -238,9 +241,8 @@ def _start(
     from vllm import LLM
 
     reload_sinks_in_place()
-    # Rotary tables have no weights to load, which vLLM would warn of at every sync.
     logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
-        lambda record: "RotaryEmbedding: Failed to load weights" not in record.getMessage()
+        lambda record: not _NOTHING_TO_LOAD.search(record.getMessage())
     )
     # It gets token ids and has no tokenizer, but tries a chat template all the same.
     logging.getLogger("vllm.renderers.base").addFilter(
