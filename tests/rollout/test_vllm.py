@@ -235,6 +235,8 @@ def with_family(make_config, tmp_path):
         for weight in model.state_dict().values():
             if weight.ndim == 1 or not weight.any():  # biases start as zeros, and so would look like vLLM's dummies
                 weight += 0.2 * torch.randn_like(weight)
+        if family == "nemotron_h":  # transformers 5.19 clamps time steps to this, and neither 5.25 nor vLLM does
+            model.config.time_step_min = 1e-9
         sampling = {"prompts": 1, "max_tokens": 3, "think_budget": None}
         settings = {
             "model": {"name": save_model(tmp_path / "model", model)},
