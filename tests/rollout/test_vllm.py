@@ -216,11 +216,12 @@ GEMMA4_SIZES = {"global_head_dim": 64}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 QWEN_EXPERTS = {"moe_intermediate_size": 64}  # for two ranks
 CHANGES = {
-    "gemma4": GEMMA4_SIZES,
-    "gemma4_text": GEMMA4_SIZES | GEMMA4_EXPERTS,
+    "gemma4": GEMMA4_SIZES | {"use_double_wide_mlp": True},
+    "gemma4_text": GEMMA4_SIZES | GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "lfm2": {"hidden_size": 128, "block_dim": 128, "conv_dim": 128},  # only vLLM reads the last two
     "qwen3_5_moe": QWEN_EXPERTS,
     "qwen3_5_moe_text": QWEN_EXPERTS,
+    "qwen3_5_text": {"tie_word_embeddings": True},
     "qwen3_moe": QWEN_EXPERTS,
     "qwen3_next": QWEN_EXPERTS,
 }

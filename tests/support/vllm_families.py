@@ -1,6 +1,7 @@
 """How far each family of tests/support/families.py is tested in the real vLLM, on a CPU. One not listed is not run.
 
 "runs": it trains, and after an update vLLM's log-probs agree with the trainer's.
+Nemotron-H is run without experts, as vLLM's CPU build has none without a gate.
 """
 
 FAMILIES = {
