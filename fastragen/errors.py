@@ -13,6 +13,7 @@ _EXTRAS = {
     "agent": "aiohttp psutil",
     "openenv": "websockets",
     "lora": "peft",
+    "vision": "pillow",
     "report": "plotly",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
@@ -32,6 +33,10 @@ class ModelError(UserError):
 
     def __str__(self) -> str:
         return f"model.name: {self.problem}"
+
+
+class ImageError(UserError):
+    """An image that cannot be used. In a rollout it costs only its episode."""
 
 
 class RunError(RuntimeError):

@@ -18,6 +18,7 @@ from fastragen.collapse.meter import Meter
 from fastragen.config import Config
 from fastragen.config.objects import name_of
 from fastragen.config.purposes import for_reinforcement
+from fastragen.data.patches import images_in
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
 from fastragen.envs.common.rewards import TrainerState
@@ -104,6 +105,7 @@ class Trainer:
     def run(self) -> list[Metrics]:
         with self.stop.listening(), self.record.open(self.learner.state()) as progress:
             self._catch_up(progress)
+            self.learner.weights_have_changed()  # by any checkpoint
             with self._loaded_engine:
                 while True:
                     if progress.unlogged is not None:
@@ -127,7 +129,19 @@ class Trainer:
         episodes = self._reinforce(step, row) if demonstrations is None else self._imitate(demonstrations, step, row)
         self.record.save_rollouts(step, "train", episodes)
         self._episodes = episodes
-        return row | summarize(episodes, "train") | {"time/step": time.perf_counter() - started}
+        return (
+            row
+            | self._count_images(episodes)
+            | summarize(episodes, "train")
+            | {"time/step": time.perf_counter() - started}
+        )
+
+    def _count_images(self, episodes: list[Episode]) -> Metrics:
+        encoders = set(self.parts.encoders or ())
+        if not encoders or not (shown := {image for e in episodes for _, image in images_in(e.tokens)}):
+            return {}
+        encoded = sum(self.world.gather(sum(encoder.take_count() for encoder in encoders)))
+        return {"images/distinct": len(shown), "images/encoded": encoded}
 
     def _imitate(self, demonstrations: Demonstrations, step: int, row: Metrics) -> list[Episode]:
         """Train on a batch of demonstrations, add to `row`, and return them."""

@@ -22,7 +22,7 @@ from fastragen.errors import UserError
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.summary import summarize, usable_episodes
 from fastragen.run.files import write_atomically
-from fastragen.run.folder import rollout_lines
+from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.assembly import assemble, connect, make_driver
 from fastragen.startup.preflight import Plan, check_device, fit_to_memory, preflight
@@ -77,7 +77,7 @@ def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, An
     summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, samples)
     folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
     write_atomically(folder / "config.yaml", dump_config(config))
-    write_atomically(folder / "episodes.jsonl", rollout_lines(0, "val", episodes))
+    write_episodes(folder / "episodes.jsonl", 0, "val", episodes)
     write_atomically(folder / "summary.json", json.dumps(summary, indent=1) + "\n")
     return summary | {"folder": str(folder)}
 

@@ -1,11 +1,16 @@
 """`fastragen play`: a person stands in for the engine, so prompts and rewards come from the trainer's own driver."""
 
 import sys
+import tempfile
 from collections import deque
 from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
 
 from fastragen.commands.terminal import printable
 from fastragen.config import Config
+from fastragen.data.images import Picture
+from fastragen.data.patches import Patch, images_in
 from fastragen.envs import load_task
 from fastragen.envs.common.tools import typed_call
 from fastragen.envs.mixture import Mixture, config_key
@@ -18,6 +23,7 @@ from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, TAGS
 from fastragen.startup.preflight import context_length
 from fastragen.startup.trained import inspect_start
+from fastragen.startup.vision import check_images, image_processor
 
 _HELP = {
     "tags": "Type an answer, and the tags are put around it for you. A reply with a tag in it is sent as it is, and "
@@ -37,7 +43,9 @@ def play(config: Config, seed: int, split: str, label: str | None) -> None:
     episode = Episode(0, seed, task=label or mixture.draw(0)[0])
     task = load_task(mixture.configs[episode.task], config_key(episode.task))
     model, tokenizer = inspect_start(config)
-    formats = Formats(tokenizer, config.rollout)
+    images = image_processor(config, model, tokenizer)
+    check_images(config, {episode.task: task}, images)
+    formats = Formats(tokenizer, config.rollout, images)
     person = _Person(formats, episode)
     context = context_length(config, model.get_text_config())
     rollout = config.rollout.model_copy(update={"outage_wait": 0})  # a person would not want to type it all again
@@ -84,12 +92,25 @@ class _Person:
         note = "" if continues else ", in a new context"
         print(f"── turn {self.replies}, {len(self.prompt)} tokens{note}")
         unseen = self.prompt[len(self.seen) :] if continues else self.prompt
-        print(printable(self.formats.named(episode.format).template.decode(unseen)))
+        one_patch_each = [token for token in unseen if not (isinstance(token, Patch) and token.number)]
+        print(printable(self.formats.named(episode.format).template.decode(one_patch_each)))
+        for _, image in images_in(unseen):
+            print(f"── an image of {image.count} tokens: {self._saved(image.picture)}")
         tokens, length = self._in_chat(_read()) if episode.format == "chat" else self._in_tags(_read())
         if length > (limit := self.formats.config.max_tokens):
             print(f"── that is {length} tokens; a model would be cut off at rollout.max_tokens, {limit}")
         self.seen = self.prompt + tokens
         return [(key, Completion(tokens, [0.0] * len(tokens), "complete"))]
+
+    def _saved(self, picture: Picture) -> Path:
+        path = self.image_folder / picture.file_name
+        path.write_bytes(picture.file())
+        return path
+
+    @cached_property
+    def image_folder(self) -> Path:
+        """It outlasts the game, so that the last image can still be opened."""
+        return Path(tempfile.mkdtemp(prefix="fastragen-play-"))
 
     def _in_chat(self, typed: str) -> tuple[list[int], int]:
         """Return the reply's tokens, and how many of them a model would have to sample."""

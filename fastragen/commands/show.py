@@ -71,15 +71,15 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
     result += [f"{name} {value:g}" for name, value in (episode.get("rewards", {}) | episode.get("metrics", {})).items()]
     yield f"── {', '.join(filter(None, place))}, seed {episode['seed']}: {', '.join(result)}"
     for message in episode.get("messages", [])[:-1]:
-        yield _labelled(_LABELS.get(message["role"], message["role"]), message["content"])
+        yield _labelled(_LABELS.get(message["role"], message["role"]), _with_files(message, message["content"]))
     calls: list[dict[str, Any]] = []
     for turn in episode["turns"]:
         if not calls:  # or else their results are the observation
-            yield _labelled("task", turn["observation"])
+            yield _labelled("task", _with_files(turn, turn["observation"]))
         yield _labelled("model", turn["reply"])
         calls = turn.get("calls", [])
         for call in calls:
-            yield _labelled("tool", f"{call_text(call)} → {result_text(call)}")
+            yield _labelled("tool", f"{call_text(call)} → {_with_files(call, result_text(call))}")
         if turn["rewards"]:
             rewards = ", ".join(f"{reward + 0:g}" for reward in turn["rewards"])
             yield _labelled("reward", rewards + (" (the turn was invalid)" if turn["invalid"] else ""))
@@ -87,6 +87,12 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
         yield _labelled("note", f"{name}: {text}")
     if episode["error"]:
         yield _labelled("error", episode["error"])
+
+
+def _with_files(holder: dict[str, Any], text: str) -> str:
+    """Name each image's file, from the folder that the episodes are in."""
+    parts = holder.get("parts", [text])
+    return "".join(part if isinstance(part, str) else f"[{part['image'] or 'a broken image'}]" for part in parts)
 
 
 def _labelled(label: str, text: str) -> str:

@@ -213,6 +213,13 @@ class LoraConfig(Section):
         return None if value == "all-linear" or (value == 0 and value is not False) else value
 
 
+class VisionConfig(Section):
+    train: bool = False
+    processor: dict[str, Any] = {}
+    max_images: Count = 64
+    cache_gib: NonNegative = 2.0
+
+
 class TrainConfig(Section):
     steps: Count = 200
     epochs: Positive | None = None
@@ -292,6 +299,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     critic: CriticConfig = CriticConfig()
     lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
     sft: SftConfig = SftConfig()
     eval: EvalConfig = EvalConfig()
     collapse: CollapseConfig = CollapseConfig()

@@ -2,16 +2,22 @@
 
 import json
 import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
+from fastragen.data.images import Picture, filled, is_pil_image, joined, picture_of, pictures_in
 
 Message = dict[str, Any]
 Messages = list[Message]
-Observation = str | Messages  # what a task shows the model
+Observation = str | Messages  # what a task shows the model. Any of its texts may be `Illustrated`.
+ReadImage = Callable[[Any], Picture]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_read_inline_image = partial(picture_of, name="an image in the messages")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:\s*["'](?:system|user)["']""", re.S)
 
 
@@ -31,15 +37,15 @@ def is_broken_chat(value: Any) -> bool:
     return isinstance(value, str) and bool(_LIST_OF_MESSAGES.match(value)) and isinstance(unpacked(value), str)
 
 
-def read_messages(value: Any) -> Messages:
+def read_messages(value: Any, read_image: ReadImage = _read_inline_image) -> Messages:
     if not is_chat(unpacked(value)):
         raise ValueError(f"chat messages must be objects with a role, not {value!r:.60}")
-    return [message for item in _listed(value) for message in _messages(_fields(item))]
+    return [message for item in _listed(value) for message in _messages(_fields(item), read_image)]
 
 
-def read_conversation(value: Any) -> Messages:
+def read_conversation(value: Any, read_image: ReadImage = _read_inline_image) -> Messages:
     """Read messages that a model is to be shown. A template would silently skip one whose role it does not know."""
-    messages = read_messages(value)
+    messages = read_messages(value, read_image)
     for message in messages:
         if message["role"] not in _ROLES:
             raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {message['role']!r:.60}")
@@ -54,7 +60,28 @@ def as_text(observation: Observation) -> str:
     """Return what the model is to reply to: the last messages, back to the last of another role."""
     messages = as_messages(observation)
     latest = list(takewhile(lambda message: message["role"] == messages[-1]["role"], reversed(messages)))
-    return "\n".join(message["content"] for message in reversed(latest))
+    return joined((message["content"] for message in reversed(latest)), "\n")
+
+
+def pictures_of(observation: Observation) -> list[Picture]:
+    return [picture for message in as_messages(observation) for picture in pictures_in(message["content"])]
+
+
+def with_pictures(messages: Messages, pictures: Sequence[Picture]) -> Messages:
+    """Put images at the places that the messages mark. If they mark none, the images lead the user's first message."""
+    texts = [message["content"] for message in messages]
+    if (placed := filled(texts, pictures)) is None:
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        placed = [joined([*pictures, text]) if index == first else text for index, text in enumerate(texts)]
+    return [message | {"content": text} for message, text in zip(messages, placed, strict=True)]
+
+
+def illustrated(value: Any, name: str) -> str | None:
+    """Read a PIL image, or a list of texts, images or a message's parts. Return None if `value` holds no image."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(is_pil_image(item) or _is_image_part(item) for item in items):
+        return None
+    return joined(_part(item, partial(picture_of, name=name)) for item in items)
 
 
 def opening_messages(instruction: str, observation: Observation) -> Messages:
@@ -63,7 +90,7 @@ def opening_messages(instruction: str, observation: Observation) -> Messages:
     if not instruction:
         return messages
     if messages[0]["role"] == "system":
-        instruction += f"\n\n{messages.pop(0)['content']}"
+        instruction = joined([instruction, messages.pop(0)["content"]], "\n\n")
     return [{"role": "system", "content": instruction}, *messages]
 
 
@@ -96,7 +123,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return {key.lower(): field for key, field in fields.items() if field is not None}
 
 
-def _messages(message: Message) -> Messages:
+def _messages(message: Message, read_image: ReadImage) -> Messages:
     """Return the message with text as its content, behind a message for each tool's result that it held as a part."""
     role = message["role"].lower()
     calls = _listed(message.pop("tool_calls", None)) + _listed(message.pop("function_call", None))
@@ -110,20 +137,40 @@ def _messages(message: Message) -> Messages:
                 calls.append(part)
             elif kind == "tool_result":
                 result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content", "")}
-                results += _messages(result)
+                results += _messages(result, read_image)
             elif kind == "thinking":
                 message["reasoning_content"] = message.get("reasoning_content", "") + part["thinking"]
-            elif "text" in part:
-                texts.append(part["text"])
             else:
-                raise ValueError(f"a message has a part of the type {kind!r}, and only text can be used")
-        content = "".join(texts)
+                texts.append(_part(part, read_image))
+        content = joined(texts)
+    elif (with_images := illustrated(content, "an image in the messages")) is not None:
+        content = with_images
     elif not isinstance(content, str):  # what a tool returned
         content = json.dumps(content, ensure_ascii=False)
     message |= {"role": role, "content": content}
+    if images := _listed(message.pop("images", None)):  # as Ollama has them
+        (message,) = with_pictures([message], list(map(read_image, images)))
     if calls:
         message["tool_calls"] = [_call(_fields(call)) for call in calls]
     return results if results and not content else [*results, message]
+
+
+def _part(part: Any, read_image: ReadImage) -> str | Picture:
+    if is_pil_image(part):
+        return read_image(part)
+    if _is_image_part(part):
+        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source"))), None)
+        is_anthropics = isinstance(source, dict) and source.get("data")
+        return read_image(f"data:;base64,{source['data']}" if is_anthropics else source)  # type: ignore[index]
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        found = f"a part of the type {part.get('type')!r}" if isinstance(part, dict) else f"the part {part!r:.60}"
+        raise ValueError(f"a message has {found}, and only text and images can be used")
+    return text
+
+
+def _is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
 
 
 def _has_parts(content: Any) -> bool:

@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fastragen.data.cells import Cells, unpacked
+from fastragen.data.images import Picture, picture_of
 from fastragen.data.messages import Messages, Observation, is_broken_chat, is_chat, read_conversation
 from fastragen.errors import UserError, first_line
 
@@ -32,6 +34,16 @@ class Row:
         """Return an error that names this row's file and place."""
         return UserError(f"{self.source}, {self.place}: {problem}")
 
+    @property
+    def folder(self) -> Path:
+        """Where the paths of its images start from."""
+        source = Path(self.source).expanduser().absolute()
+        return source if source.is_dir() else source.parent
+
+    @property
+    def image_name(self) -> str:
+        return f"an image of {self.source}, {self.place},"
+
     def has(self, column: str | None) -> bool:
         return column is not None and self.cells.get(column) not in (None, "")
 
@@ -53,9 +65,12 @@ class Row:
 
     def messages(self, column: str) -> Messages:
         try:
-            return read_conversation(self.cells.get(column))
+            return read_conversation(self.cells.get(column), self._picture)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.error(f"the messages in {column!r} cannot be read: {error}.") from None
+
+    def _picture(self, value: Any) -> Picture:
+        return picture_of(value, self.image_name, self.folder)
 
     def prompt(self, column: str) -> Observation:
         """Return a cell that must hold text or chat messages."""

@@ -59,6 +59,7 @@ class Task:
     rewards: Sequence[Reward] = ()  # they score an episode when it has ended
     success_reward: float = 1.0
     rewards_block: bool = False
+    gives_images: bool | None = False  # None if only a `reset` can tell
     # Only built-in tasks say these.
     gives_tools: bool = False
     gives_messages: bool = False
@@ -114,6 +115,7 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
         rewards=rewards,
         success_reward=added.success_reward,
         rewards_block=bool(added.blocking),
+        gives_images=any(tool.gives_images for tool in added.tools) or _gives_images(env),
         gives_tools=bool(added.tools) or declared("gives_tools"),
         gives_messages=declared("gives_messages"),
         needs_a_reward=declared("needs_a_reward"),
@@ -174,6 +176,18 @@ def _note_if_swallowed(task: type, key: str) -> None:
             "%s goes to %s, as that takes **kwargs. For the trainer to use it, name the class's arguments.",
             *(key, task.__name__),
         )
+
+
+def _gives_images(env: Env) -> bool | None:
+    """A user's class may say so. Otherwise it is worth a look if its code uses Pillow."""
+    if isinstance(says := getattr(env, "gives_images", None), bool):
+        return says
+    classes = [own for own in type(env).__mro__ if not _is_built_in(own)]
+    methods = [member for own in classes for member in vars(own).values() if inspect.isfunction(member)]
+    names = [name for method in methods for name in method.__code__.co_names]
+    for value in (value for method in methods for value in method.__globals__.values()):
+        names.append(value.__name__ if inspect.ismodule(value) else value.__module__ if inspect.isclass(value) else "")
+    return None if any(str(name).partition(".")[0] == "PIL" for name in names) else False
 
 
 def _is_built_in(task: type) -> bool:

@@ -6,13 +6,14 @@ from collections.abc import Awaitable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from fastragen.config import Importable, Name, Number
 from fastragen.config.objects import name_of
 from fastragen.data.cells import is_blank
+from fastragen.data.image_cells import image_reader
 from fastragen.data.messages import Observation
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
@@ -22,6 +23,7 @@ from fastragen.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+ImageColumn = Name | Literal[False] | None
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
@@ -39,6 +41,7 @@ class _Asking(DataTask[Problem]):
     instruction: str
     question_column: str | None
     family_column: str | None
+    image_column: ImageColumn
 
     def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Observation, dict[str, Any]]:
         self.problem = self.draw(seed, options)
@@ -48,9 +51,10 @@ class _Asking(DataTask[Problem]):
         column = table.column("question_column", self.question_column, *self.usual_columns)
         family = self.family_column and table.column("family_column", self.family_column)
         read_prompt = prompt_reader(table, column, is_chosen=self.question_column is not None)
+        add_images = image_reader(table, self.image_column)
 
         def problem(row: Row) -> Problem:
-            prompt = read_prompt(row)
+            prompt = add_images(row, read_prompt(row))
             question = whole_text(prompt)
             return Problem(question, row.text(family) if family else question, row.cells, prompt)
 
@@ -68,6 +72,7 @@ class Questions(_Asking):
     instruction: str = ""
     question_column: Name | None = None
     family_column: Name | None = None
+    image_column: ImageColumn = None
 
     def step(self, action: str) -> Step:
         return "Done.", 0.0, True, False, {}
@@ -89,6 +94,7 @@ class Dataset(_Asking):
     blocking: bool = False
     question_column: Name | None = None
     family_column: Name | None = None
+    image_column: ImageColumn = None
 
     def __post_init__(self) -> None:
         self.function = shared(f"reward of {self}", self._find_function)

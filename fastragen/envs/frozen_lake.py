@@ -1,4 +1,4 @@
-"""gymnasium's FrozenLake, on a random solvable map, in text."""
+"""gymnasium's FrozenLake, on a random solvable map, in text or as an image."""
 
 import random
 from typing import Annotated, Any
@@ -7,11 +7,13 @@ from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLak
 from pydantic import Field
 
 from fastragen.config import Integer, Number
-from fastragen.envs.common.grid import MOVES, NOT_A_MOVE, Cell, View, legend, moved, parse_move, show
+from fastragen.envs.common.drawing import Layer, draw, require_pillow
+from fastragen.envs.common.grid import MOVES, Cell, View, after_a_mistake, legend, moved, parse_move, show
 from fastragen.envs.common.splits import draw_board, is_validation
 
 _ACTIONS = {"up": UP, "down": DOWN, "left": LEFT, "right": RIGHT}
 _SYMBOLS = "_ is ice, O a hole, G the goal, and P you."
+_COLOURS = "Ice is light blue, a hole black, and the goal green. You are the red circle."
 
 
 class FrozenLake:
@@ -28,8 +30,11 @@ class FrozenLake:
         self.frozen = frozen
         self.success_rate = success_rate
         self.view = view
+        self.gives_images = view == "image"
+        if self.gives_images:
+            require_pillow()
 
-    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         rng = random.Random(seed)
         self.map = draw_board(self._generate, rng, is_validation(options))
         self.lake = FrozenLakeEnv(desc=self.map, is_slippery=True, success_rate=self.success_rate)
@@ -39,13 +44,13 @@ class FrozenLake:
         instruction = (
             "Cross the frozen lake to the goal without falling into a hole. The moves are up, down, left and right. "
             + slipping
-            + legend(self.view, self.size, _SYMBOLS)
+            + legend(self.view, self.size, _SYMBOLS, _COLOURS)
         )
         return self._observe(), {"instruction": instruction}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if (move := parse_move(action)) is None:
-            return f"{NOT_A_MOVE}\n{self._observe()}", 0.0, False, False, {"success": False, "invalid": True}
+            return after_a_mistake(self._observe()), 0.0, False, False, {"success": False, "invalid": True}
         state, reward, terminated, _, _ = self.lake.step(_ACTIONS[move])
         self.player = divmod(int(state), self.size)
         return self._observe(), float(reward), bool(terminated), False, {"success": reward > 0}
@@ -76,7 +81,11 @@ class FrozenLake:
         vertical, horizontal = rng.choices((1, -1), k=2)
         return [row[::horizontal] for row in rows[::vertical]]
 
-    def _observe(self) -> str:
+    def _observe(self) -> Any:
+        if self.gives_images:
+            holes = Layer(self._cells("H"), "tile", "black")
+            goal = Layer(self._cells("G"), "tile", "limegreen")
+            return draw(self.size, "lightblue", holes, goal, Layer([self.player], "circle", "red"))
         tiles = {(r, c): tile for r, row in enumerate(self.map) for c, tile in enumerate(row)}
         symbols = {cell: {"H": "O", "G": "G"}.get(tile, "_") for cell, tile in tiles.items()} | {self.player: "P"}
         rows = ["".join(symbols[row, column] for column in range(self.size)) for row in range(self.size)]

@@ -3,16 +3,18 @@
 import random
 from functools import cache
 from itertools import product
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from fastragen.config import Count, Integer
-from fastragen.envs.common.grid import NOT_A_MOVE, Cell, moved, parse_move
+from fastragen.envs.common.drawing import Layer, draw, require_pillow
+from fastragen.envs.common.grid import Cell, after_a_mistake, moved, parse_move
 from fastragen.envs.common.splits import is_validation
 from fastragen.errors import UserError
 
 INSTRUCTION = "Walk to the goal. The moves are up, down, left and right."
+_COLOURS = " You are the red circle, and the goal is green."
 
 
 class Navigate:
@@ -23,22 +25,30 @@ class Navigate:
 
     max_actions = 1
 
-    def __init__(self, size: Annotated[Integer, Field(ge=2, le=26)] = 6, distance: Count = 2) -> None:
+    def __init__(
+        self,
+        size: Annotated[Integer, Field(ge=2, le=26)] = 6,
+        distance: Count = 2,
+        view: Literal["text", "image"] = "text",
+    ) -> None:
         if distance > 2 * (size - 1):
             raise UserError(f"env.distance is {distance}, but no two cells are that far apart. Raise env.size.")
         self.size = size
         self.distance = distance
+        self.gives_images = view == "image"
+        if self.gives_images:
+            require_pillow()
         self.task_counts = {split: len(_tasks(size, distance, split == "val")) for split in ("train", "val")}
 
-    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         tasks = _tasks(self.size, self.distance, is_validation(options))
         self.position, self.goal = tasks[seed % len(tasks)]
         self.earned = 0.0
-        return self._observe(), {"instruction": INSTRUCTION}
+        return self._observe(), {"instruction": INSTRUCTION + (_COLOURS if self.gives_images else "")}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if (move := parse_move(action)) is None:
-            return f"{NOT_A_MOVE} {self._observe()}", 0.0, False, False, {"success": False, "invalid": True}
+            return after_a_mistake(self._observe(), " "), 0.0, False, False, {"success": False, "invalid": True}
         target = moved(self.position, move)
         if all(0 <= coordinate < self.size for coordinate in target):
             self.position = target
@@ -53,7 +63,10 @@ class Navigate:
         way = self._ways()[0]
         return f"Go {way}.", [way]
 
-    def _observe(self) -> str:
+    def _observe(self) -> Any:
+        if self.gives_images:
+            goal = Layer([self.goal], "tile", "limegreen")
+            return draw(self.size, "white", goal, Layer([self.position], "circle", "red"))
         row, column = self.position
         return f"You are at {chr(ord('A') + column)}{row + 1}. Goal: {' and '.join(self._ways()) or 'here'}."
 

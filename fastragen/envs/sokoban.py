@@ -7,11 +7,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from fastragen.config import Count, Integer
-from fastragen.envs.common.grid import MOVES, NOT_A_MOVE, Cell, View, legend, moved, parse_move, show
+from fastragen.envs.common.drawing import Layer, draw, require_pillow
+from fastragen.envs.common.grid import MOVES, Cell, View, after_a_mistake, legend, moved, parse_move, show
 from fastragen.envs.common.splits import draw_board, is_validation
 from fastragen.errors import UserError
 
 _SYMBOLS = "# is a wall, _ floor, O a target, X a box, * a box on a target, P you, and S you on a target."
+_COLOURS = "Walls are dark, a target is a red ring, and a box a brown square. You are the green circle."
 _FLOOR_SHARE = 0.75
 _MOST_STATES = 3000  # bounds the backward search on large boards
 
@@ -46,8 +48,11 @@ class Sokoban:
         self.box_count = boxes
         self.max_moves = max_moves
         self.view = view
+        self.gives_images = view == "image"
+        if self.gives_images:
+            require_pillow()
 
-    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         puzzle = draw_board(self._generate, random.Random(seed), is_validation(options))
         self.floor = set(puzzle.floor)
         self.targets = set(puzzle.targets)
@@ -56,13 +61,13 @@ class Sokoban:
         instruction = (
             "Solve the Sokoban puzzle: push every box onto a target. The moves are up, down, left and right. "
             "Walking into a box pushes it, unless a wall or another box is behind it. You cannot pull a box. "
-            + legend(self.view, self.size, _SYMBOLS)
+            + legend(self.view, self.size, _SYMBOLS, _COLOURS)
         )
         return self._observe(), {"instruction": instruction}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if (move := parse_move(action)) is None:
-            return f"{NOT_A_MOVE}\n{self._observe()}", 0.0, False, False, {"success": False, "invalid": True}
+            return after_a_mistake(self._observe()), 0.0, False, False, {"success": False, "invalid": True}
         placed = len(self.boxes & self.targets)
         ahead = moved(self.player, move)
         beyond = moved(self.player, move, 2)
@@ -81,7 +86,14 @@ class Sokoban:
         where = " and ".join(map(str, boxes))
         return f"I am at {self.player}, and must push {where}.", list(solutions[boxes, self.player])
 
-    def _observe(self) -> str:
+    def _observe(self) -> Any:
+        if self.gives_images:
+            floor = Layer(self.floor, "tile", "white")
+            things = Layer(self.boxes, "square", "peru"), Layer([self.player], "circle", "green")
+            return draw(self.size, "dimgray", floor, *things, Layer(self.targets, "ring", "red"))
+        return self._describe()
+
+    def _describe(self) -> str:
         def symbol(cell: Cell) -> str:
             plain, on_target = "PS" if cell == self.player else "X*" if cell in self.boxes else "_O"
             return on_target if cell in self.targets else plain if cell in self.floor else "#"

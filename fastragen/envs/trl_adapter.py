@@ -15,7 +15,9 @@ import numpy as np
 
 from fastragen.config import Importable, Name
 from fastragen.config.objects import copy_containers, name_of
-from fastragen.data.messages import Messages, as_messages
+from fastragen.data.image_cells import image_reader
+from fastragen.data.images import joined
+from fastragen.data.messages import Messages, as_messages, illustrated
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.envs.common.awaiting import awaited
@@ -23,7 +25,7 @@ from fastragen.envs.common.data_task import DataTask, shared
 from fastragen.envs.common.imports import import_object
 from fastragen.envs.common.rewards import Reward
 from fastragen.envs.common.tools import Tool, tool_of
-from fastragen.envs.dataset import Problem, Step
+from fastragen.envs.dataset import ImageColumn, Problem, Step
 from fastragen.errors import UserError
 
 _NO_PROMPT = [{"role": "user", "content": ""}]  # then `reset` says it all
@@ -66,6 +68,7 @@ class TrlEnvironment(DataTask[Problem]):
     data: Name | None = None  # type: ignore[assignment]
     factory: Importable | dict[str, Importable] = field(kw_only=True)
     options: dict[str, Any] = field(default_factory=dict)  # for the factory
+    image_column: ImageColumn = None
 
     def __post_init__(self) -> None:
         self._pools = shared(f"pools of {self}", self._make_pools)
@@ -98,12 +101,13 @@ class TrlEnvironment(DataTask[Problem]):
         with _global_seed(seed):
             text = environment.reset(**arguments)
         text = awaited(text, _RESET_PATIENCE)
+        text = illustrated(text, "an image that reset returned") or text
         if not isinstance(text, str | None):
             raise TypeError(f"reset of {name_of(self._pool.kind)} must return text or None, not {text!r:.80}")
         self.environment = environment
         *earlier, last = as_messages(self.problem.prompt)
         tools = [replace(tool, function=partial(self._call, tool)) for tool in self._pool.tools_of(environment)]
-        return [*earlier, last | {"content": last["content"] + (text or "")}], {"tools": tools}
+        return [*earlier, last | {"content": joined([last["content"], text or ""])}], {"tools": tools}
 
     def step(self, action: str) -> Step:
         return "Done.", 0.0, True, False, {}
@@ -116,13 +120,15 @@ class TrlEnvironment(DataTask[Problem]):
 
     def read(self, table: Table) -> list[Problem]:
         column = table.find("prompt")
+        add_images = image_reader(table, self.image_column)
 
         def problem(row: Row) -> Problem:
             if isinstance(self.factory, dict) and row.cells.get("environment") not in list(self.factory):
                 raise row.error(f"its 'environment' must be one of {', '.join(self.factory)}.")
             # Rows often share their prompt, and differ in what they pass to `reset`.
             whole = repr(sorted(row.cells.items()))
-            return Problem(whole, whole, row.cells, row.prompt(column) if column and row.has(column) else _NO_PROMPT)
+            prompt = row.prompt(column) if column and row.has(column) else _NO_PROMPT
+            return Problem(whole, whole, row.cells, add_images(row, prompt))
 
         return table.each(problem)
 

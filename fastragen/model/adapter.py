@@ -19,6 +19,7 @@ from fastragen.errors import UserError, first_line, missing_extra
 from fastragen.model.pretrained import Pretrained, tied_names
 from fastragen.model.saving import Weights, save_processor
 from fastragen.model.text_only import text_only_name
+from fastragen.model.towers import towers, unfreeze_towers
 
 _PREFIX = "base_model.model."
 # Whatever these settings are, an adapter adds B A alpha / r to a layer's weight.
@@ -73,6 +74,8 @@ class Adapter:
 
         Plain LoRA is merged a layer at a time. Anything else, such as DoRA, is left to peft, on the whole model.
         """
+        if any(key.startswith(f"{name}.") for name in towers(self.base.meta_model) for key in self.tensors):
+            unfreeze_towers(self.base.meta_model)  # or they would be saved in the files' dtype, and the change lost
         layers = self._plain_layers()
         return self._merged_by_peft() if layers is None else self._merged_in_turn(layers)
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastragen.model.anatomy import expert_count
 from fastragen.model.attention.sources import Options
-from fastragen.model.decoder import Decoder
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.recurrence import Steps
 
 
@@ -17,17 +17,15 @@ def stays_on_device(decoder: Decoder) -> bool:
     if expert_count(decoder.model.config.get_text_config()):  # some call `tolist`, which a CPU does unseen
         return False
     tokens = torch.arange(2)
-    layout = _Unmixed(tokens)
     with decoder.engaged(), _Watch() as watch:
-        decoder.hidden_states(tokens, layout)
+        decoder.hidden_states(Inputs(tokens, tokens), _Unmixed())
     return not watch.saw_the_host
 
 
 class _Unmixed:
     """A layout that computes nothing, so that only the model's own code is watched."""
 
-    def __init__(self, positions: Tensor) -> None:
-        self.positions = positions
+    def __init__(self) -> None:
         self.recurrence = self
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:

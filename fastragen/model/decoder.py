@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from fastragen.errors import UserError
-from fastragen.model.anatomy import decoder_layers, expert_count, final_softcap, first_set, rope_types
+from fastragen.model.anatomy import decoder_layers, expert_count, final_softcap, first_set, language_model, rope_types
 from fastragen.model.attention import Layout, forest_attention
 from fastragen.model.cpu_linear import faster_linears
 from fastragen.model.forest import Indices
@@ -40,6 +40,15 @@ class Abilities:
     # For one that does not:
     can_pad: bool = False  # behind a sequence
     cache: CacheUse | None = None
+
+
+class Inputs(NamedTuple):
+    """One pass's tokens."""
+
+    ids: Tensor
+    positions: Tensor  # [tokens], or [3, tokens] where images have rows and columns
+    patch_rows: Tensor | None = None  # ascending
+    features: Tensor | None = None  # of those rows, as the encoder gives them
 
 
 def check_head(model: Any) -> None:
@@ -90,7 +99,7 @@ class Decoder:
 
         `frozen` promises that the weights will not change meanwhile.
         """
-        config = self.model.config
+        config = self.model.config.get_text_config()  # a vision encoder keeps its own attention
         attention = config._attn_implementation
         training = [m for m in self.model.modules() if m.training]
         try:
@@ -149,17 +158,39 @@ class Decoder:
             with self._last_mlp.register_forward_pre_hook(narrow), self._last_mlp.register_forward_hook(widen):
                 yield
 
-    def hidden_states(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+    def hidden_states(self, inputs: Inputs, layout: Layout, wanted: Tensor | None = None) -> Tensor:
         """[T] -> [T, H], what the head would be given, for a model that shares prefixes.
 
         If the distinct rows that are `wanted` are given, the others are not meaningful.
         """
         self._layout = layout
         self._wanted = wanted
-        self._tokens = len(tokens)
-        positions = layout.positions[None]
-        hidden, _ = self.forward(input_ids=tokens[None], position_ids=positions, layout=layout, use_cache=False)
+        self._tokens = len(inputs.ids)
+        positions = inputs.positions.unsqueeze(-2)
+        with self._showing_images(inputs):
+            hidden, _ = self.forward(input_ids=inputs.ids[None], position_ids=positions, layout=layout, use_cache=False)
         return hidden.squeeze(0)
+
+    @contextmanager
+    def _showing_images(self, inputs: Inputs) -> Iterator[None]:
+        """Put features in by their rows. The model itself would go by ids, and so by a placeholder that it sampled."""
+        rows = inputs.patch_rows
+        features = inputs.features
+        if rows is None or features is None:
+            yield
+            return
+
+        def put_in(_: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            embeddings = keywords["inputs_embeds"]
+            first, *later = features.to(embeddings.dtype).unbind(1)
+            changes: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(1, rows, first[None])}
+            if later:
+                is_patch = torch.zeros_like(inputs.ids, dtype=torch.bool).index_fill(0, rows, True)
+                changes |= {"visual_pos_masks": is_patch[None], "deepstack_visual_embeds": later}
+            return arguments, keywords | changes
+
+        with language_model(self.model).register_forward_pre_hook(put_in, with_kwargs=True):
+            yield
 
     def padded_states(self, tokens: Indices, depths: Indices) -> Tensor:
         """The same for a model that does not, given whole sequences end to end. They must be of one `length_kind`."""

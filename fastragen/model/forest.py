@@ -111,7 +111,7 @@ def forest_of(targets: Sequence[Target], share: bool = True) -> Forest:
     Without `share`, each target is a tree of its own.
     """
     starts = np.cumsum([0, *(len(target.scored) for target in targets)])
-    sequences = {i: np.asarray(t.tokens[: t.scored[-1] + 1], np.int32) for i, t in enumerate(targets) if len(t.scored)}
+    sequences = {i: np.asarray(t.tokens[: t.scored[-1] + 1], np.int64) for i, t in enumerate(targets) if len(t.scored)}
     builder = ForestBuilder(max(map(len, sequences.values()), default=0))
     # The last scored token is a label only: nothing attends to it.
     for index, shared in sorted_overlaps({index: sequence[:-1] for index, sequence in sequences.items()}):

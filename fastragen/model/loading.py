@@ -1,5 +1,7 @@
 """Find a model, and load it with fp32 master weights."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -7,6 +9,7 @@ from transformers import AutoTokenizer
 from fastragen.errors import ModelError, first_line
 from fastragen.model.architecture import read_model_config
 from fastragen.model.pretrained import Pretrained
+from fastragen.model.weight_files import find_file
 
 
 def inspect_model(name: str, tokenizer_name: str | None = None) -> tuple[Any, Any]:
@@ -18,6 +21,8 @@ def inspect_model(name: str, tokenizer_name: str | None = None) -> tuple[Any, An
         raise ModelError(f"cannot load the tokenizer of {name} ({first_line(error)})") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of missing files
         raise ModelError(f"{name} has no tokenizer files. Save the tokenizer beside the model.")
+    if tokenizer.chat_template is None and (path := find_file(tokenizer_name or name, "chat_template.json")):
+        tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]  # its processor's
     tokens = max(tokenizer.get_vocab().values()) + 1
     rows = config.get_text_config().vocab_size
     if tokens - len(tokenizer.added_tokens_decoder) > rows:

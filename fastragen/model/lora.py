@@ -75,7 +75,8 @@ def settings_of(model: Any) -> Any:
 def _peft_config(config: Config, model: Any) -> Any:
     from peft import LoraConfig
 
-    beside = tuple(f"{name}." for name in towers(model))
+    frozen = [] if config.vision.train else list(towers(model))
+    beside = tuple(f"{name}." for name in frozen)
     # A Mamba layer hands these weights to its kernels, past any adapter.
     mambas = [module for module in model.modules() if "Mamba" in type(module).__name__]
     fused = {getattr(module, name, None) for module in mambas for name in ("dt_proj", "out_proj")}
@@ -93,6 +94,6 @@ def _peft_config(config: Config, model: Any) -> Any:
         r=config.lora.rank,
         lora_alpha=config.lora.alpha,
         target_modules=config.lora.targets or linear,
-        exclude_modules="|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model)) or None,
+        exclude_modules="|".join(rf"{re.escape(name)}(\..*)?" for name in frozen) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastragen.model.forest import NO_SCORES, Forest, Indices, Scores
+from fastragen.model.forest import NO_SCORES, NOTHING, Forest, Indices, Scores
 
 
 class Load(NamedTuple):
@@ -26,8 +26,11 @@ class Load(NamedTuple):
     trunk: int  # the tokens of the longest trunk that is held meanwhile
 
 
+@dataclass(frozen=True)
 class Piece(Forest):
     """What one pass covers. Its depths may start past 0, and a token's descendants may end past its last row."""
+
+    before: Indices  # the tokens of its trunk
 
     @property
     def trunk(self) -> int:
@@ -79,7 +82,7 @@ class Round(NamedTuple):
 
 def idle_piece() -> Piece:
     """One token, with nothing scored: what a rank runs while others still have work."""
-    return Piece(np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64), NO_SCORES)
+    return Piece(np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, np.int64), NO_SCORES, NOTHING)
 
 
 def cut(forest: Forest, token_budget: int) -> list[Piece]:
@@ -122,14 +125,16 @@ def _side_by_side(sequences: list[Piece]) -> PaddedBatch:
         for own, start in zip(sequences, starts, strict=True)
     )
     tokens, depths, ends, *scores = map(np.concatenate, zip(*columns, strict=True))
-    return PaddedBatch(tokens, depths, ends, Scores(*scores))
+    return PaddedBatch(tokens, depths, ends, Scores(*scores), NOTHING)
 
 
 def _between(forest: Forest, bounds: list[int]) -> list[Piece]:
-    return [
-        Piece(forest.tokens[a:b], forest.depths[a:b], forest.ends[a:b] - a, forest.scores.between(a, b))
-        for a, b in pairwise(bounds)
-    ]
+    pieces = []
+    for a, b in pairwise(bounds):
+        before = forest.tokens[forest.with_ancestors(a, a)] if forest.depths[a] else NOTHING
+        scores = forest.scores.between(a, b)
+        pieces.append(Piece(forest.tokens[a:b], forest.depths[a:b], forest.ends[a:b] - a, scores, before))
+    return pieces
 
 
 def longest_trunk(pieces: Sequence[Piece]) -> int:
@@ -145,23 +150,22 @@ def backward_rounds(pieces: Sequence[Piece], token_budget: int) -> list[Round]:
 
     What leaves the trunk after a piece on the way forward is what has to be filled before it on the way back.
     """
-    trunk = np.empty(longest_trunk(pieces), np.int64)  # its token ids
-    is_fork = np.empty(len(trunk), bool)
+    is_fork = np.empty(longest_trunk(pieces), bool)
     rounds = []
     for index, piece in enumerate(pieces):
         next_length = pieces[index + 1].trunk if index + 1 < len(pieces) else 0
-        handed_on = piece.tokens[piece.handed_on]
-        kept = next_length - len(handed_on)
+        kept = next_length - len(piece.handed_on)
         bounds = pairwise([*range(kept, piece.trunk, token_budget), piece.trunk])
-        fills = [_fill(trunk[start:stop].copy(), start, np.flatnonzero(is_fork[start:stop])) for start, stop in bounds]
+        fills = [_fill(piece.before[:stop], start, np.flatnonzero(is_fork[start:stop])) for start, stop in bounds]
         rounds.append(Round(fills, piece))
-        trunk[kept:next_length] = handed_on
         is_fork[kept:next_length] = np.isin(piece.handed_on, piece.departures)
     return rounds[::-1]
 
 
-def _fill(tokens: Indices, depth: int, forks: Indices) -> Piece:
-    return Fill(tokens, depth + np.arange(len(tokens)), np.full(len(tokens), len(tokens) + 1), NO_SCORES, forks)
+def _fill(path: Indices, depth: int, forks: Indices) -> Piece:
+    """Return the pass over the end of a path, from `depth` on."""
+    ends = np.full(len(path) - depth, len(path) - depth + 1)
+    return Fill(path[depth:], np.arange(depth, len(path)), ends, NO_SCORES, path[:depth], forks)
 
 
 def in_step(rounds: list[Round], fills_by_rank: list[list[int]]) -> list[Round]:

@@ -17,7 +17,7 @@ from fastragen.model.anatomy import rope_types
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.cached_batch import CachedBatch, takes_cache
 from fastragen.model.capturing import stays_on_device
-from fastragen.model.decoder import Abilities, CacheUse, Decoder, check_head
+from fastragen.model.decoder import Abilities, CacheUse, Decoder, Inputs, check_head
 from fastragen.model.forest import Target, forest_of
 from fastragen.model.fusion import fuse_layers
 from fastragen.model.miniature import VOCAB, build_miniature, small_settings
@@ -114,7 +114,8 @@ class _Trial:
         for piece in pieces:
             rows = torch.from_numpy(piece.scores.rows)
             layout = PieceLayout(piece, trunk, decoder.device, "torch")
-            hidden = decoder.hidden_states(torch.from_numpy(piece.tokens), layout, rows.unique())
+            inputs = Inputs(torch.from_numpy(piece.tokens), torch.from_numpy(piece.depths))
+            hidden = decoder.hidden_states(inputs, layout, rows.unique())
             if len(rows):
                 yield piece.scores.slots, hidden[rows]
 

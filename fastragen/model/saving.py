@@ -27,7 +27,7 @@ _PROCESSOR_FILES = (
 def save_model(base: Pretrained, changed: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
     """Write a copy of `base` that has the `changed` weights.
 
-    `dtype` is for the language model's parameters. Towers, buffers and tensors that transformers ignores keep theirs.
+    `dtype` is for the parameters that require grad. Frozen towers, buffers and unused tensors keep theirs.
     """
     folder.mkdir(parents=True, exist_ok=True)
     _save_configs(base, folder, dtype)

@@ -29,6 +29,10 @@ from fastragen.model.pieces import (
 from fastragen.model.probe import decoder_for
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.transfer import upload
+from fastragen.model.vision.encoder import ImageEncoder
+from fastragen.model.vision.inputs import Features, inputs_of
+from fastragen.model.vision.positions import lags_of
+from fastragen.model.vision.training import FeatureGradients
 
 if TYPE_CHECKING:
     from fastragen.model.sharding import ShardedModel
@@ -51,8 +55,10 @@ class Scorer:
         backend: str = "auto",
         shards: "ShardedModel | None" = None,
         recomputation: Recomputation | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.decoder = decoder
+        self.encoder = encoder
         self.shards = shards
         self.recomputation = recomputation
         self.world = World() if shards is None else shards.placement.world
@@ -76,12 +82,19 @@ class Scorer:
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
         rounds = in_step(rounds, self.world.gather([len(fills) for fills, _ in rounds]))
         trunk = Trunk(longest_trunk([piece for _, piece in rounds]))
+        features = None if self.encoder is None else self.encoder.features
+        gradients = None
+        if self.encoder is not None and self.encoder.is_trained and torch.is_grad_enabled():
+            gradients = FeatureGradients(self.encoder)
+            features = gradients.features
         with self.decoder.engaged():
             for number, (fills, piece) in enumerate(rounds, 1):
                 with torch.no_grad():
                     for fill in fills:
-                        self._run(partial(self._hidden_states, fill, trunk), is_last=False)
-                yield self._run(partial(self._score, piece, trunk, head), is_last=number == len(rounds))
+                        self._run(partial(self._hidden_states, fill, trunk, features), is_last=False)
+                yield self._run(partial(self._score, piece, trunk, features, head), is_last=number == len(rounds))
+            if gradients is not None:
+                gradients.backward(self.decoder.model, self._run, self.world)
         if self.shards is not None:
             self.shards.finish()
 
@@ -102,7 +115,7 @@ class Scorer:
     def _run(self, work: Callable[[], Result], is_last: bool) -> Result:
         return work() if self.shards is None else self.shards.run(work, is_last)
 
-    def _hidden_states(self, piece: Piece, trunk: Trunk) -> Tensor:
+    def _hidden_states(self, piece: Piece, trunk: Trunk, features: Features | None) -> Tensor:
         """Run a piece through the layers. Only the rows that are scored are meaningful."""
         device = self.decoder.device
         if self.recomputation is not None and torch.is_grad_enabled():
@@ -111,14 +124,17 @@ class Scorer:
             return self.decoder.padded_states(piece.tokens, piece.depths)
         layout = PieceLayout(piece, trunk, device, self.backend)
         wanted = upload(np.unique(piece.scores.rows), device)
-        return self.decoder.hidden_states(upload(piece.tokens, device), layout, wanted)
+        inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
+        return self.decoder.hidden_states(inputs, layout, wanted)
 
-    def _score(self, piece: Piece, trunk: Trunk, head: Head[Result]) -> tuple[Tensor, Result]:
+    def _score(
+        self, piece: Piece, trunk: Trunk, features: Features | None, head: Head[Result]
+    ) -> tuple[Tensor, Result]:
         device = self.decoder.device
         inputs = HeadInputs(
             slots=upload(piece.scores.slots, device),
             labels=upload(piece.scores.labels, device),
-            hidden=_take_rows(self._hidden_states(piece, trunk), upload(piece.scores.rows, device)),
+            hidden=_take_rows(self._hidden_states(piece, trunk, features), upload(piece.scores.rows, device)),
             weight=self.decoder.head.weight,
             bias=self.decoder.head.bias,
             temperature=self.temperature / self.decoder.logit_scale,

@@ -78,7 +78,8 @@ class ShardedModel:
             shard(layer, reshard_after_forward=not placement.keep_gathered)
         for tower in towers(self.model).values():  # apart from the root, so that a pass on text does not gather them
             if type(tower).forward is not nn.Module.forward:
-                shard(tower)
+                # A model casts its pixels to the dtype of the shards.
+                shard(tower, mp_policy=MixedPrecisionPolicy(placement.dtype, torch.float32))
         shard(self._root, reshard_after_forward=False)
         _allocate(self._root, torch.device("cpu") if placement.offload else placement.device)
         set_buffers(self.model, self._buffers, placement.device)

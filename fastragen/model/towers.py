@@ -1,6 +1,6 @@
 """The parts of a composite model that lie beside its language model: vision and audio towers, and their projectors.
 
-They are loaded and exported, but not trained. This file alone decides which parts those are.
+They are loaded and exported, but trained only with `vision.train`. This file alone decides which parts those are.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,18 @@ from fastragen.model.anatomy import language_model
 
 
 def freeze_towers(model: Any) -> None:
+    for parameter in tower_parameters(model).values():
+        parameter.requires_grad_(False)
+
+
+def unfreeze_towers(model: Any) -> None:
+    for parameter in tower_parameters(model).values():
+        parameter.requires_grad_(True)
+
+
+def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
     text = _text_parameters(model)
-    for parameter in model.parameters():
-        if parameter not in text:
-            parameter.requires_grad_(False)
+    return {name: parameter for name, parameter in model.named_parameters() if parameter not in text}
 
 
 def towers(model: Any) -> dict[str, nn.Module]:

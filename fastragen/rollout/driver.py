@@ -13,6 +13,7 @@ from fastragen.distributed.signals import StopRequest
 from fastragen.envs import Task
 from fastragen.envs.common.rewards import TrainerState
 from fastragen.episode import Episode, Turn
+from fastragen.errors import ImageError
 from fastragen.model.costs import Costs
 from fastragen.rollout.agents import Agents
 from fastragen.rollout.engines import Engine, Sampling
@@ -169,9 +170,12 @@ class Driver:
                 break
             if not episode.turns:
                 note_opening(episode, reply_format, brief, game.observation)
-            context_start, prompt = next_prompt(
-                episode, reply_format, brief, game.observation, self.config.context_turns
-            )
+            try:
+                context_start, prompt = next_prompt(
+                    episode, reply_format, brief, game.observation, self.config.context_turns
+                )
+            except ImageError as error:
+                return Failure(f"In turn {len(episode.turns) + 1} of the task with seed {episode.seed}, {error}")
             if len(episode.tokens) - context_start + len(prompt) >= self.context:
                 episode.out_of_context = True
                 break

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from fastragen.data.images import joined
 from fastragen.data.messages import Observation, as_text
 from fastragen.envs import Task
 from fastragen.envs.common.awaiting import awaited
@@ -60,7 +61,7 @@ class Game:
                 break
         if invalid:
             rewards.append(-penalty)
-        self.observation = self.state if actions else f"{_NO_ANSWER}\n{as_text(self.state)}"
+        self.observation = self.state if actions else joined([_NO_ANSWER, as_text(self.state)], "\n")
         return Outcome(rewards, invalid)
 
     def _take_metrics(self, metrics: Any) -> None:

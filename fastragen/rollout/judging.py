@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from fastragen.data.messages import Message, Messages, opening_messages
+from fastragen.data.patches import plain_ids
 from fastragen.envs import Task
 from fastragen.envs.common.rewards import Reward, Score, TrainerState, Transcript, row_of
 from fastragen.episode import Episode, Turn
@@ -24,6 +25,7 @@ class Case:
         tokens = episode.tokens[episode.turns[0].start :]
         if episode.turns[-1].context:  # later prompts would repeat the task
             tokens = [token for turn in episode.turns for token in episode.tokens[turn.start : turn.end]]
+        tokens = plain_ids(tokens)
         self.transcript = Transcript(
             row=row_of(game.env),
             answer=game.answer,

@@ -1,7 +1,8 @@
 """The tokens that come before each turn's reply."""
 
 from fastragen.config import RolloutConfig
-from fastragen.data.messages import Observation, opening_messages
+from fastragen.data.messages import Observation, opening_messages, pictures_of
+from fastragen.data.patches import images_in
 from fastragen.envs import Task
 from fastragen.episode import Episode
 from fastragen.rollout.formats import Brief, ReplyFormat
@@ -33,6 +34,15 @@ def next_prompt(
 
     The model sees `window` turns, the next one among them, or with None all of them.
     """
+    start, prompt = _next_prompt(episode, reply_format, brief, observation, window)
+    if (images := reply_format.template.images) is not None and pictures_of(observation):
+        images.check_count(len(images_in(episode.tokens[start:] + prompt)))
+    return start, prompt
+
+
+def _next_prompt(
+    episode: Episode, reply_format: ReplyFormat, brief: Brief, observation: Observation, window: int | None
+) -> tuple[int, list[int]]:
     turns = episode.turns
     if turns and (window is None or len(turns) < window):
         return 0, reply_format.next_prompt(episode.tokens[-1], observation)

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, contents: str | bytes) -> None:
     partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
     flush(partial)
     partial.replace(path)
 

@@ -7,12 +7,13 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 from fastragen.config import Config
 from fastragen.config.loading import dump_config, load_config
+from fastragen.data.images import Picture
+from fastragen.data.saved_images import as_saved
 from fastragen.data.text import read_text
 from fastragen.episode import ROLLOUTS_VERSION, Episode
 from fastragen.errors import RunError, UserError, first_line
@@ -131,7 +132,7 @@ class RunFolder:
             file.write(_metrics_line(row))
 
     def save_rollouts(self, step: int, split: str, episodes: list[Episode]) -> None:
-        self._write(f"rollouts/{split}_{step:06d}.jsonl", rollout_lines(step, split, episodes))
+        write_episodes(self.path / f"rollouts/{split}_{step:06d}.jsonl", step, split, episodes)
 
     def save_matrices(self, step: int, matrices: dict[str, dict[str, Any]]) -> None:
         for scope, matrix in matrices.items():
@@ -202,9 +203,18 @@ def read_ending(run: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path} ({first_line(error)}). Move {path.parent} out of the run.") from None
 
 
-def rollout_lines(step: int, split: str, episodes: list[Episode]) -> str:
+def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -> None:
+    """Write episodes, and before them any of their images that the folder lacks."""
+
+    def keep(name: str, picture: Picture) -> None:
+        if not (file := path.parent / name).exists():
+            file.parent.mkdir(exist_ok=True)
+            write_atomically(file, picture.file())
+
+    path.parent.mkdir(exist_ok=True)
     header = {"version": ROLLOUTS_VERSION, "step": step, "split": split}
-    return "".join(json.dumps(header | {"return": e.total_reward} | asdict(e)) + "\n" for e in episodes)
+    rows = (header | {"return": episode.total_reward} | as_saved(episode, keep) for episode in episodes)
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def as_logged(row: Metrics) -> Metrics:

@@ -12,7 +12,7 @@ DATA_VERSION = 1
 DATA_FILE = "data.json"
 
 # With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
-_FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targets)|seed|convention")
+_FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targets)|vision\.train|seed|convention")
 _TASK_OPTION = re.compile(r"env\.(?:tasks\.(?P<label>[^.]+)\.)?(?P<option>[^.]+)")
 _HOW_A_TASK_IS_REACHED = ("url", "timeout", "retries", "token_variable", "blocking", "host")
 _WHERE_ITS_DATA_IS = ("data", "val_data", "corpus")

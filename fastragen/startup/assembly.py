@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -26,6 +27,7 @@ from fastragen.model.recomputation import Recomputation
 from fastragen.model.saving import save_model
 from fastragen.model.scoring import Scorer
 from fastragen.model.sharding import Placement, ShardedModel
+from fastragen.model.towers import unfreeze_towers
 from fastragen.model.weights import whole
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Engine
@@ -35,6 +37,7 @@ from fastragen.rollout.engines.vllm_weights import weights_for_vllm
 from fastragen.startup.choices import recomputation_rule
 from fastragen.startup.memory import Estimate, Settings
 from fastragen.startup.preflight import Plan
+from fastragen.startup.vision import Encoders, make_encoders
 from fastragen.update.critic import add_value_head
 from fastragen.update.learner import Reference
 
@@ -47,6 +50,7 @@ class Parts:
     reference: Reference | None
     critic: Scorer | None
     engine: Engine
+    encoders: Encoders | None  # if the model can see
     context: int  # the longest episode that the model and the engine both take
 
 
@@ -54,14 +58,16 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     """Load what a run needs, with the settings that its memory `estimate` was made for."""
     settings = estimate.settings
 
-    def adapt_policy(model: Any) -> None:
+    def adapt_policy(model: Any, config: Config = config) -> None:
+        if config.vision.train:
+            unfreeze_towers(model)
         if not plan.shape.whole.trained:
             model.requires_grad_(False)
         if config.lora.rank is not None:
             lora.add_adapters(config, model)
 
     def adapt_critic(model: Any) -> None:
-        adapt_policy(model)
+        adapt_policy(model, config.changed(vision={"train": False}))
         add_value_head(model)
 
     def load(adapt: Callable[[Any], object]) -> Scorer:
@@ -80,6 +86,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
         return weights_for_vllm(policy.decoder.model, plan.device, plan.dtype)
 
     engine: Engine | None = None
+    vllm = None
     context = plan.context
     if plan.engine == "vllm":  # first, while the GPU is empty: it sizes its cache from what is free
         limit = None if plan.shape.context and config.rollout.max_context is None else plan.context
@@ -95,13 +102,25 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
             )
     placement = _placement(config, plan, settings, world) if plan.sharded else None
     policy = load(adapt_policy)
+    encoders = None
+    if plan.images.obstacle is None and plan.shape.shares_prefixes:
+        whole_policy = None if plan.sharded else policy.decoder.model
+        encoders = make_encoders(config, plan.images, whole_policy, plan.device, plan.dtype)
+        policy.encoder = encoders.policy
+        if vllm is not None:
+            vllm.encoder = encoders.policy
+
+    def with_starting_encoder(scorer: Scorer) -> Scorer:
+        scorer.encoder = None if encoders is None else encoders.starting
+        return scorer
+
     reference: Reference | None = None
     if config.algorithm.kl_coef and config.lora.rank is not None:
-        reference = partial(lora.without_adapters, policy.decoder.model, policy.logprobs)
+        reference = partial(lora.without_adapters, policy.decoder.model, with_starting_encoder(copy(policy)).logprobs)
     elif config.algorithm.kl_coef:
-        reference = load(lambda model: model.requires_grad_(False)).logprobs
-    critic = load(adapt_critic) if config.algorithm.traits.has_critic else None
-    return Parts(policy, reference, critic, engine or _native_engine(policy, plan, settings), context)
+        reference = with_starting_encoder(load(lambda model: model.requires_grad_(False))).logprobs
+    critic = with_starting_encoder(load(adapt_critic)) if config.algorithm.traits.has_critic else None
+    return Parts(policy, reference, critic, engine or _native_engine(policy, plan, settings), encoders, context)
 
 
 def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:
@@ -128,6 +147,8 @@ def gather_export(config: Config, policy: Scorer) -> Callable[[Path], None]:
     def save(folder: Path) -> None:
         try:
             base = Pretrained(config.model.location)  # the trainer may hold what it does not train rounded to bf16
+            if config.vision.train:
+                unfreeze_towers(base.meta_model)
             if config.lora.rank is None:
                 save_model(base, trained, folder)
             elif config.lora.export == "merged":
@@ -164,11 +185,11 @@ def _placement(config: Config, plan: Plan, settings: Settings, world: World) -> 
 
 def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngine:
     if policy.shards is None:
-        return NativeEngine(policy.decoder, settings.prefill_tokens, backend=plan.kernels)
+        return NativeEngine(policy.decoder, settings.prefill_tokens, backend=plan.kernels, encoder=policy.encoder)
     # Ranks sample at their own pace, so they cannot gather layers together: each borrows a whole copy.
     twin = policy.shards.skeleton()
     if settings.fuse_layers:
         fuse_layers(twin)
     decoder = decoder_for(twin, policy.decoder.device)
     weights = partial(policy.shards.with_full_weights, twin)
-    return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels)
+    return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)

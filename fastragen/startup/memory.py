@@ -57,6 +57,7 @@ class Estimate:
         phases = {"update": self.update()} if self.shape.whole.trained else {}
         phases["rollout"] = self.rollout()
         for parts in phases.values():
+            parts["the vision encoder"] = self._encoders()
             parts["fragmentation"] = self._fragmentation(sum(parts.values()) - parts["runtime"])
         return {name: {part: size for part, size in parts.items() if size} for name, parts in phases.items()}
 
@@ -180,6 +181,12 @@ class Estimate:
     @property
     def _vllm_share(self) -> int:
         return int(self.config.rollout.gpu_memory * self.machine.memory)
+
+    def _encoders(self) -> int:
+        """The whole copies that each rank keeps. What the encoder computes, and its cache on the host, are left out."""
+        config = self.config
+        has_second = config.vision.train and bool(config.algorithm.traits.has_critic or config.algorithm.kl_coef)
+        return (self._is_sharded + has_second) * self.shape.encoder * self._size
 
     def _runtime(self) -> int:
         return _GPU_RUNTIME if self.machine.is_gpu else _CPU_RUNTIME

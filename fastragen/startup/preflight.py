@@ -16,6 +16,7 @@ from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
 from fastragen.model.anatomy import final_softcap
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose
@@ -30,6 +31,7 @@ from fastragen.startup.selfcheck import (
 )
 from fastragen.startup.shape import Shape, model_shape
 from fastragen.startup.trained import inspect_start
+from fastragen.startup.vision import check_images, image_processor
 from fastragen.update.functions import find_advantage, find_loss
 from fastragen_kernels.devices import uses_triton
 
@@ -45,6 +47,7 @@ class Plan:
     mixture: Mixture
     tasks: dict[str, Task]
     formats: Formats
+    images: ImageProcessor
     model_config: Any
     shape: Shape
     device: torch.device
@@ -75,7 +78,9 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     check_ranks(config, world, engine)
     kernels = choose_kernels(config.train.kernels, device)
     model, tokenizer = inspect_start(config)
-    formats = Formats(tokenizer, config.rollout)
+    images = image_processor(config, model, tokenizer)
+    check_images(config, tasks, images)
+    formats = Formats(tokenizer, config.rollout, images)
     for task in tasks.values():  # a class of the user's shows its tools and messages only when it is played
         formats.choose(task.gives_tools, task.gives_messages)
     shape = model_shape(config, model, frozen)
@@ -89,6 +94,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         mixture,
         tasks,
         formats,
+        images,
         model,
         shape,
         device,

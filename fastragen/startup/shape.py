@@ -13,6 +13,8 @@ from fastragen.model.fusion import is_fusable_norm, is_gated_mlp
 from fastragen.model.lora import add_checked_adapters
 from fastragen.model.mixers import AttentionSizes, RecurrenceSizes, attention_sizes, recurrence_sizes
 from fastragen.model.probe import abilities_of
+from fastragen.model.towers import towers, unfreeze_towers
+from fastragen.model.vision.processor import SEEING
 
 # Activation functions that are a formula and not one operator, with how many tensors they save.
 _WRITTEN_OUT = {"NewGELUActivation": 4, "FastGELUActivation": 4, "GptOssExperts": 5}
@@ -41,6 +43,7 @@ class Shape:
     root: Weights  # what lies outside the layers: embeddings, final norm and head
     layer: Weights  # the largest
     head: Weights
+    encoder: int  # the weights of a vision encoder that can be run
     head_width: int
     head_has_bias: bool
     is_tied: bool
@@ -78,6 +81,8 @@ class Shape:
 def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shape:
     """Build the model without weights, with any adapters, and measure it. A `frozen` model is only sampled from."""
     model = empty_model(model_config)
+    if config.vision.train:
+        unfreeze_towers(model)
     if frozen:
         model.requires_grad_(False)
     text = model_config.get_text_config()
@@ -102,13 +107,15 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
         add_checked_adapters(config, model)
     root = _weights(model)
     head = model.get_output_embeddings()
-    for member in layers:
+    for member in (*layers, *towers(model).values()):
         root -= _weights(member)
+    encoder = sum(_weights(tower).total for tower in towers(model).values())
     return Shape(
         whole=_weights(model),
         root=root,
         layer=_weights(layer),
         head=_weights(head),
+        encoder=encoder if model_config.model_type in SEEING else 0,
         head_width=head.weight.shape[1],
         head_has_bias=getattr(head, "bias", None) is not None,
         is_tied=head.weight is model.get_input_embeddings().weight,

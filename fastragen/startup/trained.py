@@ -16,6 +16,7 @@ from fastragen.model.adapter import Adapter
 from fastragen.model.loading import inspect_model
 from fastragen.model.pretrained import Pretrained
 from fastragen.model.saving import Weights, save_model
+from fastragen.model.towers import unfreeze_towers
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
 
@@ -47,7 +48,12 @@ def changed_weights(name: str, base: Pretrained) -> Weights:
     """Return the weights that an adapter or a checkpoint has in place of its base's. They are read as they are used."""
     if (adapter := adapter_of(name, base)) is not None:
         return adapter.merged_weights()
-    return () if is_whole(name) else _checkpoint_weights(Path(name).expanduser().resolve(), base.meta_model)
+    if is_whole(name):
+        return ()
+    checkpoint = Path(name).expanduser().resolve()
+    if _config_of(checkpoint).vision.train:
+        unfreeze_towers(base.meta_model)
+    return _checkpoint_weights(checkpoint, base.meta_model)
 
 
 def adapter_of(name: str, base: Pretrained) -> Adapter | None:

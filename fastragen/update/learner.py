@@ -42,6 +42,12 @@ class Learner:
         self.world = policy.world
         self.device = policy.decoder.device
         self._take_functions_of(config)
+        self.optimizer.register_step_post_hook(lambda *_: self.weights_have_changed())
+
+    def weights_have_changed(self) -> None:
+        """Bring a trained vision encoder up to date. All ranks must call this."""
+        if (encoder := self.policy.encoder) is not None and encoder.is_trained:
+            encoder.follow(self.policy.decoder.model)
 
     def without_own_functions(self) -> "Learner":
         """Return a learner of the same models with the default advantage and loss, for episodes that are made up."""

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import fastragen
 from fastragen.cli import main
-from fastragen.run.folder import rollout_lines
+from fastragen.run.folder import write_episodes
 from tests.support.chat import END, TEMPLATE, call, play_chat
 from tests.support.helpers import read_lines
 from tests.support.synthetic import Lottery
@@ -148,7 +148,7 @@ def test_tool_calls_and_each_reward_are_shown_as_text(page, make_config, tmp_pat
     config = make_config(model={"chat_template": str(TEMPLATE)}, env=env, train={"steps": 1})
     fastragen.train(config)
     replies = [f"<think>so</think>{call('shout', json.dumps({'text': MARKUP}))}{call('other')}{END}", f"5{END}"]
-    (tmp_path / "run/rollouts/train_000001.jsonl").write_text(rollout_lines(1, "train", play_chat(replies, env)))
+    write_episodes(tmp_path / "run/rollouts/train_000001.jsonl", 1, "train", play_chat(replies, env))
     assert main(["report", str(tmp_path / "run")]) == 0
     page.goto((tmp_path / "run/report.html").as_uri())
     assert page.locator("#rewards h3").all_inner_texts() == ["short", "long"]

@@ -12,8 +12,9 @@ from fastragen.commands.diagnose.batches import is_batch, split_batch
 from fastragen.commands.diagnose.grouping import group_of
 from fastragen.data.cells import fold, is_blank, key_of
 from fastragen.data.files import format_of
-from fastragen.data.messages import Message, Messages, is_chat, read_messages, read_tools
+from fastragen.data.messages import Message, Messages, is_chat, pictures_of, read_messages, read_tools
 from fastragen.data.rows import Row
+from fastragen.data.saved_images import with_images
 from fastragen.episode import ROLLOUTS_VERSION
 from fastragen.errors import UserError, suggest
 
@@ -107,7 +108,7 @@ def _ours(row: Row) -> Rollout | None:
         raise row.error(f"format version {cells['version']} needs a newer fastragen.")
     if cells["error"] is not None or not cells["turns"]:
         return None
-    tokens = cells["tokens"]
+    tokens = with_images(cells, row.folder)["tokens"] if cells.get("images") else cells["tokens"]
     exchanges = []
     for turn in cells["turns"]:
         prompt = tokens[turn["context"] : turn["start"]]
@@ -219,6 +220,8 @@ def _exchanges(row: Row, layout: _Layout, tags: tuple[str, str]) -> list[Exchang
     messages = read_messages(prompt)
     first = len(messages) if replies else 1
     messages += replies
+    if pictures_of(messages):
+        raise row.error("its messages hold an image. Those can be diagnosed only in fastragen's own rollouts.")
     tools = next(filter(None, (read_tools(row.cells.get(name)) for name in _TOOLS)), None)
     return [
         Exchange(messages[:index], _said(message, tags), tools=tools, calls=message.get("tool_calls"))

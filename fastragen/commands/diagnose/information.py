@@ -3,7 +3,9 @@
 import logging
 import random
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,18 @@ from fastragen.collapse.metrics import collapse_metrics
 from fastragen.commands.diagnose.formats import Rollout
 from fastragen.commands.diagnose.options import Options
 from fastragen.commands.diagnose.tokens import tokenize
+from fastragen.config import VisionConfig
+from fastragen.config.loading import load_config
+from fastragen.data.patches import images_in
 from fastragen.errors import ModelError, UserError
-from fastragen.model.scoring import context_of, cross_score
+from fastragen.model.probe import decoder_for
+from fastragen.model.scoring import Scorer, context_of, cross_score
+from fastragen.model.vision.encoder import ImageEncoder
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.run.out_of_memory import explaining_out_of_memory
+from fastragen.startup.machine import GIB
 from fastragen.startup.preflight import choose_dtype
-from fastragen.startup.trained import load_trained
+from fastragen.startup.trained import base_of, load_trained
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +67,7 @@ def measure(rollouts: list[Rollout], options: Options) -> dict[str, Any]:
             " Try --turns all." if later else "",
         )
         return {"empty_reasoning": empty}
-    score = partial(cross_score, model, temperature=options.temperature)
+    score = _scoring(model, tokenizer, prompts, options)
     with explaining_out_of_memory("diagnose"):
         values, matrix = Meter(score, options.samples, options.convention, context).score(alarm.FIRST_TURN, sample)
     if values["clipped_reasoning"]:
@@ -66,6 +75,20 @@ def measure(rollouts: list[Rollout], options: Options) -> dict[str, Any]:
     values |= {"empty_reasoning": empty, "prompts": len(set(matrix["prompt_ids"])), "signal": alarm.signal(values)}
     intervals = _bootstrap(matrix, rng)
     return values | {"intervals": intervals} | _verdict(values, *intervals["signal"])
+
+
+def _scoring(model: Any, tokenizer: Any, prompts: list[list[int]], options: Options) -> Callable[..., torch.Tensor]:
+    """Return the function that scores a matrix. Images are processed as their run's config says."""
+    if not (shown := [image for prompt in prompts for _, image in images_in(prompt)]):
+        return partial(cross_score, model, temperature=options.temperature)
+    folders = Path(str(shown[0].picture.source)).parents[1:3]  # an evaluation's, or a run's
+    found = [load_config(str(folder / "config.yaml")) for folder in folders if (folder / "config.yaml").is_file()]
+    vision = found[0].vision if found else VisionConfig()
+    processor = ImageProcessor(base_of(str(options.model)), model.config, tokenizer, vision)
+    processor.require("The rollouts have images")
+    decoder = decoder_for(model)
+    encoder = ImageEncoder(lambda: model, processor, decoder.device, int(vision.cache_gib * GIB))
+    return Scorer(decoder, 4096, options.temperature, encoder=encoder).cross_score
 
 
 def _load(name: str) -> tuple[Any, Any]:

@@ -19,6 +19,7 @@ except ImportError:
 from fastragen.collapse import alarm
 from fastragen.commands.report import charts
 from fastragen.commands.report.runs import Run, read_run
+from fastragen.commands.report.thumbnails import Thumbnails
 from fastragen.config.objects import name_of
 from fastragen.run.files import write_atomically
 from fastragen.run.reading import call_text, result_text
@@ -44,6 +45,7 @@ def write_report(folders: list[Path], output: Path) -> None:
         own_metrics=_drawn(_own_metrics(runs)),
         by_run={name: _drawn({run.name: draw(run) for run in runs}) for name, draw in _FOR_EACH_RUN.items()},
         charts=charts,
+        thumbnails=Thumbnails(),
         plotly=get_plotlyjs(),
     )
     try:

@@ -23,6 +23,7 @@ MOST_TURNS = 10
 @dataclass(frozen=True)
 class Run:
     name: str
+    folder: Path
     config: Config
     rows: list[dict[str, Any]]
     ending: str | None
@@ -62,7 +63,7 @@ def read_run(folder: Path, name: str) -> Run:
     }
     ending = read_ending(folder) if (folder / "model" / "fastragen.json").is_file() else {}
     reason = ending["reason"] if ending.get("step") == last else None
-    return Run(name, load_config(str(folder / "config.yaml")), rows, reason, matrices, batches)
+    return Run(name, folder, load_config(str(folder / "config.yaml")), rows, reason, matrices, batches)
 
 
 def _spread(items: list[Item]) -> list[Item]:
@@ -77,5 +78,8 @@ def _groups(path: Path) -> list[list[dict[str, Any]]]:
         if episode["turns"]:
             shown = {key: episode[key] for key in ("group", "seed", "task", "return", "success", "kept", "error")}
             turns = [{"content": None, "thought": None, "calls": []} | turn for turn in episode["turns"][:MOST_TURNS]]
-            groups[episode["group"]].append(shown | {"turns": turns, "rewards": episode.get("rewards", {})})
+            earlier = [message for message in episode.get("messages", [])[:-1] if "parts" in message]
+            earlier = [message for message in earlier if message["content"] not in turns[0]["observation"]]
+            shown |= {"turns": turns, "rewards": episode.get("rewards", {}), "earlier": earlier}
+            groups[episode["group"]].append(shown)
     return [episodes[:MOST_EPISODES] for episodes in list(groups.values())[:MOST_GROUPS]]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, Protocol, TypeVar
 from pydantic import Field
 
 from fastragen.config import Name, Number
-from fastragen.data.messages import Observation, as_messages, is_chat
+from fastragen.data.messages import Observation, as_messages, is_chat, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
 from fastragen.envs.common.splits import is_validation
@@ -72,6 +72,13 @@ class DataTask(Generic[Problem]):
     def gives_messages(self) -> bool:
         return isinstance(getattr(self.train[0], "prompt", ""), list)
 
+    @property
+    def gives_images(self) -> bool:
+        def find() -> bool:
+            return any(pictures_of(getattr(problem, "prompt", "")) for problem in (*self.train, *self.val))
+
+        return shared(f"images of {self}", find)
+
     def read(self, table: Table) -> list[Problem]:
         raise NotImplementedError
 
@@ -93,7 +100,7 @@ class DataTask(Generic[Problem]):
         return train, val, digest_of([digest, val_digest])
 
     def _read_source(self, source: str, split: str) -> tuple[list[Problem], str]:
-        chosen = [name for option, name in vars(self).items() if option.endswith("_column") and name is not None]
+        chosen = [name for option, name in vars(self).items() if option.endswith("_column") and name]
         table = read_table(source, self.subset, split, self.skip_bad_rows, chosen)
         # Of the rows, not of the file or the problems, so that neither saving it again nor a new release changes it.
         digest = digest_of(sorted(row.cells.items()) for row in table.rows)
@@ -120,7 +127,8 @@ def prompt_reader(table: Table, column: str, is_chosen: bool) -> Callable[[Row],
 
 def whole_text(prompt: Observation) -> str:
     """Return what tells a prompt from others."""
-    return "\n".join(message["content"] for message in as_messages(prompt))
+    texts = [message["content"] for message in as_messages(prompt)]
+    return "\n".join([*texts, *(picture.identity for picture in pictures_of(prompt))])
 
 
 def shared(key: str, build: Callable[[], Value]) -> Value:

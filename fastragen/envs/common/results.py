@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastragen.data.messages import Observation, read_conversation
+from fastragen.data.messages import Observation, illustrated, read_conversation
 
 LARGEST_REWARD = 1e30  # returns and advantages must fit in fp32
 
@@ -49,9 +49,14 @@ def _checked(method: str, result: Any, *names: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise TypeError(f"{method} must return ({', '.join(names)}), not {result!r:.80}")
     observation, *rest = result
+    if (with_images := illustrated(observation, "an image of the observation")) is not None:
+        observation = with_images
+    elif isinstance(observation, list) and observation and all(isinstance(item, str) for item in observation):
+        observation = "".join(observation)  # a turn without an image
     are_messages = isinstance(observation, list) and all(isinstance(item, dict) for item in observation)
     if not (isinstance(observation, str) or are_messages) or not isinstance(rest[-1], Mapping):
         raise TypeError(
-            f"{method} must return text as the observation, or messages, and a dict as the info, not {result!r:.80}"
+            f"{method} must return text as the observation, or messages, or a PIL image, or a list of texts and such "
+            f"images, and a dict as the info, not {result!r:.80}"
         )
     return read_conversation(observation) if are_messages else observation, *rest

@@ -14,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from fastragen.config.objects import name_of
+from fastragen.data.images import is_pil_image
+from fastragen.data.messages import illustrated
 from fastragen.envs.common.awaiting import TookTooLong, awaited
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError, first_line
@@ -37,6 +39,7 @@ class Tool:
     function: Callable[[dict[str, Any]], Any]  # of the arguments that the model wrote
     is_concurrent: bool  # it runs off the main thread, together with the turn's other such calls
     is_a_step: bool = False  # of the task itself, so that an exception is the task's failure and not the model's
+    gives_images: bool = False  # by its type hint
 
     @property
     def name(self) -> str:
@@ -66,7 +69,8 @@ def tool_of(function: Any, is_independent: bool) -> Tool:
         raise UserError(f"A tool must be a function or a method, and {name_of(function)} is not.")
     schema, arguments_model = _described(getattr(function, "__func__", function), inspect.ismethod(function))
     is_concurrent = is_independent or inspect.iscoroutinefunction(function)
-    return Tool(schema, partial(_call, function, arguments_model), is_concurrent)
+    gives_images = "PIL." in repr(get_type_hints(function).get("return"))
+    return Tool(schema, partial(_call, function, arguments_model), is_concurrent, gives_images=gives_images)
 
 
 def offered_tools(info: Mapping[str, Any]) -> list[Tool] | None:
@@ -121,6 +125,11 @@ def _call(function: Callable[..., Any], model: type[BaseModel], arguments: dict[
 def _as_output(result: Any) -> Output:
     if isinstance(result, Output):
         return result
+    items = result if isinstance(result, list | tuple) else [result]
+    # Only real pixels count: a search may well return records that say {"type": "image", "url": …}.
+    if any(is_pil_image(item.get("image") if isinstance(item, dict) else item) for item in items):
+        parts = [{"type": "image"} | item if isinstance(item, dict) and "image" in item else item for item in items]
+        return Output(illustrated(parts, "an image in a tool's result") or "")
     if isinstance(result, BaseModel):
         return Output(result.model_dump_json())
     return Output(

@@ -21,8 +21,6 @@ from fastragen_kernels.devices import uses_triton
 class Layout(Protocol):
     """Where the tokens of one forward pass find their keys. Built once, and read by every layer."""
 
-    positions: Tensor
-
     @property
     def recurrence(self) -> Recurrence:
         """Its counterpart for the layers that carry a state."""

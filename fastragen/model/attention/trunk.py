@@ -48,7 +48,7 @@ class PieceLayout:
     """A pass writes the rows that it hands on into the trunk, or in a backward pass takes their gradients from it."""
 
     def __init__(self, piece: Piece, trunk: Trunk, device: torch.device, backend: str) -> None:
-        self.positions = upload(piece.depths, device)
+        self._device = device
         self.trunk = trunk
         self.backend = backend
         self._piece = piece
@@ -64,7 +64,7 @@ class PieceLayout:
 
     @cached_property
     def recurrence(self) -> Recurrence:
-        return recurrence_of(self._piece, self.trunk.recurrent, self.positions.device, self.backend)
+        return recurrence_of(self._piece, self.trunk.recurrent, self._device, self.backend)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         if torch.is_grad_enabled():

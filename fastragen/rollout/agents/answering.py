@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from functools import partial
 
+from fastragen.data.messages import pictures_of
 from fastragen.episode import PROMPT_END, Episode, ToolCall
 from fastragen.errors import UserError
 from fastragen.rollout.agents.history import Exchange, History
@@ -63,6 +64,8 @@ class Answerer:
         try:
             if query.tools:
                 _ = self.chat.tools  # refuses a template without them
+            if self.chat.template.images is not None:
+                self.chat.template.images.check_count(len(pictures_of(query.messages)))
             # This only spares encoding a huge request. JSON adds tokens of its own, so the bound is generous.
             as_json = json.dumps([query.messages, query.tools], ensure_ascii=False)
             if not self.chat.template.is_longer_than(as_json, 4 * context):

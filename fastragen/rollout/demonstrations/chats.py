@@ -4,7 +4,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from fastragen.data.cells import is_blank
-from fastragen.data.messages import Message, Messages, is_chat, read_tools
+from fastragen.data.image_cells import AddImages
+from fastragen.data.images import joined
+from fastragen.data.messages import Message, Messages, as_messages, is_chat, read_tools
 from fastragen.data.rows import Row
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
@@ -12,9 +14,9 @@ from fastragen.rollout.demonstrations.transcriber import Exchange
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 
 
-def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief) -> tuple[Brief, list[Exchange]]:
+def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: AddImages) -> tuple[Brief, list[Exchange]]:
     """A row's own system message and tools replace the task's. What follows the last reply teaches nothing."""
-    messages = _with_results_in_order(_messages(row))
+    messages = _with_results_in_order(as_messages(add_images(row, _messages(row))))
     is_tags = reply_format.name == "tags"
     if messages[0]["role"] in ("system", "developer"):
         brief = replace(brief, instruction="")
@@ -67,7 +69,7 @@ def _merged(messages: Messages) -> Messages:
     merged = []
     for role, roles in (("system", ("system", "developer")), ("user", ("user",))):
         if texts := [message["content"] for message in messages if message["role"] in roles]:
-            merged.append({"role": role, "content": "\n\n".join(texts)})
+            merged.append({"role": role, "content": joined(texts, "\n\n")})
     return merged
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from fastragen.config import Config, SftConfig
 from fastragen.data.files import read_rows
+from fastragen.data.image_cells import image_reader
+from fastragen.data.messages import pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
 from fastragen.envs import Task
 from fastragen.envs.common.data_task import digest_of
 from fastragen.episode import Episode
-from fastragen.errors import UserError
+from fastragen.errors import ImageError, UserError
 from fastragen.rollout.demonstrations.chats import read_chat
 from fastragen.rollout.demonstrations.saved import (
     as_exchanges,
@@ -45,6 +47,7 @@ class Recorded:
         if config.sft.only_successes:
             table = _successes(table)
         is_of_a_run = all(map(table.find, ("tokens", "sampled", "turns")))
+        self._add_images = image_reader(table, False if is_of_a_run else None)
         found = table.each(self._read_rollout if is_of_a_run else self._read_chat)
         self.items = [item for item in found if item is not None]
         reason = "their task failed, or a reply held no answer or a call that could not be read"
@@ -75,7 +78,7 @@ class Recorded:
     def _read_chat(self, row: Row) -> Conversation:
         label = self._label(row)
         reply_format, brief = self._setting(label)
-        return Conversation(reply_format, *read_chat(row, reply_format, brief), label)
+        return _checked(Conversation(reply_format, *read_chat(row, reply_format, brief, self._add_images), label), row)
 
     def _read_rollout(self, row: Row) -> Episode | Conversation | None:
         """Return the episode as it was sampled. If its token ids are of another model or format, return its text."""
@@ -91,7 +94,8 @@ class Recorded:
         if has_branches(episode):
             raise row.error("an agent's episode of several conversations can teach only a model with its tokenizer.")
         reader = self.formats.tags if episode.format == "tags" else reply_format
-        return Conversation(reply_format, *as_exchanges(episode, reader, brief), label, episode.seed, episode.success)
+        said = as_exchanges(episode, reader, brief)
+        return _checked(Conversation(reply_format, *said, label, episode.seed, episode.success), row)
 
     def _label(self, row: Row) -> str:
         """Return the task that a row belongs to, whose instruction and number of actions its prompt states."""
@@ -107,6 +111,20 @@ class Recorded:
         task = self.tasks[label]
         with closing(Game(task, 0, "train", self.config.rollout.env_timeout)) as game:
             return format_for(game, self.formats), brief_for(game, task, self.config.rollout)
+
+
+def _checked(conversation: Conversation, row: Row) -> Conversation:
+    """Refuse images that cannot be shown now, and not in the step that comes to them."""
+    pictures = [picture for exchange in conversation.exchanges for picture in pictures_of(exchange.observation)]
+    if pictures and (images := conversation.reply_format.template.images) is not None:
+        images.require("sft.data has images")
+        try:
+            images.check_count(len(pictures))
+            for picture in pictures:
+                _ = picture.digest
+        except ImageError as error:
+            raise row.error(str(error)) from None
+    return conversation
 
 
 def _read(source: str, options: SftConfig) -> Table:

@@ -3,7 +3,9 @@
 from dataclasses import fields, replace
 
 from fastragen.data.messages import Observation
+from fastragen.data.patches import images_in
 from fastragen.data.rows import Row
+from fastragen.data.saved_images import with_images
 from fastragen.episode import ROLLOUTS_VERSION, Episode, ToolCall, Turn
 from fastragen.errors import first_line
 from fastragen.rollout.demonstrations.transcriber import Exchange
@@ -16,7 +18,8 @@ def read_episode(row: Row) -> Episode:
     if (version := row.cells.get("version")) != ROLLOUTS_VERSION:
         raise row.error(f"its format version is {version!r}, and this fastragen reads {ROLLOUTS_VERSION}.")
     try:
-        values = {field.name: row.cells[field.name] for field in fields(Episode) if field.name in row.cells}
+        saved = with_images(row.cells, row.folder)
+        values = {field.name: saved[field.name] for field in fields(Episode) if field.name in saved}
         values["turns"] = [
             Turn(**turn | {"calls": [ToolCall(**call) for call in turn.get("calls", ())]}) for turn in values["turns"]
         ]
@@ -24,7 +27,7 @@ def read_episode(row: Row) -> Episode:
         is_whole = all(0 < position < len(episode.tokens) for position in episode.sampled) and all(
             0 <= turn.context < turn.start < turn.end <= len(episode.tokens) for turn in episode.turns
         )
-    except (TypeError, KeyError, AttributeError) as error:
+    except (TypeError, LookupError, AttributeError) as error:
         raise row.error(f"it is not an episode as a run saves it ({first_line(error)}).") from None
     if not is_whole:
         raise row.error("its turns or sampled positions lie outside its tokens.")
@@ -42,6 +45,10 @@ def is_in_own_tokens(episode: Episode, reply_format: ReplyFormat, context: int) 
     """Whether this format, with its tokenizer and template, ends a prompt and reads the replies as the episode has."""
     if episode.format != reply_format.name:
         return False
+    images = reply_format.template.images
+    for start, image in images_in(episode.tokens):
+        if images is None or episode.tokens[start] not in images.tokens_for(image.picture):
+            return False
     first = episode.turns[0]
     prompt = reply_format.first_prompt(Brief(tools=episode.tools), episode.messages or first.observation)
     # The tags format does not record its instruction, nor an agent's episode which of its tools the first call had.

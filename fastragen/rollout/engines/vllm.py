@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
+from fastragen.model.vision.encoder import ImageEncoder
 from fastragen.rollout.engines import Completion, Reentrant, Request, finish_reason
 from fastragen.rollout.engines.vllm_weights import reload_sinks_in_place
 
@@ -57,6 +58,7 @@ class VllmEngine:
         self.weights = weights
         self.sleeps = sleeps
         self.tokens_computed = 0
+        self.encoder: ImageEncoder | None = None  # set once the policy is loaded
         # On a GPU vLLM cuts PyTorch down to one thread, which would cripple an offloaded optimizer.
         self._trainer_threads = torch.get_num_threads()
         with _keeping_the_memory_limit(device):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fastragen.data.messages import Observation
 from fastragen.episode import ToolCall, Turn
-from fastragen.rollout.formats.encoder import Encoder
+from fastragen.rollout.formats.template import ChatTemplate
 
 Tokens = Sequence[int]
 
@@ -74,7 +74,7 @@ class ReplyFormat(Protocol):
     keeps_reasoning_apart: bool  # from a message's content, when it is given to a reward function
 
     @property
-    def template(self) -> Encoder: ...
+    def template(self) -> ChatTemplate: ...
 
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
         """The tokens that open a conversation, up to where the model takes over."""

@@ -10,6 +10,7 @@ from fastragen.data.messages import Message, Observation, as_messages, opening_m
 from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import ToolCall, Turn
 from fastragen.errors import UserError
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
 from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of
 from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, said, template_source
@@ -22,11 +23,11 @@ class ChatFormat:
     name = "chat"
     supplied_start = ""
 
-    def __init__(self, tokenizer: Any, config: RolloutConfig) -> None:
+    def __init__(self, tokenizer: Any, config: RolloutConfig, images: ImageProcessor | None = None) -> None:
         self.config = config
         self.markers = markers = markers_of(template_source(tokenizer))
         options = config.template if config.think else {"enable_thinking": False} | config.template
-        self.template = template = ChatTemplate(tokenizer, options, [markers.opening, markers.closing])
+        self.template = template = ChatTemplate(tokenizer, options, [markers.opening, markers.closing], images)
         # As in TRL, think tags stay in the text, unless the tokenizer says how to parse a reply.
         self.keeps_reasoning_apart = markers != THINK_TAGS or bool(getattr(tokenizer, "response_template", None))
 
@@ -38,6 +39,7 @@ class ChatFormat:
         self._add_endings(self._end_of_turn, tokenizer.eos_token)
 
         whole = template.render([said("system", "?"), said("user", "?")]) + plain + last + (tokenizer.eos_token or "")
+        whole += template.image_markup
         of_reasoning = "" if markers.has_parts else markers.opening + markers.closing
         self._turn_tokens = frozenset(token for _, token in template.controls_in(whole) if token not in of_reasoning)
 
@@ -59,9 +61,13 @@ class ChatFormat:
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
         messages = opening_messages(brief.instruction, observation)
         schemas = _each_text(list(brief.tools), self.template.escape)
-        return self.template.encode(self.template.render(list(map(self._escaped, messages)), schemas))
+        tokens = self.template.encode(self.template.render(list(map(self._escaped, messages)), schemas))
+        return self.template.with_images(tokens, observation)
 
     def next_prompt(self, last_token: int, observation: Observation) -> list[int]:
+        return self.template.with_images(self._between(last_token, observation), observation)
+
+    def _between(self, last_token: int, observation: Observation) -> list[int]:
         template = self.template
         messages = list(map(self._escaped, as_messages(observation)))
         are_results = messages[0]["role"] == "tool"

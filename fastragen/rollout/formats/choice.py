@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from fastragen.config import RolloutConfig
 from fastragen.errors import UserError
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats import ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.tag_template import tag_template
@@ -20,7 +21,8 @@ Format = TypeVar("Format", bound=ReplyFormat)
 class Formats:
     """Each format is made on first use, so a chat template has to suit only those that the run needs."""
 
-    def __init__(self, tokenizer: Any, config: RolloutConfig) -> None:
+    def __init__(self, tokenizer: Any, config: RolloutConfig, images: ImageProcessor | None = None) -> None:
+        self.images = images
         self.tokenizer = tokenizer
         self.config = config
         self._made: list[ReplyFormat] = []
@@ -33,12 +35,14 @@ class Formats:
 
     @cached_property
     def tags(self) -> TagFormat:
-        template = tag_template(self.tokenizer, think=self.config.think, options=self.config.template)
+        template = tag_template(
+            self.tokenizer, think=self.config.think, options=self.config.template, images=self.images
+        )
         return self._kept(TagFormat(template, self.config))
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self._kept(ChatFormat(self.tokenizer, self.config))
+        return self._kept(ChatFormat(self.tokenizer, self.config, self.images))
 
     def named(self, name: str) -> ReplyFormat:
         return self.chat if name == "chat" else self.tags

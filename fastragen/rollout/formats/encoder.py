@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from fastragen.data.images import with_text_changed
+from fastragen.data.patches import plain_ids
 from fastragen.errors import UserError
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter, which is reserved for a program's internal use
@@ -37,9 +39,13 @@ class Encoder:
 
     def escape(self, text: str, controls: frozenset[str] | None = None) -> str:
         """Put a break inside the text of each control token, or of each of these, so that it is not recognized."""
-        text = text.encode(errors="replace").decode()  # half a surrogate pair would crash the tokenizer
         pattern = _start_of_any(self._controls if controls is None else controls)
-        return pattern.sub(lambda match: match[0] + _BREAK, text)
+
+        def escape_part(part: str) -> str:
+            part = part.encode(errors="replace").decode()  # half a surrogate pair would crash the tokenizer
+            return pattern.sub(lambda match: match[0] + _BREAK, part)
+
+        return with_text_changed(text, escape_part)
 
     def controls_in(self, text: str, ignoring: Collection[str] = ()) -> list[tuple[int, str]]:
         """Return the control tokens in a text, each with its position."""
@@ -78,7 +84,7 @@ class Encoder:
 
     def decode(self, tokens: Sequence[int], with_special: bool = True) -> str:
         """Return the text. Ids in a vocabulary's padding have none."""
-        return self.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=not with_special)
+        return self.tokenizer.backend_tokenizer.decode(plain_ids(tokens), skip_special_tokens=not with_special)
 
     @cached_property
     def _break_remover(self) -> Tokenizer:

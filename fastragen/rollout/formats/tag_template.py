@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, said
 
 THINK = "<think>"
@@ -16,22 +17,33 @@ _EMPTY_REASONING = re.compile(rf"({THINK}\s*)?{END_THINK}\s*$")
 
 
 def tag_template(
-    tokenizer: Any, end_tokens: Iterable[int] = (), think: bool = True, options: Mapping[str, Any] | None = None
+    tokenizer: Any,
+    end_tokens: Iterable[int] = (),
+    think: bool = True,
+    options: Mapping[str, Any] | None = None,
+    images: ImageProcessor | None = None,
 ) -> "TagTemplate":
     """Return the template whose prompts end in <think>, or in <answer> if there is to be no reasoning."""
     options = dict(options or {})
     if not think:
-        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": False} | options, think)
-    template = TagTemplate(tokenizer, end_tokens, options, think)
+        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": False} | options, think, images)
+    template = TagTemplate(tokenizer, end_tokens, options, think, images)
     # Only if it is needed: in a template with other markers, it would ask for reasoning in those.
     if END_THINK in template.generation_prompt:
-        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": True} | options, think)
+        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": True} | options, think, images)
     return template
 
 
 class TagTemplate(ChatTemplate):
-    def __init__(self, tokenizer: Any, end_tokens: Iterable[int], options: Mapping[str, Any], think: bool) -> None:
-        super().__init__(tokenizer, options, TAGS)
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: Iterable[int],
+        options: Mapping[str, Any],
+        think: bool,
+        images: ImageProcessor | None,
+    ) -> None:
+        super().__init__(tokenizer, options, TAGS, images)
         open_reply = _open_reasoning if think else _open_answer
         ending = open_reply(self.generation_prompt, self._rest_of_header())
         self._unwanted_ending, self._wanted_ending = _without_common_start(self.generation_prompt, ending)

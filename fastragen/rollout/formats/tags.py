@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fastragen.config import RolloutConfig
+from fastragen.data.images import pictures_in
 from fastragen.data.messages import Observation, as_messages, opening_messages
 from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import Turn
@@ -45,10 +46,13 @@ class TagFormat:
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
         messages = opening_messages(brief.instruction, observation)
         instruction = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        return self.template.opening(system_prompt(instruction, brief.max_actions, self.think), _only_text(messages))
+        if pictures_in(instruction):
+            raise UserError("With rollout.format=tags, a system message cannot hold an image. Set rollout.format=chat.")
+        tokens = self.template.opening(system_prompt(instruction, brief.max_actions, self.think), _only_text(messages))
+        return self.template.with_images(tokens, observation)
 
     def next_prompt(self, last_token: int, observation: Observation) -> list[int]:
-        return self.template.between(last_token, _only_text(observation))
+        return self.template.with_images(self.template.between(last_token, _only_text(observation)), observation)
 
     def is_complete(self, earlier: Tokens, sampled: Tokens) -> bool:
         tail = [*earlier[-_TAIL_TOKENS:], *sampled[-_TAIL_TOKENS:]][-_TAIL_TOKENS:]

@@ -6,8 +6,10 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from fastragen.data.messages import Message, Messages
+from fastragen.data.images import Illustrated, joined
+from fastragen.data.messages import Message, Messages, Observation, pictures_of
 from fastragen.errors import UserError, first_line
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats.encoder import Encoder
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ _PLAIN_TEMPLATE = (
 # What stand-in messages say, so that their place can be found in the rendered text. These are Unicode noncharacters.
 REPLY = "\ufdd1"
 QUESTION = "\ufdd2"
+_IMAGE_PART = {"type": "image"}
 
 
 class TemplateFailure(UserError):
@@ -28,6 +31,10 @@ class TemplateFailure(UserError):
 
 def said(role: str, text: str) -> Message:
     return {"role": role, "content": text}
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _is_instruction(message: Message) -> bool:
@@ -47,12 +54,16 @@ class ChatTemplate(Encoder):
     differently.
     """
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any], markers: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Any, options: Mapping[str, Any], markers: Sequence[str], images: ImageProcessor | None = None
+    ) -> None:
         """Find out how the template writes a turn, or refuse it. `options` are passed to the template.
 
         `markers` are the reply format's own. Like special tokens, they stay plain text inside an observation.
         """
-        super().__init__(tokenizer, "\n".join([template_source(tokenizer), *markers]))
+        self.images = images
+        self.image_markup = "" if images is None or images.obstacle else images.markup
+        super().__init__(tokenizer, "\n".join([template_source(tokenizer), *markers, self.image_markup]))
         self._options = options
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         if self._template:
@@ -67,8 +78,8 @@ class ChatTemplate(Encoder):
         """Return the text of a conversation. Without a system role, the instruction leads the next message."""
         messages = self._with_known_roles(messages)
         if len(messages) > 1 and messages[0]["role"] == "system" and not self._has_system_role:
-            joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-            messages = [messages[1] | {"content": joined}, *messages[2:]]
+            both = joined([messages[0]["content"], messages[1]["content"]], "\n\n")
+            messages = [messages[1] | {"content": both}, *messages[2:]]
         return self._render(messages, tools, opens_reply)
 
     def after(self, content: str, messages: Messages, opens_reply: bool = True) -> str:
@@ -83,6 +94,40 @@ class ChatTemplate(Encoder):
         """Return the end of an assistant's turn, then these messages, and the opening of its next turn."""
         return self.after(REPLY, [said("user", "?"), said("assistant", REPLY), *messages])
 
+    def with_images(self, tokens: list[int], observation: Observation) -> list[int]:
+        """Replace each placeholder that the template has written for an observation by that image's tokens."""
+        if not (pictures := pictures_of(observation)):
+            return tokens
+        images = self._seeing()
+        images.check_count(len(pictures))
+        if (written := tokens.count(images.placeholder)) != len(pictures):
+            raise UserError(f"The model's chat template shows {written} images of {len(pictures)}.")
+        expansions = map(images.tokens_for, pictures)
+        return [own for token in tokens for own in (next(expansions) if token == images.placeholder else [token])]
+
+    def _seeing(self) -> ImageProcessor:
+        if self.images is None:
+            raise UserError("The task gives images, which cannot be shown here.")
+        self.images.require()
+        return self.images
+
+    def _content(self, message: Message) -> Any:
+        """Return a message's content as the template takes it. Few can write an image anywhere but in the user's."""
+        content = message["content"]
+        if isinstance(content, Illustrated):
+            self._seeing()
+            if message["role"] == "user" and self._writes_images:
+                return [_text_part(part) if isinstance(part, str) else _IMAGE_PART for part in content.parts]
+            content = "".join(part if isinstance(part, str) else self.image_markup for part in content.parts)
+        return [_text_part(content)] if self._content_is_a_list else content
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        try:
+            return self.image_markup in self._apply([{"role": "user", "content": [_IMAGE_PART]}], (), True)
+        except TemplateFailure:
+            return False
+
     def _with_known_roles(self, messages: Messages) -> Messages:
         """Keep a template from skipping an instruction. `developer` is OpenAI's newer name for the system's role."""
         if "developer" not in template_source(self.tokenizer):
@@ -92,7 +137,7 @@ class ChatTemplate(Encoder):
         leading = list(takewhile(_is_instruction, messages))
         if any(map(_is_instruction, messages[len(leading) :])):
             raise TemplateFailure("The model's chat template takes a system message only at a conversation's start.")
-        return [said("system", "\n\n".join(own["content"] for own in leading)), *messages[len(leading) :]]
+        return [said("system", joined((own["content"] for own in leading), "\n\n")), *messages[len(leading) :]]
 
     @cached_property
     def _shows_later_instructions(self) -> bool:
@@ -103,8 +148,9 @@ class ChatTemplate(Encoder):
             return False
 
     def _render(self, messages: Messages, tools: Sequence[Any], opens_reply: bool) -> str:
-        if self._content_is_a_list:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        return self._apply([message | {"content": self._content(message)} for message in messages], tools, opens_reply)
+
+    def _apply(self, messages: Messages, tools: Sequence[Any], opens_reply: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages,

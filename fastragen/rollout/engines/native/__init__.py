@@ -17,6 +17,8 @@ from torch import Tensor
 from fastragen.errors import RunError
 from fastragen.model.decoder import Decoder
 from fastragen.model.transfer import upload
+from fastragen.model.vision.encoder import ImageEncoder
+from fastragen.model.vision.positions import added_lags
 from fastragen.rollout.engines import Completion, Reentrant, Request, Sampling, finish_reason
 from fastragen.rollout.engines.native.cohorts import Cohorts
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
@@ -33,6 +35,7 @@ class NativeEngine:
         weights: Callable[[], AbstractContextManager] = nullcontext,
         cuda_graphs: bool = False,
         backend: str = "auto",
+        encoder: ImageEncoder | None = None,
     ) -> None:
         """`weights` puts the current weights into the decoder for a while, unless it is the trainer's own."""
         self.decoder = decoder
@@ -40,6 +43,7 @@ class NativeEngine:
         self.weights = weights
         self.cuda_graphs = cuda_graphs
         self.backend = backend
+        self.encoder = encoder
         self.tokens_computed = 0
         self._running: dict[int, Running] = {}
         self._slots_needed = 0  # by the last rollout's cache
@@ -51,7 +55,10 @@ class NativeEngine:
         self._runner: SharedPrefixes | Cohorts
         if self.decoder.shares_prefixes:
             cache = PrefixCache(reserve=self._slots_needed)
-            self._runner = SharedPrefixes(self.decoder, cache, self.token_budget, self.backend, self.cuda_graphs)
+            features = None if self.encoder is None else self.encoder.features
+            self._runner = SharedPrefixes(
+                self.decoder, cache, self.token_budget, self.backend, self.cuda_graphs, features
+            )
         else:
             self._runner = Cohorts(self.decoder, self.token_budget)
         try:
@@ -72,7 +79,8 @@ class NativeEngine:
                 self._runner.clear()
 
     def submit(self, key: int, request: Request) -> None:
-        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt))
+        lag = int(added_lags(np.array(request.prompt)).sum())
+        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lag)
 
     def step(self) -> list[tuple[int, Completion]]:
         if not self._running:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastragen.errors import RunError, first_line
 from fastragen.model.comparison import relative_error
-from fastragen.model.decoder import Decoder
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.forest import Indices
 from fastragen.rollout.engines.native.layouts import DecodeLayout
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
@@ -49,7 +49,7 @@ class DecodeGraphs:
         return hidden[:count]
 
     def _step(self, inputs: Tensor) -> Tensor:
-        return self.decoder.hidden_states(inputs[0], DecodeLayout(self.cache, self._slots, *inputs[1:]))
+        return self.decoder.hidden_states(Inputs(*inputs[:2]), DecodeLayout(self.cache, self._slots, *inputs[2:]))
 
     def _checked_capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         try:

@@ -12,7 +12,7 @@ from fastragen.model.attention.sources import Options, Source
 from fastragen.model.forest import Indices
 from fastragen.model.recurrence import Recurrence
 from fastragen.model.transfer import upload
-from fastragen.rollout.engines.native.prefill import Chunk
+from fastragen.rollout.engines.native.prefill import Chunk, Segment
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
 from fastragen.rollout.engines.native.recurrences import DecodeRecurrence, prefill_recurrence
 
@@ -26,7 +26,6 @@ class PrefillLayout:
         self.unwritten = unwritten
         self.backend = backend
         self.slots = upload(chunk.slots, chunk.visibility.device)
-        self.positions = upload(chunk.visibility.query_depths, chunk.visibility.device)
 
     @cached_property
     def recurrence(self) -> Recurrence:
@@ -45,25 +44,26 @@ class DecodeLayout:
     cache: PrefixCache
     paths: Tensor  # the sequences' slots, end to end
     starts: Tensor  # of each sequence among those
-    positions: Tensor
+    depths: Tensor
     sources: Tensor  # the rows of the recurrent states that they read
     targets: Tensor  # and write
 
     def __post_init__(self) -> None:
-        self._slots = self.paths[self.starts + self.positions].long()
+        self._slots = self.paths[self.starts + self.depths].long()
         self.recurrence = DecodeRecurrence(self.cache.states, self.sources, self.targets)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         from fastragen_kernels.decoding import decode_attention
 
         keys, values = self.cache.write(layer, self._slots, key, value)
-        return decode_attention(query, keys, values, self.paths, self.starts, self.positions, *options)
+        return decode_attention(query, keys, values, self.paths, self.starts, self.depths, *options)
 
 
-def decoding_inputs(
-    tokens: Sequence[int], paths: Sequence[Indices], state_rows: Sequence[tuple[int, int]]
-) -> tuple[np.ndarray, Indices]:
-    """Return a `DecodeLayout`'s paths, and as the rows of one array the tokens and its other fields."""
+def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Indices]:
+    """Return a `DecodeLayout`'s paths, and as the rows of one array the `Inputs` and its other fields."""
+    paths = [segment.path for segment in segments]
     lengths = np.array([len(path) for path in paths])
-    rows = np.array([tokens, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
+    tokens = [segment.tokens[0] for segment in segments]
+    positions = lengths - 1 - [segment.lag for segment in segments]
+    rows = np.array([tokens, positions, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
     return np.concatenate(paths, dtype=np.int32), rows

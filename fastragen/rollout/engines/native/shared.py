@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastragen.model.decoder import Decoder
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.forest import Indices, sorted_overlaps
 from fastragen.model.transfer import upload
+from fastragen.model.vision.inputs import Features, inputs_of
 from fastragen.rollout.engines.native.graphs import DecodeGraphs
 from fastragen.rollout.engines.native.layouts import DecodeLayout, PrefillLayout, decoding_inputs
 from fastragen.rollout.engines.native.prefill import Chunk, Segment, chunks_of
@@ -25,11 +26,18 @@ _PROMPT_TAIL = 8
 
 class SharedPrefixes:
     def __init__(
-        self, decoder: Decoder, cache: PrefixCache, token_budget: int, backend: str, cuda_graphs: bool
+        self,
+        decoder: Decoder,
+        cache: PrefixCache,
+        token_budget: int,
+        backend: str,
+        cuda_graphs: bool,
+        features: Features | None,
     ) -> None:
         self._decoder = decoder
         self._token_budget = token_budget
         self._backend = backend
+        self._features = features
         self.cache = cache
         self._graphs = DecodeGraphs(decoder, self.cache) if cuda_graphs else None
         self._steps_waited = 0
@@ -86,7 +94,8 @@ class SharedPrefixes:
             # Hidden states are not cached, so the last token always runs.
             known = min(len(cached), len(sequence.tokens) - 1)
             start = self.cache.states.covered(cached[:known]) if self._decoder.has_states else known
-            segments.setdefault(int(sequence.path[-1]), Segment(sequence.tokens[start:], sequence.path, known))
+            segment = Segment(sequence.tokens[start:], sequence.path, known, sequence.lag)
+            segments.setdefault(int(sequence.path[-1]), segment)
         return list(segments.values())
 
     def _reserve_states(self, sequences: list[Running], segments: list[Segment], chunks: list[Chunk]) -> set[int]:
@@ -107,20 +116,21 @@ class SharedPrefixes:
     def _prefill(self, chunk: Chunk, unwritten: set[int]) -> Tensor:
         """Run a chunk, outside a graph. Returns the hidden states of its last rows."""
         layout = PrefillLayout(self.cache, chunk, unwritten, self._backend)
-        tokens = upload(chunk.tokens, self._decoder.device)
+        starts = chunk.visibility.query_depths - chunk.lags
+        inputs = inputs_of(chunk.tokens, starts, self._features, self._decoder.device)
         last = upload(chunk.last_rows, self._decoder.device)
-        return self._decoder.hidden_states(tokens, layout, last if len(last) < len(tokens) else None)[last]
+        return self._decoder.hidden_states(inputs, layout, last if len(last) < len(starts) else None)[last]
 
     def _decode(self, segments: list[Segment], unwritten: set[int]) -> Tensor:
         """Run segments of one token through the decoding kernels. Returns their hidden states."""
         paths = [segment.path for segment in segments]
         states = self._state_rows(paths, unwritten) if self._decoder.has_states else [(0, 0)] * len(paths)
-        slots, rows = decoding_inputs([token for (token,), _, _ in segments], paths, states)
+        slots, rows = decoding_inputs(segments, states)
         if self._graphs is not None:
             return self._graphs.forward(slots, rows)
         inputs = upload(rows, self._decoder.device)
-        layout = DecodeLayout(self.cache, upload(slots, self._decoder.device), *inputs[1:])
-        return self._decoder.hidden_states(inputs[0], layout)
+        layout = DecodeLayout(self.cache, upload(slots, self._decoder.device), *inputs[2:])
+        return self._decoder.hidden_states(Inputs(*inputs[:2]), layout)
 
     def _state_rows(self, paths: list[Indices], unwritten: set[int]) -> list[tuple[int, int]]:
         """The rows that each decoded token reads and writes. A state that exists may be read meanwhile, so it stays."""

@@ -1,0 +1,212 @@
+"""Images, and text that has images in it. Pillow is imported only once there is one."""
+
+import base64
+import hashlib
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+from fastragen.errors import ImageError, first_line, missing_extra
+
+MOST_PIXELS = 4096 * 4096
+MOST_BYTES = 64 << 20
+PLACE = "<image>"  # stands for an image in text, as in verl's and LLaVA's data sets
+SUFFIXES = {"PNG": ".png", "JPEG": ".jpg", "WEBP": ".webp", "GIF": ".gif", "BMP": ".bmp", "TIFF": ".tiff"}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image's file. It is read when a model is first shown it, so a fault costs only the episodes that show it."""
+
+    source: bytes | Path | None = field(repr=False)
+    name: str = field(compare=False)  # for error messages
+    fault: str | None = None  # one that is known without reading it
+    known_digest: str | None = field(default=None, compare=False)
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    @property
+    def identity(self) -> str:
+        """Tells files apart, without reading or decoding them."""
+        return hashlib.sha256(self.source).hexdigest() if isinstance(self.source, bytes) else str(self.source)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the pixels."""
+        with self._explaining_failure():
+            return self.known_digest or _digest_of(self.file())
+
+    @cached_property
+    def file_name(self) -> str:
+        with self._explaining_failure():
+            kind = _open(self.file()).format
+        return self.digest + SUFFIXES.get(kind, ".jpg")  # Pillow has a name of its own for some cameras' JPEG
+
+    def file(self) -> bytes:
+        with self._explaining_failure():
+            if self.fault is not None or self.source is None:
+                raise ValueError(self.fault or "it has no data, and the row has no image for it")
+            if isinstance(self.source, Path) and not self.source.is_file():
+                raise ValueError(f"there is no file {self.source}")
+            size = len(self.source) if isinstance(self.source, bytes) else self.source.stat().st_size
+            if size > MOST_BYTES:
+                raise ValueError(f"it has {size >> 20} MiB, and the limit is {MOST_BYTES >> 20}")
+            return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+
+    def pixels(self) -> Any:
+        """Return a PIL image in RGB, as a viewer would show it."""
+        with self._explaining_failure():
+            return _as_shown(_open(self.file()))
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError:
+            raise missing_extra("An image", "vision") from None
+        except ImageError:
+            raise
+        except Exception as error:  # a decoder can raise anything on a damaged file
+            raise ImageError(f"{self.name} cannot be used: {_cause(error)}.") from None
+
+
+class Illustrated(str):
+    """Text with images. As a string it has `PLACE` for each, and string methods drop them: use `joined`."""
+
+    parts: tuple[str | Picture, ...]
+
+    def __new__(cls, parts: tuple[str | Picture, ...]) -> Self:
+        text = super().__new__(cls, "".join(part if isinstance(part, str) else PLACE for part in parts))
+        text.parts = parts
+        return text
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Illustrated, (self.parts,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Illustrated) and self.parts == other.parts
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+
+def parts_of(text: str) -> tuple[str | Picture, ...]:
+    return text.parts if isinstance(text, Illustrated) else (text,)
+
+
+def pictures_in(text: str) -> list[Picture]:
+    return [part for part in parts_of(text) if isinstance(part, Picture)]
+
+
+def joined(items: Iterable[str | Picture], separator: str = "") -> str:
+    """Join texts and images. Without an image, the result is a plain string."""
+    flat: list[str | Picture] = []
+    for item in items:
+        flat += [separator, *(parts_of(item) if isinstance(item, str) else [item])]
+    parts: list[str | Picture] = []
+    for is_text, run in groupby(filter(None, flat[1:]), lambda part: isinstance(part, str)):
+        members = list(run)
+        parts += ["".join(map(str, members))] if is_text else members
+    return Illustrated(tuple(parts)) if any(isinstance(part, Picture) for part in parts) else "".join(map(str, parts))
+
+
+def with_text_changed(text: str, change: Callable[[str], str]) -> str:
+    return joined(change(part) if isinstance(part, str) else part for part in parts_of(text))
+
+
+def filled(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str] | None:
+    """Put the pictures, in order, at each `PLACE` and each image without data. Return None if there is none."""
+    empty = Picture(None, "")
+    with_places = [with_text_changed(text, lambda part: _with_places(part, empty)) for text in texts]
+    places = sum(pictures_in(text).count(empty) for text in with_places)
+    if not places:
+        return None
+    if places != len(pictures):
+        raise ValueError(f"the text has {places} places for an image, but there are {len(pictures)} images")
+    left = iter(pictures)
+    return [joined(next(left) if part == empty else part for part in parts_of(text)) for text in with_places]
+
+
+def is_pil_image(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
+
+
+def picture_of(value: Any, name: str, folder: Path | None = None) -> Picture:
+    """Take a PIL image, a file's bytes, a data URL, a `Path`, or the `bytes` and `path` that Hub data sets have.
+
+    Text names a file only if a `folder` is given, so that no request or server can have one read. Nothing is fetched.
+    """
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url") or value.get("image")
+    if isinstance(value, Picture):
+        return value
+    try:
+        return Picture(_source_of(value, folder), name)
+    except Exception as error:  # PIL reads a file only when its pixels are needed, which is now
+        return Picture(None, name, _cause(error))
+
+
+def _source_of(value: Any, folder: Path | None) -> bytes | Path | None:
+    if value is None or isinstance(value, bytes | Path):
+        return value
+    if is_pil_image(value):  # copied, since a task may go on drawing on it
+        file = io.BytesIO()
+        _as_shown(value).save(file, "PNG", compress_level=1)
+        return file.getvalue()
+    if not isinstance(value, str):
+        raise ValueError(f"{value!r:.60} is not an image")
+    header, is_base64, data = value.partition(";base64,")
+    if is_base64 and header.startswith("data:"):
+        return base64.b64decode("".join(data.split()), validate=True)
+    if folder is None or "://" in value:
+        raise ValueError(f"{value!r:.80} is not a data URL in base64, and nothing is fetched")
+    return folder / Path(value.strip()).expanduser()
+
+
+def _with_places(text: str, empty: Picture) -> str:
+    first, *rest = text.split(PLACE)
+    return joined([first, *(joined([empty, after]) for after in rest)])
+
+
+def _open(file: bytes) -> Any:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        return Image.open(io.BytesIO(file), formats=list(SUFFIXES))
+    except UnidentifiedImageError:
+        raise ValueError(f"it is not a whole file in one of the formats {', '.join(SUFFIXES)}") from None
+
+
+def _as_shown(image: Any) -> Any:
+    """Turn an image upright, and put anything transparent on white. Its size is checked before it is decoded."""
+    from PIL import Image, ImageOps
+
+    if not 0 < image.width * image.height <= MOST_PIXELS:
+        raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would clip it to 255
+        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@lru_cache(maxsize=16)  # a group's episodes bring the same file, each in a picture of its own
+def _digest_of(file: bytes) -> str:
+    image = _as_shown(_open(file))
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
+
+
+def _cause(error: Exception) -> str:
+    return (str(error) if type(error) is ValueError else first_line(error)).rstrip(".")

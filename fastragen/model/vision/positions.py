@@ -1,0 +1,50 @@
+"""Rotary positions in three dimensions (M-RoPE), for any part of a forest.
+
+A text token moves the position on by 1. An image's patches take their rows and columns from where it starts, and it
+then moves the position on by its longer side. So each token is behind its depth by a *lag*, summed over its ancestors.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastragen.data.patches import NUMBER_BITS, Shown, image_with
+from fastragen.model.forest import Indices
+from fastragen.model.pieces import Piece
+
+
+def patches_in(tokens: Indices) -> Iterator[tuple[Shown, Indices, Indices]]:
+    """Yield each image, the rows that hold its patches, and their numbers."""
+    rows = np.flatnonzero(tokens < 0)
+    keys, numbers = np.divmod(~tokens[rows], 1 << NUMBER_BITS)
+    for key in np.unique(keys).tolist():
+        yield image_with(key), rows[keys == key], numbers[keys == key]
+
+
+def added_lags(tokens: Indices) -> Indices:
+    """How much each token adds to the lag of those after it."""
+    added = np.zeros(len(tokens), np.int64)
+    for image, rows, numbers in patches_in(tokens):
+        if image.grid is not None:
+            added[rows] = np.where(numbers == image.count - 1, 1 - max(image.grid), 1)
+    return added
+
+
+def lags_of(piece: Piece) -> Indices:
+    from_trunk = np.concatenate([[0], added_lags(piece.before).cumsum()])[np.minimum.accumulate(piece.depths)]
+    # A token's descendants are the rows after it, up to its end.
+    added = added_lags(piece.tokens)
+    changes = np.concatenate([[0], added])
+    np.subtract.at(changes, piece.ends.clip(max=len(piece)), added)
+    return from_trunk + changes.cumsum()[:-1]
+
+
+def rotary_positions(tokens: Indices, starts: Indices) -> Indices:
+    """[3, tokens] for time, row and column, given each token's depth less its lag. With no grid, they are all alike."""
+    grids = [(image.grid, rows, numbers) for image, rows, numbers in patches_in(tokens) if image.grid is not None]
+    if not grids:
+        return starts
+    positions = np.tile(starts, (3, 1))
+    for (_, columns), rows, numbers in grids:
+        positions[1:, rows] += np.divmod(numbers, columns)
+    return positions

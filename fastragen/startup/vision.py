@@ -1,0 +1,61 @@
+"""Decide whether a run can show images, and give each of its models an encoder."""
+
+import logging
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from fastragen.config import Config
+from fastragen.data.messages import pictures_of
+from fastragen.envs import Task
+from fastragen.errors import first_line
+from fastragen.model.vision.encoder import ImageEncoder, load_towers
+from fastragen.model.vision.processor import ImageProcessor
+from fastragen.rollout.game import Game
+from fastragen.startup.machine import GIB
+from fastragen.startup.trained import base_of, starting_model
+
+logger = logging.getLogger(__name__)
+
+
+class Encoders(NamedTuple):
+    policy: ImageEncoder
+    starting: ImageEncoder  # for the reference and the critic. It is the policy's, unless that is trained.
+
+
+def image_processor(config: Config, model_config: Any, tokenizer: Any) -> ImageProcessor:
+    return ImageProcessor(base_of(starting_model(config)), model_config, tokenizer, config.vision)
+
+
+def check_images(config: Config, tasks: dict[str, Task], images: ImageProcessor) -> None:
+    """Refuse images for a model that cannot see them, and options that its processor does not take."""
+    if config.vision.train or config.vision.processor:
+        images.require("vision.train is set" if config.vision.train else "vision.processor is set")
+    for label, task in tasks.items():
+        if task.gives_images or (task.gives_images is None and images.obstacle and _opens_with_an_image(task, config)):
+            images.require(f"The task {label} gives images" if label else "The task gives images")
+    if config.vision.processor or any(task.gives_images for task in tasks.values()):
+        images.check()
+
+
+def make_encoders(
+    config: Config, images: ImageProcessor, whole_policy: Any, device: torch.device, dtype: torch.dtype
+) -> Encoders:
+    """`whole_policy` is None if the policy is sharded. The towers are then read again, when the first image comes."""
+    read = partial(load_towers, config.model.location, device, dtype)
+    capacity = int(config.vision.cache_gib * GIB)
+    policy = ImageEncoder(
+        read if whole_policy is None else lambda: whole_policy, images, device, capacity, config.vision.train
+    )
+    return Encoders(policy, ImageEncoder(read, images, device, capacity) if config.vision.train else policy)
+
+
+def _opens_with_an_image(task: Task, config: Config) -> bool:
+    try:
+        with closing(Game(task, 0, "val", config.rollout.env_timeout)) as game:
+            return bool(pictures_of(game.opening))
+    except Exception as error:  # it may cost only some episodes, and is reported when it does
+        logger.info("Resetting a task to look for images raised %s", first_line(error))
+        return False
