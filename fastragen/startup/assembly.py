@@ -103,7 +103,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     placement = _placement(config, plan, settings, world) if plan.sharded else None
     policy = load(adapt_policy)
     encoders = None
-    if plan.images.obstacle is None and plan.shape.shares_prefixes:
+    if plan.images.obstacle is None:
         whole_policy = None if plan.sharded else policy.decoder.model
         encoders = make_encoders(config, plan.images, whole_policy, plan.device, plan.dtype)
         policy.encoder = encoders.policy

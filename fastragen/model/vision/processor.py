@@ -12,7 +12,8 @@ from fastragen.config import VisionConfig
 from fastragen.data.images import Picture, picture_of
 from fastragen.data.patches import Grid, shown
 from fastragen.errors import ImageError, ModelError, UserError, first_line, missing_extra, suggest
-from fastragen.model.anatomy import rope_types
+from fastragen.model.architecture import empty_model
+from fastragen.model.probe import abilities_of
 from fastragen.model.weight_files import find_file
 
 # How a model merges an image into its text cannot be probed, so each of these is tested.
@@ -40,8 +41,8 @@ class ImageProcessor:
             return f"{self._location} ({kind}) {nature}. Take Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM."
         if not any(find_file(self._location, name) for name in ("preprocessor_config.json", "processor_config.json")):
             return f"{self._location} has no preprocessor_config.json. Save its processor beside it."
-        if by_length := {"dynamic", "longrope"} & rope_types(self._config.get_text_config()):
-            return f"images need prefix sharing, which the model's {by_length.pop()} rotary embeddings rule out."
+        if (obstacle := abilities_of(empty_model(self._config)).obstacle) is not None:
+            return f"images need prefix sharing, which this model cannot have: {obstacle}."
         return None if find_spec("PIL") else str(missing_extra("that", "vision"))
 
     def require(self, reason: str = "The task gives images") -> None:
