@@ -87,10 +87,11 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
 
     engine: Engine | None = None
     vllm = None
+    sees = plan.images.obstacle is None
     context = plan.context
     if plan.engine == "vllm":  # first, while the GPU is empty: it sizes its cache from what is free
         limit = None if plan.shape.context and config.rollout.max_context is None else plan.context
-        vllm = VllmEngine(config, world, plan.device, plan.dtype, limit, weights, settings.vllm_sleeps)
+        vllm = VllmEngine(config, world, plan.device, plan.dtype, limit, weights, settings.vllm_sleeps, sees)
         engine = vllm
         context = min(context, vllm.context)
         if context < plan.context:
@@ -103,7 +104,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     placement = _placement(config, plan, settings, world) if plan.sharded else None
     policy = load(adapt_policy)
     encoders = None
-    if plan.images.obstacle is None:
+    if sees:
         whole_policy = None if plan.sharded else policy.decoder.model
         encoders = make_encoders(config, plan.images, whole_policy, plan.device, plan.dtype)
         policy.encoder = encoders.policy

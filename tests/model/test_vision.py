@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-from functools import cache
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ from fastragen.rollout.formats import Brief
 from fastragen.rollout.formats.choice import Formats
 from tests.support.generation import generate, request
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
-from tests.support.vision import VISION_FAMILIES, Reference, noise, save_vision_model
+from tests.support.vision import VISION_FAMILIES, Reference, noise, vision_folder
 
 CPU = torch.device("cpu")
 MAIN = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3"]
@@ -66,7 +66,7 @@ class Seeing:
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
+    return partial(vision_folder, tmp_path_factory)
 
 
 def whole_conversation(reference, turns):
@@ -167,7 +167,9 @@ def test_mi_scores_each_reasoning_under_the_other_prompts_images(folder_of, fami
 def test_the_native_engine_samples_from_the_models_distribution(folder_of, family, backend):
     ours = Seeing(folder_of(family))
     reference = Reference(folder_of(family))
-    engine = NativeEngine(decoder_for(ours.model), 23 if backend == "torch" else 200, backend=backend, encoder=ours.encoder)
+    engine = NativeEngine(
+        decoder_for(ours.model), 23 if backend == "torch" else 200, backend=backend, encoder=ours.encoder
+    )
     shown = [[WIDE], [OTHER_WIDE], [WIDE, TALL]]
     prompts = [ours.prompt(*images) for images in shown]
     with engine.awake():
@@ -238,7 +240,9 @@ def test_an_image_travels_with_its_tokens_and_goes_with_them(folder_of):
 
 def test_the_processors_options_are_followed_and_checked(folder_of):
     folder = folder_of("idefics3")
-    counts = [images_in(Seeing(folder, do_image_splitting=splits).prompt(SQUARE))[0][1].count for splits in (True, False)]
+    counts = [
+        images_in(Seeing(folder, do_image_splitting=splits).prompt(SQUARE))[0][1].count for splits in (True, False)
+    ]
     assert counts == [20, 4]
     with pytest.raises(UserError, match=r"Unknown key vision\.processor\.do_splitting.*do_image_splitting"):
         Seeing(folder, do_splitting=False).processor.check()

@@ -16,6 +16,7 @@ from tests.support.jobs import PYTHON, results, run, running, torchrun
 from tests.support.peers_rewards import assert_rewarded_as_by_the_peer, trl_env, verl_env
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
 from tests.support.training import assert_really_trained
+from tests.support.vision import save_vision_model
 from tests.support.vllm_families import FAMILIES
 from tests.support.vllm_on_cpu import OPTIONS
 
@@ -289,3 +290,31 @@ def test_a_hybrids_stale_prefix_cache_stops_the_run(with_family):
     config = with_family("qwen3_5", {"vllm_sleep": False})
     output = run(config, module=MODULE, environment={"KEEP_PREFIX_CACHE": "1"}, status=1)
     assert "At step 2 the engine's log-probs differ" in output
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "is_trained"),
+    [
+        ("qwen2_5_vl", 1, True),
+        ("qwen3_vl", 2, False),
+        ("qwen3_vl_moe", 1, False),
+        ("qwen3_5", 1, False),
+        ("idefics3", 1, False),
+    ],
+)
+def test_images_of_several_sizes_over_turns(make_config, tmp_path, family, ranks, is_trained):
+    """The prompts differ in their pixels alone, so a prefix cache that confused them would show in the log-probs."""
+    require("vllm", "test-vllm")
+    sizes = {"intermediate_size": 64} | (QWEN_EXPERTS if "moe" in family else {})
+    rollout = {"prompts": 2, "group_size": 2, "max_tokens": 3, "think_budget": 1, "tensor_parallel": ranks}
+    config = make_config(
+        model={"name": save_vision_model(tmp_path / "model", family, **sizes)},
+        env={"name": "tests.support.vision:Gallery", "seeds": 2},
+        rollout={"engine": "vllm", "vllm": OPTIONS} | rollout,
+        filter={"strategy": "none"},
+        train={"steps": 2, "lr": 1e-2},
+        vision={"train": is_trained},
+    )
+    first, second = train_in_sync(config, ranks=ranks)
+    assert first["images/distinct"] >= 6
+    assert is_trained or ranks > 1 or second["images/encoded"] <= second["images/distinct"] - 4

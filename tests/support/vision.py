@@ -1,5 +1,6 @@
 """Tiny random vision-language models, tasks that show images, and transformers' own pass over a conversation."""
 
+import io
 import json
 import random
 import zlib
@@ -90,6 +91,18 @@ def save_vision_model(folder, family, seed=0, **changes):
     return str(folder)
 
 
+def vision_folder(tmp_path_factory, family):
+    """Saved once for all the tests."""
+    folder = tmp_path_factory.getbasetemp() / f"seeing-{family}"
+    return str(folder) if folder.exists() else save_vision_model(folder, family)
+
+
+def file_of(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
 def noise(seed, width=None, height=None):
     rng = random.Random(seed)
     size = height or rng.choice([16, 24, 40]), width or rng.choice([16, 32, 48]), 3
@@ -101,8 +114,11 @@ class Gallery:
 
     max_actions = 1
 
+    def __init__(self, seeds=2**32):
+        self.seeds = seeds
+
     def reset(self, *, seed, options):
-        self.seed = seed
+        self.seed = seed = seed % self.seeds
         self.turn = 0
         return ["First ", noise(seed, 32, 16), " and ", noise(seed + 1000, 16, 40)], {"instruction": "Say something."}
 

@@ -11,7 +11,7 @@ from fastragen.cli import main
 
 def discard_weights(model):
     """Do what sleeping does on a GPU and not on a CPU, so that a parameter that no sync restores shows."""
-    for parameter in model.parameters():
+    for parameter in (*model.parameters(), *getattr(model, "deepstack_input_embeds", ())):
         parameter.data.fill_(torch.nan)
 
 

@@ -1,5 +1,6 @@
 """The user's own agent as a task: a function or a program that calls the model as it would OpenAI's."""
 
+import base64
 import inspect
 import json
 import shutil
@@ -84,7 +85,7 @@ class Agent(DataTask[Problem]):
         if self._function is not None:
             return RunningFunction(self._function, deepcopy(self.row), endpoint)
         assert self.command is not None
-        return RunningCommand(self.command, json.dumps(self.row, default=str), endpoint)
+        return RunningCommand(self.command, json.dumps(self.row, default=_as_text), endpoint)
 
     def read_result(self, result: Any, is_scored_otherwise: bool) -> Result:
         """Read what a function returned, or the last line that a command printed.
@@ -138,3 +139,10 @@ class Agent(DataTask[Problem]):
                 f"env.run: {name_of(self.run)} must be a function of two arguments, (row, endpoint)."
             ) from None
         return function
+
+
+def _as_text(cell: Any) -> str:
+    """Write what JSON has no type for. Bytes, such as an image's, go as a data URL, which a request can hold."""
+    if isinstance(cell, bytes):
+        return f"data:application/octet-stream;base64,{base64.b64encode(cell).decode()}"
+    return str(cell)

@@ -19,12 +19,13 @@ from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.model.vision.encoder import ImageEncoder
 from fastragen.rollout.engines import Completion, Reentrant, Request, finish_reason
+from fastragen.rollout.engines.vllm_images import Prompt, clear_deep_features, keeping_deep_features, options_for_images
 from fastragen.rollout.engines.vllm_weights import reload_sinks_in_place
 
 logger = logging.getLogger(__name__)
 
 Weights = Callable[[], Iterator[tuple[str, Tensor]]]
-Orders = tuple[list[str], list[tuple[str, list[int], dict[str, Any]]]]  # requests to abort, and requests to add
+Orders = tuple[list[str], list[tuple[str, Prompt, dict[str, Any]]]]  # requests to abort, and requests to add
 # These modules hold only constants, and vLLM would warn at every sync that they got no weights.
 _NOTHING_TO_LOAD = re.compile(r"(RotaryEmbedding|Gemma4Model|Gemma4SelfDecoderLayers): Failed to load weights")
 
@@ -52,10 +53,11 @@ class VllmEngine:
         context: int | None,
         weights: Weights,
         sleeps: bool = True,
+        sees: bool = False,
     ) -> None:
         """With no `context`, vLLM takes the model's, or as much of it as its cache holds.
 
-        Unless it `sleeps`, it keeps its share of the GPU between rollouts.
+        Unless it `sleeps`, it keeps its share of the GPU between rollouts. If it `sees`, it needs an `encoder`.
         """
         self.device = device
         self.weights = weights
@@ -66,7 +68,7 @@ class VllmEngine:
         self._trainer_threads = torch.get_num_threads()
         with _keeping_the_memory_limit(device):
             with _starting_environment(device):
-                self.llm = _start(config, world, device, dtype, context, sleeps)
+                self.llm = _start(config, world, device, dtype, context, sleeps, sees)
             if sleeps:
                 self.llm.sleep(level=2)
         # Left to the end of the process, its shutdown would fail on groups that are gone.
@@ -90,6 +92,7 @@ class VllmEngine:
         with _keeping_the_memory_limit(self.device):
             self._wake("weights")
             self._sync_weights()
+            self.llm.llm_engine.apply_model(clear_deep_features)
             self._empty_prefix_cache()
             self._wake("kv_cache")
             yield
@@ -127,7 +130,7 @@ class VllmEngine:
             "seed": request.seed,
             "stop_token_ids": sorted(request.end_tokens),
         }
-        self._orders[1].append((name, request.prompt, options))
+        self._orders[1].append((name, Prompt.of(request.prompt, self.encoder), options))
 
     def step(self) -> list[tuple[int, Completion]]:
         finished = []
@@ -195,7 +198,7 @@ class VllmEngine:
         engine.abort_request(aborts)
         for name, prompt, options in additions:
             fixed = {"logprobs": 0, "detokenize": False, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
-            engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, SamplingParams(**options, **fixed))
+            engine.add_request(name, prompt.for_engine(engine.model_config), SamplingParams(**options, **fixed))
         return engine.step()
 
 
@@ -235,7 +238,13 @@ def _starting_environment(device: torch.device) -> Iterator[None]:
 
 
 def _start(
-    config: Config, world: World, device: torch.device, dtype: torch.dtype, context: int | None, sleeps: bool
+    config: Config,
+    world: World,
+    device: torch.device,
+    dtype: torch.dtype,
+    context: int | None,
+    sleeps: bool,
+    sees: bool,
 ) -> Any:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(world.rank), LOCAL_RANK=str(world.local_rank))
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -266,18 +275,22 @@ def _start(
         # Every weight comes from the trainer, so one that fails to arrive shows in the first log-prob gap.
         "load_format": "dummy",
     }
-    if "quantization_config" in PreTrainedConfig.get_config_dict(config.model.location)[0]:
+    if sees:
+        fixed |= options_for_images(config.vision.processor)
+    model_config = PreTrainedConfig.get_config_dict(config.model.location)[0]
+    if "quantization_config" in model_config:
         fixed["hf_overrides"] = _without_quantization
     if taken := sorted(fixed.keys() & rollout.vllm.keys()):
         raise UserError(f"rollout.vllm.{taken[0]} is set by fastragen, from its own keys. Remove it.")
     defaults = {
         "enable_prefix_caching": True,
         "max_num_seqs": rollout.max_active,
-        # Prompts have no images. So vLLM builds no vision tower, skips its weights and sets no memory aside for it.
+        # Images come encoded. So vLLM builds no vision tower, skips its weights and sets no memory aside for it.
         "language_model_only": True,
     }
     try:
-        return LLM(**fixed | defaults | rollout.vllm)
+        with keeping_deep_features(model_config.get("model_type") if sees else None):
+            return LLM(**fixed | defaults | rollout.vllm)
     except (ValueError, TypeError) as error:
         raise UserError(
             f"vLLM would not start: {first_line(error)}\nIts share of the GPU is rollout.gpu_memory, its longest "

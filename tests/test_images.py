@@ -1,0 +1,314 @@
+"""Images through the whole loop. tests/model/test_vision.py has their values and gradients."""
+
+import base64
+import io
+import json
+import select
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+import torch
+from peft import PeftModel
+from PIL import Image
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
+
+import fastragen
+from fastragen.cli import main
+from fastragen.config import EnvConfig
+from fastragen.errors import RunError, UserError
+from fastragen.startup import assembly
+from tests.support.helpers import ROOT, read_lines, write_rows
+from tests.support.jobs import results, run
+from tests.support.training import train
+from tests.support.vision import Gallery, Reference, file_of, noise, vision_folder
+
+PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}}
+LORA = {"lora": {"rank": 4}, "algorithm": {"kl_coef": 0.1}}
+TRAINED = {"vision": {"train": True}, "algorithm": {"kl_coef": 0.1}}
+
+
+@pytest.fixture
+def seeing(make_config, tmp_path_factory):
+    def make(family="qwen3_vl", **changes):
+        settings = {
+            "model": {"name": vision_folder(tmp_path_factory, family)},
+            "env": {"name": "tests.support.vision:Gallery"},
+            "collapse": {"every": 1},
+        }
+        return make_config(**settings | changes)
+
+    return make
+
+
+def saved(config, name="train_000001"):
+    return read_lines(f"{config.output_dir}/rollouts/{name}.jsonl")
+
+
+def pixels_of(config, episode):
+    return [Image.open(f"{config.output_dir}/rollouts/{image['file']}").convert("RGB") for image in episode["images"]]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_each_image_is_encoded_once_for_every_model_and_saved_once(seeing, family, tmp_path):
+    config = seeing(family, **PPO, train={"steps": 1, "token_budget": 50})
+    (row,) = train(config)
+    episodes = saved(config)
+    files = {image["file"] for episode in episodes for image in episode["images"]}
+    assert row["images/encoded"] == row["images/distinct"] == len(files) < 3 * len(episodes)
+    assert {f"images/{path.name}" for path in tmp_path.glob("run/rollouts/images/*")} == files
+    assert row["rollout/logprob_gap"] < 1e-4
+    assert row["train/updates"] and row["critic/updates"]
+    assert row["collapse_first_turn_sample/mi_estimate"] > 0  # the prompts differ in their pixels alone
+    reference = Reference(config.model.name)
+    plain = [
+        e for e in episodes if all(e["tokens"][at] != reference.model.config.image_token_id for at in e["sampled"])
+    ]
+    assert len(plain) > 6
+    for episode in plain:
+        assert pixels_of(config, episode)[0].tobytes() == noise(episode["seed"], 32, 16).tobytes()
+        expected = reference.logprobs(episode["tokens"], pixels_of(config, episode), episode["sampled"])
+        assert episode["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_old_turns_leave_the_context_with_their_whole_images(seeing):
+    config = seeing(rollout={"max_turns": 4, "context_turns": 2}, train={"steps": 1})
+    (row,) = train(config)
+    assert row["rollout/logprob_gap"] < 1e-4
+    for episode in saved(config):
+        last = episode["turns"][-1]
+        assert sum(last["context"] <= image["start"] < last["start"] for image in episode["images"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param(family, method, marks=[pytest.mark.slow] * (index > 0), id=f"{family}-{'-'.join(method)}")
+        for index, (family, method) in enumerate(
+            [("qwen2_5_vl", TRAINED), ("qwen3_vl", LORA), ("qwen3_5", PPO), ("idefics3", TRAINED | LORA)]
+        )
+    ],
+)
+def test_two_ranks_train_resume_and_export_what_one_process_trains(seeing, family, method, tmp_path):
+    def config(name, steps):
+        settings = {"train": {"steps": steps, "lr": 1e-4, "token_budget": 64}, "checkpoint": {"every": 1}}
+        return seeing(family, **settings, **method, output_dir=str(tmp_path / name))
+
+    def original():
+        return AutoModelForImageTextToText.from_pretrained(config("", 1).model.name)
+
+    def exported(name):
+        if "lora" in method:
+            return PeftModel.from_pretrained(original(), tmp_path / name / "model").merge_and_unload().state_dict()
+        return type(original()).from_pretrained(tmp_path / name / "model").state_dict()
+
+    expected = train(config("alone", 2))
+    run(config("ranks", 1), ranks=2)
+    run(config("ranks", 2), "--resume", ranks=2)
+    rows = read_lines(tmp_path / "ranks/metrics.jsonl")
+    for key in ("train/grad_norm", "train/entropy", "train/reward", "collapse_first_turn_sample/mi_estimate"):
+        assert [row[key] for row in rows] == pytest.approx([row[key] for row in expected], rel=1e-3, abs=1e-5)
+    assert all(row["train/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-4 for row in rows)
+    before, alone, ranks = original().state_dict(), exported("alone"), exported("ranks")
+    changed = [name for name in before if not torch.equal(before[name], ranks[name])]
+    assert any("vis" in name for name in changed) == ("vision" in method)
+    assert sum((ranks[n] - alone[n]).norm() for n in changed) < 0.05 * sum(
+        (alone[n] - before[n]).norm() for n in changed
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_a_resumed_run_that_trains_its_encoder_is_identical(seeing, tmp_path, dtype):
+    whole, parted = (seeing(**TRAINED, output_dir=str(tmp_path / name)) for name in ("whole", "parted"))
+    run(whole, f"model.dtype={dtype}")
+    run(parted, f"model.dtype={dtype}", "train.steps=1")
+    run(parted, f"model.dtype={dtype}", "--resume")
+    (rows, weights), (other_rows, other_weights) = results(whole), results(parted)
+    for row in rows + other_rows:
+        assert row.pop("images/encoded") >= row["images/distinct"]
+    assert rows == other_rows
+    torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
+
+
+class Faulty(Gallery):
+    """A third of the tasks show a bad image in their second turn."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def step(self, action):
+        image, *rest = super().step(action)
+        faults = {
+            "cut": lambda: Image.open(io.BytesIO(file_of(noise(1, 64, 64))[:3000])),
+            "huge": lambda: Image.new("1", (5000, 5000)),
+            "thin": lambda: Image.new("RGB", (1000, 2)),
+            "many": lambda: [image] * 9,
+        }
+        return faults[self.fault]() if self.seed % 3 == 0 else image, *rest
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("cut", "truncated"), ("huge", "5,000 × 5,000"), ("thin", "1000 × 2"), ("many", "vision.max_images is 8")],
+)
+def test_a_bad_image_costs_its_episode_and_is_named(seeing, fault, message, caplog):
+    config = seeing(env={"name": Faulty, "fault": fault}, train={"steps": 1}, vision={"max_images": 8})
+    (row,) = train(config)
+    assert (row["train/failed_episodes"], row["train/episodes"], row["train/updates"]) == (4, 8, 1)
+    (seed,) = {episode["seed"] for episode in saved(config) if episode["error"]}
+    assert f"In turn 2 of the task with seed {seed}" in caplog.text
+    assert message in caplog.text
+
+
+def screenshot() -> Image.Image:
+    """Look at the screen."""
+    return noise(0)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"name": "sokoban", "view": "image"},
+        {"name": "tests.support.vision:Gallery"},
+        {"name": "tests.support.synthetic:Lottery", "tools": [screenshot]},
+        {"name": "mixture", "tasks": {"sokoban": None, "navigate": {"view": "image"}}},
+    ],
+)
+def test_a_text_only_model_is_refused_before_its_weights_load(make_config, env, monkeypatch):
+    monkeypatch.delattr(assembly, "load_model")
+    with pytest.raises(UserError, match="gives images, but .* is a text-only model"):
+        train(make_config().model_copy(update={"env": EnvConfig(**env)}))
+
+
+def data_url(image):
+    return f"data:image/png;base64,{base64.b64encode(file_of(image)).decode()}"
+
+
+def as_a_path(number, folder):
+    noise(number).save(folder / f"{number}.png")
+    return {"question": "What is it?", "image": f"{number}.png"}
+
+
+def as_in_verl(number, folder):
+    return {"prompt": [{"role": "user", "content": "<image>What?"}], "images": [{"bytes": file_of(noise(number))}]}
+
+
+def as_in_trl(number, folder):
+    content = [{"type": "image"}, {"type": "text", "text": "What?"}]
+    return {"prompt": [{"role": "user", "content": content}], "image": {"bytes": file_of(noise(number)), "path": None}}
+
+
+def as_for_openai(number, folder):
+    content = [{"type": "image_url", "image_url": {"url": data_url(noise(number))}}, {"type": "text", "text": "What?"}]
+    return {"prompt": [{"role": "user", "content": content}]}
+
+
+@pytest.mark.parametrize(
+    ("make_row", "suffix"),
+    [
+        (as_a_path, "csv"),
+        (as_a_path, "jsonl"),
+        (as_in_verl, "parquet"),
+        (as_in_trl, "parquet"),
+        (as_for_openai, "jsonl"),
+    ],
+)
+def test_a_data_sets_images(seeing, tmp_path, make_row, suffix):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    rows = [make_row(number, tmp_path) | {"number": number} for number in range(4)]
+    path = tmp_path / f"rows.{suffix}"
+    if suffix == "jsonl":
+        write_rows(tmp_path, rows)
+    else:
+        write = pyarrow.csv.write_csv if suffix == "csv" else pyarrow.parquet.write_table
+        write(pyarrow.Table.from_pylist(rows), path)
+    env = {"name": "dataset", "data": str(path), "reward": lambda answer, row: int(row["number"])}
+    config = seeing(env=env, train={"steps": 1}, rollout={"group_size": 2}, collapse={"every": 0})
+    train(config)
+    episodes = saved(config)
+    assert len({episode["return"] for episode in episodes}) == 3  # one question, but not one task
+    for episode in episodes:
+        (shown,) = pixels_of(config, episode)
+        assert shown.tobytes() == noise(round(episode["return"])).tobytes()
+
+
+def looking(row, endpoint):
+    client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+    messages = []
+    for number in range(2):
+        part = {"type": "image_url", "image_url": {"url": data_url(noise(row["seed"] + 10 * number))}}
+        messages.append({"role": "user", "content": [{"type": "text", "text": "And this?"}, part]})
+        reply = client.chat.completions.create(model=endpoint.model, messages=messages).choices[0].message.content
+        messages.append({"role": "assistant", "content": reply})
+    return len(reply)
+
+
+def test_an_agents_images(seeing):
+    config = seeing(env={"name": "agent", "run": looking}, rollout={"think_budget": None}, train={"steps": 1})
+    (row,) = train(config)
+    assert (row["train/failed_episodes"], row["images/distinct"]) == (0, 6)
+    assert row["rollout/logprob_gap"] < 1e-4
+    for episode in saved(config):
+        expected = [noise(episode["seed"] + 10 * number).tobytes() for number in range(2)]
+        assert [image.tobytes() for image in pixels_of(config, episode)][-2:] == expected
+
+
+@pytest.mark.parametrize("kind", ["address", "path"])
+def test_the_endpoint_fetches_nothing(seeing, tmp_path, kind):
+    listener = socket.create_server(("127.0.0.1", 0))
+    noise(0).save(path := tmp_path / "private.png")
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/image.png" if kind == "address" else str(path)
+
+    def agent(row, endpoint):
+        content = [{"type": "image_url", "image_url": {"url": url}}]
+        client = openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        client.chat.completions.create(model=endpoint.model, messages=[{"role": "user", "content": content}])
+
+    with pytest.raises(RunError, match="nothing is fetched"):
+        train(seeing(env={"name": "agent", "run": agent}, rollout={"think_budget": None}))
+    with listener:
+        assert not select.select([listener], [], [], 0)[0]
+
+
+def test_saved_rollouts_are_read_back_from_a_moved_folder(seeing, tmp_path, capsys):
+    config = seeing(train={"steps": 1}, collapse={"every": 1, "samples": 12})
+    (row,) = train(config)
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    rollouts = moved / "rollouts/train_000001.jsonl"
+    capsys.readouterr()
+    assert main(["diagnose", str(rollouts), "--model", config.model.name, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["mi_estimate"] == pytest.approx(row["collapse_first_turn_sample/mi_estimate"], abs=1e-4)
+    assert main(["show", str(moved)]) == 0
+    assert f"First [{read_lines(rollouts)[0]['images'][0]['file']}] and [" in capsys.readouterr().out
+    warm = fastragen.sft(config, overrides={"sft.data": str(rollouts), "train.mini_batch": 12, "train.lr": 0})
+    sampled = [logprob for episode in read_lines(rollouts) for logprob in episode["logprobs"]]
+    assert warm.metrics[0]["train/loss"] == pytest.approx(-sum(sampled) / len(sampled), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sokoban", "frozen_lake", "navigate"])
+def test_a_built_in_task_is_imitated_from_its_drawings(seeing, name):
+    settings = {
+        "rollout": {"max_turns": 5},
+        "train": {"steps": 1, "mini_batch": 3},
+        "eval": {"every": 1, "episodes": 1},
+    }
+    config = seeing(env={"name": name, "view": "image"}, **settings)
+    row = fastragen.sft(config).metrics[-1]
+    assert row["images/distinct"] >= 2
+    assert (row["train/success"], row["train/updates"], row["val/failed_episodes"]) == (1, 1, 0)
+
+
+@pytest.mark.slow
+def test_text_needs_no_pillow(seeing):
+    """Not even with a model that can see."""
+    config = seeing(env={"name": "sokoban"}, train={"steps": 1}).written_out()
+    program = f"import sys; sys.modules['PIL'] = None; import fastragen; fastragen.train({config!r})"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+    assert load_file(f"{config['output_dir']}/model/model.safetensors")
