@@ -15,6 +15,7 @@ from tests.support.helpers import ROOT
 from tests.support.model_table import model_table
 from tests.support.synthetic import Lottery
 from tests.support.training import train
+from tests.support.vision import noise, vision_folder
 
 KEYS = [
     f"{name}.{key}".rstrip(".")
@@ -36,7 +37,7 @@ def test_the_table_of_models_is_the_generated_one():
 
 class Measured(Lottery):
     def reset(self, *, seed, options):
-        return super().reset(seed=seed, options=options)[0], {"metrics": {"NAME": 1}}
+        return [noise(0), super().reset(seed=seed, options=options)[0]], {"metrics": {"NAME": 1}}
 
 
 def NAME() -> None:
@@ -47,9 +48,10 @@ def measured_loss(logprobs):
     return -logprobs, {"NAME": 1, "clip_fraction": 0}
 
 
-def test_every_logged_metric_is_explained_and_no_other(make_config):
+def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path_factory):
     rows = train(
         make_config(
+            model={"name": vision_folder(tmp_path_factory, "qwen3_vl")},
             env={"name": "mixture", "tasks": {"TASK": {"name": Measured}}},
             algorithm={"name": "ppo", "kl_coef": 0.1, "loss": measured_loss},
             gradients={"every": 1, "buckets": 2},

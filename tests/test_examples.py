@@ -8,14 +8,15 @@ import pytest
 from fastragen import check_env
 from fastragen.cli import main
 from tests.support.helpers import ROOT, read_lines
+from tests.support.vision import vision_folder
 
 CONFIGS = re.findall(r"`fastragen train (\S+)`", (ROOT / "examples/README.md").read_text())
 
 
 @pytest.fixture
 def train_briefly(tiny_model, tmp_path):
-    def train(*arguments):
-        small = [f"model.name={tiny_model}", "train.steps=1", "rollout.prompts=2", "filter.strategy=none"]
+    def train(*arguments, model=tiny_model):
+        small = [f"model.name={model}", "train.steps=1", "rollout.prompts=2", "filter.strategy=none"]
         assert main(["train", *arguments, *small, "eval.episodes=4", f"output_dir={tmp_path / 'run'}"]) == 0
         row = read_lines(tmp_path / "run/metrics.jsonl")[-1]
         assert (row["train/episodes"], row["train/failed_episodes"], row["train/updates"]) == (16, 0, 1)
@@ -28,9 +29,24 @@ def test_every_config_is_listed():
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_a_config_trains(config, train_briefly, monkeypatch):
+def test_a_config_trains(config, train_briefly, monkeypatch, tmp_path_factory):
     monkeypatch.chdir(ROOT)
-    train_briefly(config)
+    if "ball" in config:
+        train_briefly(config, "rollout.group_size=8", model=vision_folder(tmp_path_factory, "idefics3"))
+    else:
+        train_briefly(config)
+
+
+def test_the_ball_is_a_sound_task_whose_control_shows_nothing():
+    name = f"{ROOT}/examples/ball/task.py"
+    check_env(f"{name}:Ball", actions=["up", "left"])
+    ball = runpy.run_path(name)["Ball"]
+
+    def pictures(split, **options):
+        return {ball(**options).reset(seed=seed, options={"split": split})[0][0].tobytes() for seed in range(48)}
+
+    assert pictures("train").isdisjoint(pictures("val"))
+    assert len(pictures("train", blank=True) | pictures("val", blank=True)) == 1
 
 
 def test_the_thermostat_is_a_sound_task_that_can_be_solved():

@@ -18,9 +18,13 @@ from transformers import AutoModelForImageTextToText
 
 import fastragen
 from fastragen.cli import main
-from fastragen.config import EnvConfig
+from fastragen.config import EnvConfig, VisionConfig
+from fastragen.data.patches import images_in
 from fastragen.errors import RunError, UserError
+from fastragen.model.loading import inspect_model
+from fastragen.model.vision.processor import ImageProcessor
 from fastragen.startup import assembly
+from tests.support.chat import END, TEMPLATE, call, play_chat
 from tests.support.helpers import ROOT, read_lines, write_rows
 from tests.support.jobs import results, run
 from tests.support.training import train
@@ -180,8 +184,20 @@ def screenshot() -> Image.Image:
 )
 def test_a_text_only_model_is_refused_before_its_weights_load(make_config, env, monkeypatch):
     monkeypatch.delattr(assembly, "load_model")
-    with pytest.raises(UserError, match="gives images, but .* is a text-only model"):
+    with pytest.raises(UserError, match=r"gives images, but .* is a text-only model"):
         train(make_config().model_copy(update={"env": EnvConfig(**env)}))
+
+
+def test_a_tools_image(tmp_path_factory):
+    folder = vision_folder(tmp_path_factory, "qwen3_vl")
+    model, tokenizer = inspect_model(folder)
+    tokenizer.chat_template = TEMPLATE.read_text()
+    images = ImageProcessor(folder, model, tokenizer, VisionConfig())
+    (episode,) = play_chat([call("screenshot") + END, "5" + END], {"tools": screenshot}, tokenizer, images=images)
+    ((start, image),) = images_in(episode.tokens)
+    assert episode.turns[0].end < start < episode.turns[1].start
+    assert image.picture.pixels().tobytes() == noise(0).tobytes()
+    assert episode.success
 
 
 def data_url(image):

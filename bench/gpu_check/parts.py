@@ -97,6 +97,19 @@ def todays_runs(rig):
         )
 
 
+def images(rig):
+    """Training on images with tiny models, on each engine, and with the encoder trained."""
+    for model_type, setting in (
+        ("qwen3_vl", "rollout.engine=native"),
+        ("qwen3_vl", "rollout.engine=vllm"),
+        ("qwen2_5_vl", "vision.train=true"),
+        ("idefics3", "rollout.engine=vllm"),
+    ):
+        needs = ["PIL", *(["vllm"] if "vllm" in setting else [])]
+        options = {"model_type": model_type, "images": True, "needs_gpu": "native" not in setting}
+        yield _training(f"images, {model_type}, {setting}", setting, needs=needs, **options)
+
+
 def runs(rig):
     """Training with a critic, with LoRA and with offloading, and evaluation."""
     saving = "train.activation_checkpointing=true", "parallel.keep_gathered=false", "train.token_budget=512"
@@ -144,6 +157,7 @@ PARTS = {
     "layers": layers,
     "models": todays_models,
     "qwen3.5": todays_runs,
+    "images": images,
     "runs": runs,
     "vllm": vllm,
     "kernels": other_kernels,

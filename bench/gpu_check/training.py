@@ -23,14 +23,21 @@ def python(rig, *arguments):
     return result.stdout
 
 
-def two_steps(rig, *overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False):
+def two_steps(rig, *overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False):
     """The real command, under FSDP2 on every GPU there is, with a validation that shares its wake with a rollout."""
     words, prompts, group_size, tokens = (4, 2, 3, 4) if rig.rehearse else (300, 8, 8, 32)
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder) / "model", speaking(rig.make_model(model_type)).bfloat16())
+        env = {"name": "tests.support.synthetic:Lottery", "prompt_words": words}
+        if images:
+            from tests.support.vision import save_vision_model  # it needs Pillow
+
+            model = save_vision_model(Path(folder) / "model", model_type, initializer_range=0.05)
+            env = {"name": "tests.support.vision:Gallery"}
+        else:
+            model = save_model(Path(folder) / "model", speaking(rig.make_model(model_type)).bfloat16())
         settings = {
             "model": {"name": model, "dtype": dtype, "device": rig.device.type},
-            "env": {"name": "tests.support.synthetic:Lottery", "prompt_words": words},
+            "env": env,
             "rollout": {
                 "engine": "native", "prompts": prompts, "group_size": group_size, "max_turns": 2,
                 "max_tokens": tokens, "think_budget": tokens // 2,

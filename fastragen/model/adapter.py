@@ -74,7 +74,8 @@ class Adapter:
 
         Plain LoRA is merged a layer at a time. Anything else, such as DoRA, is left to peft, on the whole model.
         """
-        if any(key.startswith(f"{name}.") for name in towers(self.base.meta_model) for key in self.tensors):
+        in_towers = tuple(f"{name}." for name in towers(self.base.meta_model))
+        if any(key.startswith(in_towers) and ".lora_A." not in key and own.any() for key, own in self.tensors.items()):
             unfreeze_towers(self.base.meta_model)  # or they would be saved in the files' dtype, and the change lost
         layers = self._plain_layers()
         return self._merged_by_peft() if layers is None else self._merged_in_turn(layers)

@@ -13,6 +13,7 @@ from tests.support.chat import END, TEMPLATE, call, play_chat
 from tests.support.helpers import read_lines
 from tests.support.synthetic import Lottery
 from tests.support.training import train
+from tests.support.vision import Gallery, vision_folder
 
 MARKUP = '</pre></script><img src=x onerror="window.broken=1"><script>window.broken=1</script>{{ 6 * 7 }}'
 
@@ -157,3 +158,17 @@ def test_tool_calls_and_each_reward_are_shown_as_text(page, make_config, tmp_pat
     made, unknown = page.locator(".call").all_inner_texts()
     assert made == f"shout(text={json.dumps(MARKUP)})\n→ {MARKUP}" and "no tool 'other'" in unknown
     assert (page.locator(".failed").count(), page.evaluate("window.broken")) == (1, None)
+
+
+def test_images_are_shown_and_held_once(page, make_config, tmp_path, tmp_path_factory):
+    model = {"name": vision_folder(tmp_path_factory, "qwen3_vl")}
+    train(make_config(model=model, env={"name": Gallery, "seeds": 1}, train={"steps": 1}))
+    (episode, *_) = read_lines(tmp_path / "run/rollouts/train_000001.jsonl")
+    (tmp_path / "run/rollouts" / episode["images"][1]["file"]).unlink()
+    path = tmp_path / "r.html"
+    assert main(["report", str(tmp_path / "run"), "-o", str(path)]) == 0
+    page.goto(path.as_uri())
+    sizes = page.eval_on_selector_all(".prompt > pre img", "all => all.map(i => [i.naturalWidth, i.naturalHeight])")
+    assert sizes == [[32, 16]] * 3
+    assert "there is no file" in page.text_content(".prompt > pre")
+    assert path.read_text().count("data:image/jpeg;base64,/9j") == len(list(tmp_path.glob("run/rollouts/images/*")))

@@ -132,3 +132,17 @@ def test_an_expert_solves_a_thousand_sokoban_puzzles_and_a_wrong_plan_does_not()
             steps = [env.step(move) for move in moves]
             assert (len(moves) <= 10, steps[-1][4]["success"]) == (True, solved)
             assert sum(step[1] for step in steps) == pytest.approx(11 * solved - 0.1 * len(moves))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_drawing_tells_apart_what_the_text_does_and_no_more(task):
+    pairs = set()
+    for seed in range(60):
+        seen, told = start(task(view="image"), seed), start(task(), seed)
+        for move in random.Random(seed).choices(list(MOVES), k=4):
+            (image, *outcome), (text, *expected) = seen.step(move), told.step(move)
+            assert outcome == expected
+            if outcome[1]:
+                break
+            pairs.add((image.tobytes(), (told.position, told.goal) if task is Navigate else text))
+    assert len({image for image, _ in pairs}) == len({text for _, text in pairs}) == len(pairs) > 60

@@ -255,7 +255,7 @@ def test_messages_however_they_are_stored(rows, stored):
     [
         ([{"role": "human", "content": "Q"}], "line 1: .*role must be one of"),
         ([*user("Q"), {"role": "assistant", "content": "A"}], "line 1: .*end with the assistant's"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "line 1: .*only text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], "line 1: .*only text and images"),
         ([{"role": "user", "text": "Q"}], "line 1: the last message in 'prompt' is empty"),
         (
             "[{'content': 'S', 'role': 'system'}\n {'content': 'Q', 'role': 'user'}]",

@@ -62,7 +62,7 @@ def test_onednn_in_training(changes, through_onednn, make_config, tmp_path, monk
 
 def test_the_logged_tokens_are_those_that_ran(make_config, monkeypatch):
     ran, forward = [], Decoder.hidden_states
-    monkeypatch.setattr(Decoder, "hidden_states", lambda *given: ran.append(len(given[1])) or forward(*given))
+    monkeypatch.setattr(Decoder, "hidden_states", lambda *given: ran.append(len(given[1][0])) or forward(*given))
     (row,) = train(make_config(train={"steps": 1}, collapse={"every": 1}))
     assert sum(value for key, value in row.items() if key.endswith("_computed")) == sum(ran)
     assert all(

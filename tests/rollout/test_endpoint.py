@@ -183,7 +183,7 @@ BAD_REQUESTS = [
     ({"body": {"messages": []}}, 400, "at least 1"),
     ({"body": {"messages": [{"content": "x"}]}}, 400, "with a role"),
     ({"body": {"messages": [{"role": "robot", "content": "x"}]}}, 400, "role must be one of"),
-    ({"body": {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}}, 400, "only text"),
+    ({"body": {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}}, 400, "only text"),
     ({"body": {"messages": [{"role": "assistant", "tool_calls": [{}]}]}}, 400, "cannot be read"),
     ({"body": GOOD | {"max_tokens": 0}}, 400, "max_tokens"),
     ({"body": GOOD | {"stop": [""]}}, 400, "stop"),

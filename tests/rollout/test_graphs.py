@@ -63,8 +63,9 @@ def recordings(monkeypatch):
 @pytest.mark.parametrize("model_type", TEXT)
 def test_every_dense_architecture_can_be_captured(model_type, recordings):
     model = make_model(model_type)
-    assert decoder_for(model).abilities.can_capture == (model_type not in MIXTURES)
-    if model_type not in MIXTURES:
+    is_expected = model_type not in {*MIXTURES, "nemotron_h"}  # the probe finds that these wait for the device
+    assert decoder_for(model).abilities.can_capture == is_expected
+    if is_expected:
         engine, requests = NativeEngine(decoder_for(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
         with engine.awake():
             completions = generate(engine, requests)

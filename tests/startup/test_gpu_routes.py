@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import FalconConfig, FalconForCausalLM
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
@@ -21,7 +22,7 @@ from fastragen.rollout.engines.native import graphs
 from fastragen.startup import preflight, selfcheck
 from fastragen_kernels._triton import attention as triton_attention
 from fastragen_kernels._triton import head as triton_head
-from tests.support.synthetic import random_model, save_model
+from tests.support.synthetic import TINY, random_model, save_model
 from tests.support.training import make_trainer, train
 
 CPU = torch.device("cpu")
@@ -98,7 +99,10 @@ def test_cudnns_attention_is_off_in_every_pass_and_on_again_afterwards(make_conf
         return attend(*arguments, **keywords)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watching)
-    model = {"name": save_model(tmp_path / "m", random_model("falcon", attention="sdpa"))}  # it runs its own attention
+    falcon = FalconConfig(
+        **{name: size for name, size in TINY.items() if name != "head_dim"}
+    )  # it runs its own attention
+    model = {"name": save_model(tmp_path / "m", FalconForCausalLM(falcon))}
     train(make_config(model=model, train={"steps": 1, "activation_checkpointing": True}, collapse={"every": 1}))
     assert seen == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -108,7 +112,9 @@ class GpuOnlyVllm:
     """What vLLM 0.34 does to its process on a GPU alone, by its source. test_vllm.py has the real one, on a CPU."""
 
     llm_engine = types.SimpleNamespace(
-        model_config=types.SimpleNamespace(max_model_len=99), engine_core=types.SimpleNamespace(shutdown=None)
+        apply_model=id,
+        model_config=types.SimpleNamespace(max_model_len=99),
+        engine_core=types.SimpleNamespace(shutdown=None),
     )
 
     def __init__(self, *_):

@@ -65,13 +65,15 @@ class Asking:
         return "", float(action == "5"), True, False, {"success": action == "5"}
 
 
-def play_chat(replies, env=None, tokenizer=TOKENIZER, groups=(0,), context=10000, end_tokens=(), **settings):
+def play_chat(
+    replies, env=None, tokenizer=TOKENIZER, groups=(0,), context=10000, end_tokens=(), images=None, **settings
+):
     """Play an episode of each of the `groups`. `replies` are texts to say in turn, or an engine."""
     forget_shared()
     config = RolloutConfig(**settings)
     if isinstance(replies, list):
         replies = ScriptedEngine(*(tokenizer.encode(reply, add_special_tokens=False) for reply in replies))
-    formats = Formats(tokenizer, config)
+    formats = Formats(tokenizer, config, images)
     formats.add_end_tokens(set(tokenizer.convert_tokens_to_ids(list(end_tokens))))
     task = load_task(EnvConfig(**{"name": Asking} | (env or {})))
     episodes = [Episode(group, group) for group in groups]

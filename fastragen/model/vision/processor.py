@@ -4,17 +4,19 @@ import inspect
 from collections import OrderedDict
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from fastragen.config import VisionConfig
 from fastragen.data.images import Picture, picture_of
 from fastragen.data.patches import Grid, shown
 from fastragen.errors import ImageError, ModelError, UserError, first_line, missing_extra, suggest
 from fastragen.model.architecture import empty_model
 from fastragen.model.probe import abilities_of
 from fastragen.model.weight_files import find_file
+
+if TYPE_CHECKING:  # scoring imports this module, and must work without pydantic
+    from fastragen.config import VisionConfig
 
 # How a model merges an image into its text cannot be probed, so each of these is tested.
 WITH_GRID_POSITIONS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -23,7 +25,7 @@ _REMEMBERED = 4096  # images whose tokens are kept
 
 
 class ImageProcessor:
-    def __init__(self, location: str, config: Any, tokenizer: Any, options: VisionConfig) -> None:
+    def __init__(self, location: str, config: Any, tokenizer: Any, options: "VisionConfig") -> None:
         """Any model has one. transformers' processor is loaded when the first image comes."""
         self._location = location
         self._config = config
@@ -41,6 +43,8 @@ class ImageProcessor:
             return f"{self._location} ({kind}) {nature}. Take Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM."
         if not any(find_file(self._location, name) for name in ("preprocessor_config.json", "processor_config.json")):
             return f"{self._location} has no preprocessor_config.json. Save its processor beside it."
+        if None in self._markup_tokens:
+            return f"the tokenizer of {self._location} lacks the tokens that its config has for an image."
         if (obstacle := abilities_of(empty_model(self._config)).obstacle) is not None:
             return f"images need prefix sharing, which this model cannot have: {obstacle}."
         return None if find_spec("PIL") else str(missing_extra("that", "vision"))
@@ -60,9 +64,13 @@ class ImageProcessor:
     @property
     def markup(self) -> str:
         """What the model's chat template writes for an image."""
+        return "".join(self._markup_tokens)
+
+    @property
+    def _markup_tokens(self) -> list[Any]:
         around = [getattr(self._config, f"vision_{side}_token_id", None) for side in ("start", "end")]
         ids = [token for token in (around[0], self.placeholder, around[1]) if token is not None]
-        return "".join(self._tokenizer.convert_ids_to_tokens(ids))
+        return self._tokenizer.convert_ids_to_tokens(ids)
 
     def tokens_for(self, picture: Picture) -> list[int]:
         """Return what takes the place of the template's one placeholder: the patches, and any markers among them."""
