@@ -39,7 +39,7 @@ def test_a_config_trains(config, train_briefly, monkeypatch, tmp_path_factory):
 
 def test_the_ball_is_a_sound_task_whose_control_shows_nothing():
     name = f"{ROOT}/examples/ball/task.py"
-    check_env(f"{name}:Ball", actions=["up", "left"])
+    check_env(f"{name}:Ball", actions=["red", "blue"])
     ball = runpy.run_path(name)["Ball"]
 
     def pictures(split, **options):

@@ -7,9 +7,9 @@ env:
 vision:
   processor: {do_image_splitting: false}  # 64 tokens for an image, and not 1,088
 
-rollout: {format: chat, prompts: 4, group_size: 16, max_turns: 1, max_tokens: 2}
-train: {steps: 16, lr: 1.0e-5, mini_batch: 64, token_budget: 1024}
-eval: {every: 8, episodes: 24}
+rollout: {format: chat, prompts: 8, group_size: 16, max_turns: 1, max_tokens: 2}
+train: {steps: 12, lr: 1.0e-5, mini_batch: 128, token_budget: 1024}
+eval: {every: 4, episodes: 24}
 collapse: {every: 4, samples: 16}
 checkpoint: {every: 0}
 output_dir: runs/ball

@@ -85,7 +85,10 @@ class _Trial:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        tokens = np.random.default_rng(0).permutation(np.arange(8, VOCAB - 8))
+        # The vocabulary may be smaller than a miniature's usual one.
+        tokens = (
+            np.random.default_rng(0).permutation(np.arange(8, VOCAB - 8)) % model.config.get_text_config().vocab_size
+        )
         self.sequences = [tokens[:18], np.r_[tokens[:13], tokens[20:24]], np.r_[tokens[:9], tokens[30:39]]]
         self.targets = [Target(sequence, range(_FIRST_SCORED, len(sequence))) for sequence in self.sequences]
         inputs = (torch.from_numpy(sequence[None, :-1]) for sequence in self.sequences)

@@ -112,6 +112,10 @@ def test_other_models_are_scored_right_with_one_notice_of_what_they_lose(model_t
     assert "uses transformers' cache" in notice
 
 
+def test_a_model_with_few_tokens_shares():
+    assert decoder_for(random_model("llama", vocab_size=12)).abilities.obstacle is None
+
+
 def test_they_are_scored_in_batches_within_the_budget():
     model, passes = make_model("mamba"), []
     scorer = Scorer(decoder_for(model), 40)
