@@ -18,6 +18,7 @@ from tests.support.families import LONGROPE, RECURRENT, make_model
 from tests.support.helpers import assert_near
 from tests.support.reference import cell_by_cell
 from tests.support.scoring import check_against_plain_scoring
+from tests.support.synthetic import random_model
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 20], [30]]
 REASONINGS = [[40, 41, 42], [43], [40, 41, 44, 45, 46]]
