@@ -1,14 +1,16 @@
-"""A whole step with one image in each prompt, beside TRL's: `pytest bench/test_images.py`."""
+"""A whole step with one image in each prompt, beside TRL's, and the example that learns from images."""
 
 import json
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 
 import pytest
 
 from bench.conftest import DEVICE
 from bench.steps import describe
+from tests.support.helpers import ROOT, read_lines
 
 
 def measure(contender, folder):
@@ -28,3 +30,18 @@ def test_whole_step(note, tmp_path):
         f"  fastragen is {peer['time/step'] / ours['time/step']:.2f}× as fast"
     )
     assert ours["prompts"] == peer["prompts"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("override", ["seed=0", "seed=1", "seed=2", "env.blank=true"])
+def test_smolvlm_learns_from_the_picture_alone(override, note, tmp_path):
+    command = [sys.executable, "-m", "fastragen", "train", "examples/ball/config.yaml", override]
+    started = time.perf_counter()
+    subprocess.run([*command, f"output_dir={tmp_path / 'run'}"], cwd=ROOT, check=True)
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    before, after = rows[0]["val/success"], rows[-1]["val/success"]
+    first, last = (row["collapse_first_turn_sample/mi_seq_estimate"] for row in (rows[1], rows[-1]))
+    note(
+        f"ball, {override}: {before:.0%} → {after:.0%}, MI {first:.2f} → {last:.2f}, in {time.perf_counter() - started:.0f} s"
+    )
+    assert (after - before >= 0.3) == ("blank" not in override)
