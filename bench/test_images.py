@@ -39,9 +39,8 @@ def test_smolvlm_learns_from_the_picture_alone(override, note, tmp_path):
     started = time.perf_counter()
     subprocess.run([*command, f"output_dir={tmp_path / 'run'}"], cwd=ROOT, check=True)
     rows = read_lines(tmp_path / "run/metrics.jsonl")
+    seconds = time.perf_counter() - started
     before, after = rows[0]["val/success"], rows[-1]["val/success"]
     first, last = (row["collapse_first_turn_sample/mi_seq_estimate"] for row in (rows[1], rows[-1]))
-    note(
-        f"ball, {override}: {before:.0%} → {after:.0%}, MI {first:.2f} → {last:.2f}, in {time.perf_counter() - started:.0f} s"
-    )
+    note(f"ball, {override}: {before:.0%} → {after:.0%}, MI {first:.2f} → {last:.2f}, in {seconds:.0f} s")
     assert (after - before >= 0.3) == ("blank" not in override)

@@ -20,6 +20,7 @@ import fastragen
 from fastragen.cli import main
 from fastragen.config import EnvConfig, VisionConfig
 from fastragen.data.patches import images_in
+from fastragen.envs.common.tools import tool_of
 from fastragen.errors import RunError, UserError
 from fastragen.model.loading import inspect_model
 from fastragen.model.vision.processor import ImageProcessor
@@ -198,6 +199,26 @@ def test_a_tools_image(tmp_path_factory):
     assert episode.turns[0].end < start < episode.turns[1].start
     assert image.picture.pixels().tobytes() == noise(0).tobytes()
     assert episode.success
+
+
+def test_a_tools_images_keep_their_places_in_its_json():
+    def look() -> dict:
+        """Look."""
+        return {"caption": "<image>", "shots": [noise(0), noise(1)]}
+
+    output, _ = tool_of(look, True).run({}, 10)
+    assert output.text.parts[::2] == ('{"caption": "<image>", "shots": [', ", ", "]}")
+    assert output.text.parts[3].pixels().tobytes() == noise(1).tobytes()
+
+
+def test_adapters_that_miss_an_encoder_that_is_to_be_trained(seeing):
+    with pytest.raises(UserError, match="names no layer of the vision encoder"):
+        train(seeing(lora={"rank": 2, "targets": ["q_proj"]}, vision={"train": True}))
+
+
+def test_check_env_opens_the_images():
+    with pytest.raises(UserError, match=r"showing its images.*5,000 × 5,000"):
+        fastragen.check_env(Faulty, options={"fault": "huge"})
 
 
 def data_url(image):

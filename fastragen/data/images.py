@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import posixpath
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,14 +29,15 @@ class Picture:
     name: str = field(compare=False)  # for error messages
     fault: str | None = None  # one that is known without reading it
     known_digest: str | None = field(default=None, compare=False)
+    written: str = field(default="", compare=False, repr=False)  # as its row names it
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
     @property
     def identity(self) -> str:
-        """Tells files apart, without reading or decoding them."""
-        return hashlib.sha256(self.source).hexdigest() if isinstance(self.source, bytes) else str(self.source)
+        """Tells files apart, without reading or decoding them, and wherever their data set lies."""
+        return hashlib.sha256(self.source).hexdigest() if isinstance(self.source, bytes) else self.written
 
     @cached_property
     def digest(self) -> str:
@@ -147,14 +149,25 @@ def picture_of(value: Any, name: str, folder: Path | None = None) -> Picture:
 
     Text names a file only if a `folder` is given, so that no request or server can have one read. Nothing is fetched.
     """
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url") or value.get("image")
-    if isinstance(value, Picture):
+    if isinstance(value := unwrapped(value), Picture):
         return value
+    written = posixpath.normpath(value[:1000].strip().replace("\\", "/")) if isinstance(value, str) else ""
     try:
-        return Picture(_source_of(value, folder), name)
+        return Picture(_source_of(value, folder), name, written=written)
     except Exception as error:  # PIL reads a file only when its pixels are needed, which is now
-        return Picture(None, name, _cause(error))
+        return Picture(None, name, _cause(error), written=written)
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the image that an object holds, under any of the usual keys."""
+    while isinstance(value, dict):
+        value = next(filter(None, map(value.get, ("bytes", "path", "url", "image", "image_url"))), None)
+    return value
+
+
+def is_bare_base64(text: str) -> bool:
+    """Whether it begins as a PNG, JPEG, WebP or GIF file does in base64."""
+    return len(text) > 60 and text.startswith(("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD"))
 
 
 def _source_of(value: Any, folder: Path | None) -> bytes | Path | None:
@@ -167,11 +180,12 @@ def _source_of(value: Any, folder: Path | None) -> bytes | Path | None:
     if not isinstance(value, str):
         raise ValueError(f"{value!r:.60} is not an image")
     header, is_base64, data = value.partition(";base64,")
-    if is_base64 and header.startswith("data:"):
-        return base64.b64decode("".join(data.split()), validate=True)
-    if folder is None or "://" in value:
+    if (is_base64 and header.startswith("data:")) or is_bare_base64(value):
+        return base64.b64decode("".join((data if is_base64 else value).split()), validate=True)
+    path = value.strip().removeprefix("file://").replace("\\", "/")
+    if folder is None or "://" in path:
         raise ValueError(f"{value!r:.80} is not a data URL in base64, and nothing is fetched")
-    return folder / Path(value.strip()).expanduser()
+    return folder / Path(path).expanduser()
 
 
 def _with_places(text: str, empty: Picture) -> str:
@@ -194,6 +208,8 @@ def _as_shown(image: Any) -> Any:
 
     if not 0 < image.width * image.height <= MOST_PIXELS:
         raise ValueError(f"it has {image.width:,} × {image.height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
+    if image.mode in ("I", "F"):
+        raise ValueError(f"its mode is {image.mode}, which does not say what value is white. Convert it to 8 bits")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # converting would clip it to 255
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")

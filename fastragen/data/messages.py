@@ -68,9 +68,14 @@ def pictures_of(observation: Observation) -> list[Picture]:
 
 
 def with_pictures(messages: Messages, pictures: Sequence[Picture]) -> Messages:
-    """Put images at the places that the messages mark. If they mark none, the images lead the user's first message."""
+    """Put images at the places that the messages mark. If they mark none, the images lead the user's first message.
+
+    Messages that have images of their own and mark no place stay as they are.
+    """
     texts = [message["content"] for message in messages]
     if (placed := filled(texts, pictures)) is None:
+        if pictures_of(messages):
+            return messages
         first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
         placed = [joined([*pictures, text]) if index == first else text for index, text in enumerate(texts)]
     return [message | {"content": text} for message, text in zip(messages, placed, strict=True)]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fastragen.config import EnvConfig
-from fastragen.data.messages import Observation, as_messages
+from fastragen.data.messages import Observation, as_messages, pictures_of
 from fastragen.envs import Task, load_task
 from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.common.results import checked_reset, checked_step
@@ -115,6 +115,9 @@ def _play(task: Task, split: str, seed: int, actions: list[str]) -> Story:
                 story.append((observation, float(reward), bool(terminated or truncated), bool(info.get("success"))))
             if story[-1][2]:
                 break
+        doing = f"showing its images, with seed {seed},"
+        for picture in (picture for shown, *_ in story for picture in pictures_of(shown)):
+            picture.pixels()
         for function in task.rewards:
             doing = f"the reward {function.name}, for {action!r} with seed {seed},"
             (score,) = function.score([_transcript(task, env, opening, action)], TrainerState(), _TIMEOUT)

@@ -13,7 +13,7 @@ import numpy as np
 from fastragen.config import Importable, Name, Number
 from fastragen.config.objects import name_of
 from fastragen.data.cells import is_blank
-from fastragen.data.image_cells import image_reader
+from fastragen.data.image_cells import ImageCells
 from fastragen.data.messages import Observation
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
@@ -51,10 +51,10 @@ class _Asking(DataTask[Problem]):
         column = table.column("question_column", self.question_column, *self.usual_columns)
         family = self.family_column and table.column("family_column", self.family_column)
         read_prompt = prompt_reader(table, column, is_chosen=self.question_column is not None)
-        add_images = image_reader(table, self.image_column)
+        images = ImageCells(table, self.image_column)
 
         def problem(row: Row) -> Problem:
-            prompt = add_images(row, read_prompt(row))
+            prompt = images.add_to(row, read_prompt(row))
             question = whole_text(prompt)
             return Problem(question, row.text(family) if family else question, row.cells, prompt)
 

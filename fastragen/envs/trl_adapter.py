@@ -15,7 +15,7 @@ import numpy as np
 
 from fastragen.config import Importable, Name
 from fastragen.config.objects import copy_containers, name_of
-from fastragen.data.image_cells import image_reader
+from fastragen.data.image_cells import ImageCells
 from fastragen.data.images import joined
 from fastragen.data.messages import Messages, as_messages, illustrated
 from fastragen.data.rows import Row
@@ -120,7 +120,7 @@ class TrlEnvironment(DataTask[Problem]):
 
     def read(self, table: Table) -> list[Problem]:
         column = table.find("prompt")
-        add_images = image_reader(table, self.image_column)
+        images = ImageCells(table, self.image_column)
 
         def problem(row: Row) -> Problem:
             if isinstance(self.factory, dict) and row.cells.get("environment") not in list(self.factory):
@@ -128,7 +128,7 @@ class TrlEnvironment(DataTask[Problem]):
             # Rows often share their prompt, and differ in what they pass to `reset`.
             whole = repr(sorted(row.cells.items()))
             prompt = row.prompt(column) if column and row.has(column) else _NO_PROMPT
-            return Problem(whole, whole, row.cells, add_images(row, prompt))
+            return Problem(whole, whole, row.cells, images.add_to(row, prompt))
 
         return table.each(problem)
 

@@ -42,6 +42,10 @@ def add_checked_adapters(config: Config, model: Any) -> None:
     for target in () if config.lora.targets is None else config.lora.targets:
         if not any(f".{name}".endswith(f".{target}") for name in adapted):  # peft is content if any other matches
             raise UserError(f"lora.targets has {target!r}, but {config.model.name} has no such layer.")
+    if config.vision.train and not any(name.startswith(f"{tower}.") for name in adapted for tower in towers(model)):
+        raise UserError(
+            "vision.train is set, but lora.targets names no layer of the vision encoder. Remove one of them."
+        )
 
 
 def add_adapters(config: Config, model: Any) -> None:

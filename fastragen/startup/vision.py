@@ -35,7 +35,8 @@ def check_images(config: Config, tasks: dict[str, Task], images: ImageProcessor)
         images.require("vision.train is set" if config.vision.train else "vision.processor is set")
     for label, task in tasks.items():
         if task.gives_images or (task.gives_images is None and images.obstacle and _opens_with_an_image(task, config)):
-            images.require(f"The task {label} gives images" if label else "The task gives images")
+            source = " (from its data, unless env.image_column=false)" if task.data_digest else ""
+            images.require(f"The task {label}".strip() + f" gives images{source}")
     if config.vision.processor or any(task.gives_images for task in tasks.values()):
         images.check()
 

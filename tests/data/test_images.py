@@ -57,6 +57,7 @@ def test_a_task_may_go_on_drawing_on_its_image():
         (lambda: file_of(CLEAN)[:600], "truncated"),
         (lambda: bytes(MOST_BYTES + 1), "the limit is 64"),
         (lambda: "data:image/png;base64,@@", "base64"),
+        (lambda: Image.new("F", (4, 4)), "Convert it to 8 bits"),
         (lambda: "absent.png", "there is no file"),
     ],
 )

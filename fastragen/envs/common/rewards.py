@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from fastragen.config.objects import name_of
 from fastragen.data.cells import Cells, unpacked
+from fastragen.data.images import PLACE
 from fastragen.data.messages import Messages
 from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.common.results import LARGEST_REWARD, as_number
@@ -128,7 +129,8 @@ class Reward:
                 score.notes[str(column)] = str(value)
 
         row = transcripts[0].row
-        is_plain = isinstance(row.get("prompt"), str) and transcripts[0].prompt[-1]["content"] == row["prompt"].strip()
+        asked = transcripts[0].prompt[-1]["content"].replace(PLACE, "")  # so that rows with images are like the rest
+        is_plain = isinstance(row.get("prompt"), str) and asked == row["prompt"].strip().replace(PLACE, "")
         columns = {name: [deepcopy(t.row.get(name)) for t in transcripts] for name in (*self.columns, *row)}
         arguments = {name: values for name, values in columns.items() if name not in ("prompt", "completion")} | {
             "prompts": [row["prompt"] if is_plain else deepcopy(t.prompt) for t in transcripts],

@@ -4,6 +4,7 @@ import ast
 import inspect
 import json
 import time
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from fastragen.config.objects import name_of
-from fastragen.data.images import is_pil_image
+from fastragen.data.images import is_pil_image, joined, picture_of
 from fastragen.data.messages import illustrated
 from fastragen.envs.common.awaiting import TookTooLong, awaited
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError, first_line
 
+_IMAGE_NAME = "an image in a tool's result"
 _LONGEST_ERROR = 2000
 
 
@@ -125,16 +127,41 @@ def _call(function: Callable[..., Any], model: type[BaseModel], arguments: dict[
 def _as_output(result: Any) -> Output:
     if isinstance(result, Output):
         return result
-    items = result if isinstance(result, list | tuple) else [result]
-    # Only real pixels count: a search may well return records that say {"type": "image", "url": …}.
-    if any(is_pil_image(item.get("image") if isinstance(item, dict) else item) for item in items):
-        parts = [{"type": "image"} | item if isinstance(item, dict) and "image" in item else item for item in items]
-        return Output(illustrated(parts, "an image in a tool's result") or "")
     if isinstance(result, BaseModel):
         return Output(result.model_dump_json())
+    items = result if isinstance(result, list | tuple) else [result]
+    if _has_pixels(items) and all(isinstance(item, str) or is_pil_image(item) or _is_a_part(item) for item in items):
+        return Output(illustrated(items, _IMAGE_NAME) or "")
+    if _has_pixels(items):
+        return Output(_json_with_images(result))
     return Output(
         json.dumps(result, ensure_ascii=False, default=str) if isinstance(result, dict | list) else str(result)
     )
+
+
+def _has_pixels(value: Any) -> bool:
+    """Only real ones count: a search may well return records that say {"type": "image", "url": …}."""
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return is_pil_image(value) or any(map(_has_pixels, members))
+
+
+def _is_a_part(item: Any) -> bool:
+    """Whether it is a part of a chat message, with nothing else to lose."""
+    return isinstance(item, dict) and item.get("type") in ("text", "image") and item.keys() == {"type", item["type"]}
+
+
+def _json_with_images(result: Any) -> str:
+    marker = uuid.uuid4().hex
+    pictures = []
+
+    def write(value: Any) -> str:
+        if not is_pil_image(value):
+            return str(value)
+        pictures.append(picture_of(value, _IMAGE_NAME))
+        return marker
+
+    first, *rest = json.dumps(result, ensure_ascii=False, default=write).split(f'"{marker}"')
+    return joined([first, *map(joined, zip(pictures, rest, strict=True))])
 
 
 def _explained(error: Exception) -> Output:

@@ -40,7 +40,7 @@ class ImageProcessor:
         if (kind := self._config.model_type) not in SEEING:
             has_tower = getattr(self._config, "vision_config", None) is not None
             nature = "can be trained on text only" if has_tower else "is a text-only model"
-            return f"{self._location} ({kind}) {nature}. Take Qwen2.5-VL, Qwen3-VL, Qwen3.5 or SmolVLM."
+            return f"{self._location} ({kind}) {nature}. Take Qwen2.5-VL, Qwen3-VL, Qwen3.5 or the first SmolVLM."
         if not any(find_file(self._location, name) for name in ("preprocessor_config.json", "processor_config.json")):
             return f"{self._location} has no preprocessor_config.json. Save its processor beside it."
         if None in self._markup_tokens:
