@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from fastragen.data.tables import Table
 from fastragen.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+AddImages = Callable[[Row, Observation], Observation]
 
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*$", re.I)
 _NUMPY_LIST = re.compile(r"\[('[^']*'\s+)+'[^']*'\]")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastragen.config import Config, SftConfig
 from fastragen.data.files import read_rows
-from fastragen.data.image_cells import image_reader
+from fastragen.data.image_cells import ImageCells
 from fastragen.data.messages import pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
