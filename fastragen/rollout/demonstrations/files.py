@@ -47,7 +47,7 @@ class Recorded:
         if config.sft.only_successes:
             table = _successes(table)
         is_of_a_run = all(map(table.find, ("tokens", "sampled", "turns")))
-        self._add_images = image_reader(table, False if is_of_a_run else None)
+        self._add_images = ImageCells(table, False if is_of_a_run else None).add_to
         found = table.each(self._read_rollout if is_of_a_run else self._read_chat)
         self.items = [item for item in found if item is not None]
         reason = "their task failed, or a reply held no answer or a call that could not be read"
