@@ -69,6 +69,7 @@ class Episode:
     error: str | None = None  # set if the environment failed or hung; the episode is then left out
     task: str = ""  # its label in a mixture
     kept: bool = False  # by the filter
+    pilot: bool = False  # screening played it to see whether its group is worth completing
     engine: int = 0  # the rank that played it
     logprob_gap: float | None = None  # between the engine and the trainer, if the trainer has scored it
     metrics: dict[str, float] = field(default_factory=dict)  # the latest that the task gave in info["metrics"]
@@ -97,7 +98,7 @@ class Episode:
 
     def clear(self) -> None:
         """Forget what was played, so that the same task can be played again."""
-        vars(self).update(vars(Episode(self.group, self.seed, task=self.task, engine=self.engine)))
+        vars(self).update(vars(Episode(self.group, self.seed, task=self.task, pilot=self.pilot, engine=self.engine)))
 
     def append_sampled(self, tokens: list[int], logprobs: list[float]) -> None:
         self.sampled += range(len(self.tokens), len(self.tokens) + len(tokens))

@@ -22,14 +22,16 @@ from fastragen.data.patches import images_in
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
 from fastragen.envs.common.rewards import TrainerState
-from fastragen.episode import Episode
+from fastragen.episode import Episode, by_group
 from fastragen.errors import Interrupted, RunError, first_line
 from fastragen.rollout.agreement import EnginesDisagree, check_agreement, episodes_to_check
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.demonstrations import Demonstrations
+from fastragen.rollout.screening import completed, representative, unscreened_variance
+from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.summary import explain_no_actions, summarize, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
-from fastragen.run.progress import Metrics, Progress
+from fastragen.run.progress import Metrics, Progress, tasks_drawn_in
 from fastragen.run.record import Record
 from fastragen.run.resuming import SFT_LABEL
 from fastragen.run.stopping import EarlyStopping, Ending
@@ -114,6 +116,8 @@ class Trainer:
                         break
                     self.stop.check(self.world)
                     row = self.step(progress.step + 1)
+                    if self.config.filter.screen:  # only now, so that a failed step leaves no trace in a checkpoint
+                        self.memory.learn(self._episodes or [])
                     self.record.finish_step(row, self.meter.state_dict())
                     self.early_stopping.add(row)
             gather = partial(gather_export, self.config, self.parts.policy)
@@ -129,12 +133,9 @@ class Trainer:
         episodes = self._reinforce(step, row) if demonstrations is None else self._imitate(demonstrations, step, row)
         self.record.save_rollouts(step, "train", episodes)
         self._episodes = episodes
-        return (
-            row
-            | self._count_images(episodes)
-            | summarize(episodes, "train")
-            | {"time/step": time.perf_counter() - started}
-        )
+        sample = representative(episodes, self.config.rollout.prompts) if self.config.filter.screen else None
+        row |= self._count_images(episodes) | summarize(episodes, "train", sample)
+        return row | {"time/step": time.perf_counter() - started}
 
     def _count_images(self, episodes: list[Episode]) -> Metrics:
         encoders = set(self.parts.encoders or ())
@@ -160,12 +161,11 @@ class Trainer:
         with self._phase("rollout", row), self._loaded_engine:
             self._load_engine()
             self.driver.trainer_state = TrainerState(step - 1, config.train.steps)
-            played = self.collector.training(step, self.record.progress.tasks_drawn)
+            played = self._play(step, row)
             episodes = self.world.together(partial(usable_episodes, played))
-            row["rollout/groups_played"] = len(played) // config.rollout.group_size
         self._notice_missing_actions(episodes)
         # Diagnostics see the batch before the filter and any refill, under the weights that sampled it.
-        unfiltered = [episode for episode in episodes if episode.group < config.rollout.prompts]
+        unfiltered = [episode for episode in representative(played, config.rollout.prompts) if episode.usable]
         if _is_due(step, config.collapse.every):
             with self._phase("collapse", row):
                 metrics, matrices = self.meter.measure(unfiltered, config.rng("collapse", step))
@@ -182,6 +182,20 @@ class Trainer:
         except EnginesDisagree:
             self.record.save_rollouts(step, "train", played)  # with each one's gap
             raise
+        if config.filter.screen:
+            row |= unscreened_variance(unfiltered)
+        return played
+
+    def _play(self, step: int, row: Metrics) -> list[Episode]:
+        rollout = self.config.rollout
+        drawn = self.record.progress.tasks_drawn
+        if self.config.filter.screen:
+            played, metrics = self.collector.screened(step, drawn, self.memory)
+            row |= metrics | {"screen/usual_tasks": rollout.prompts}
+        else:
+            played = self.collector.training(step, drawn)
+        row["rollout/groups_played"] = len(by_group(played))
+        row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played)
         return played
 
     def validate(self, step: int) -> Metrics:
@@ -196,7 +210,7 @@ class Trainer:
 
     def _update(self, episodes: list[Episode], step: int) -> Metrics:
         """Filter and train. Return the metrics, and note the outcome in each episode's record."""
-        selection = select(episodes, self.config, step, self.plan.device, self.learner.mean_entropies)
+        selection = select(completed(episodes), self.config, step, self.plan.device, self.learner.mean_entropies)
         unchecked = episodes_to_check(episodes, selection.episodes)
         unchecked_gaps = self.learner.logprob_gaps(unchecked)
         agreement = Metrics()
@@ -222,6 +236,7 @@ class Trainer:
         self.meter.load_state_dict(progress.averages)
         self.alarm = Alarm(config.collapse.window, rows)
         self.early_stopping = EarlyStopping(config.convention, rows, after_step=config.critic.warmup)
+        self.memory = Memory(self.plan.tasks, progress.screening)
         self.filter_hint = FilterHint(config.filter, progress.history)
 
     def _notice_missing_actions(self, episodes: list[Episode]) -> None:
@@ -286,7 +301,7 @@ class Trainer:
         """Return why the run ends after the last finished step, or None if it goes on."""
         config = self.config
         progress = self.record.progress
-        drawn = progress.tasks_drawn + (progress.unlogged or {}).get("rollout/groups_played", 0)
+        drawn = progress.tasks_drawn + tasks_drawn_in(progress.unlogged or {})
         # An algorithm that resamples gets through its epochs in fewer steps.
         if progress.step >= config.train.steps or drawn >= tasks_to_draw(config, self.plan):
             return Ending("Done")
@@ -310,7 +325,8 @@ class Trainer:
         costs = self.driver.costs if is_playing else self.parts.policy.costs
         ranks = self.world.gather(costs.take())
         if name == "rollout":
-            row |= {f"time/{part}": max(own[part] for own in ranks) for part in ("generation", "environment", "sync")}
+            parts = "generation", "environment", "sync", "decoding_steps"
+            row |= {f"time/{part}": max(own[part] for own in ranks) for part in parts}
         if name in ("rollout", "collapse", "update"):
             row |= {f"tokens/{name}_{kind}": sum(own[kind] for own in ranks) for kind in ("computed", "represented")}
 

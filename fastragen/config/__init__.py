@@ -147,6 +147,9 @@ class FilterConfig(Section):
     extremes: Count | None = None
     soft_weights: bool = False
     loss_scale: Literal["none", "linear", "sqrt"] = "none"
+    screen: bool = False
+    pilots: Annotated[Integer, Field(ge=2)] = 4
+    candidates: Annotated[Integer, Field(ge=1, le=64)] = 4
 
     @model_validator(mode="after")
     def _value_suits_strategy(self) -> Self:

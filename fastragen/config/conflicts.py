@@ -12,6 +12,8 @@ def conflicts(config: "Config") -> Iterator[str]:
     yield from _idle_options(config)
     yield from _algorithm(config)
     yield from _filter(config)
+    if config.filter.screen:
+        yield from _screening(config)
     rollout = config.rollout
     if not rollout.think and rollout.think_budget is not None:
         yield "With rollout.think off there is no reasoning to budget. Set rollout.think_budget=null"
@@ -35,6 +37,7 @@ def _idle_options(config: "Config") -> Iterator[str]:
             "algorithm.name=ppo, the one with a critic",
         ),
         (["algorithm.max_resamples"], algorithm.traits.resamples, "algorithm.name=dapo"),
+        (["algorithm.max_resamples"], not config.filter.screen, "filter.screen=false, as screening refills the batch"),
         (
             ["algorithm.turn_gamma"],
             algorithm.credit == "turn" or algorithm.advantage is not None,
@@ -49,6 +52,7 @@ def _idle_options(config: "Config") -> Iterator[str]:
         (["lora.alpha", "lora.targets", "lora.export"], config.lora.rank is not None, "a lora.rank"),
         (["filter.metric", "filter.keep"], strategy != "none", "a filter.strategy other than none"),
         (["filter.skip"], strategy in ("top_k", "top_k_abs"), "filter.strategy=top_k or top_k_abs"),
+        (["filter.pilots", "filter.candidates"], config.filter.screen, "filter.screen=true"),
         (["collapse.alarm", "collapse.window"], config.collapse.every > 0, "a collapse.every above 0"),
         (["gradients.buckets"], config.gradients.every > 0, "a gradients.every above 0"),
     ):
@@ -117,3 +121,14 @@ def _filter(config: "Config") -> Iterator[str]:
         yield "For top_k, filter.skip and filter.value are shares of the groups, and together cannot pass 1"
     if options.strategy == "top_k_abs" and (options.skip % 1 or options.skip >= config.rollout.prompts):
         yield "For top_k_abs, filter.skip is a whole number of groups, fewer than rollout.prompts"
+
+
+def _screening(config: "Config") -> Iterator[str]:
+    options = config.filter
+    if options.pilots >= config.rollout.group_size:
+        yield (
+            f"filter.screen plays {options.pilots} episodes of a task before the rest, but a group has only "
+            f"{config.rollout.group_size}. Raise rollout.group_size, or lower filter.pilots, which must be 2 or more"
+        )
+    if options.keep == "smallest" and options.metric == "reward_variance":
+        yield "filter.screen leaves out the groups that filter.keep=smallest looks for. Remove one of them"

@@ -38,4 +38,5 @@ def for_warm_start(config: Config) -> Config:
 def for_evaluation(config: Config) -> Config:
     """Return the config without a critic, a reference model or fresh adapters."""
     untrained = {"algorithm": AlgorithmConfig(), "lora": LoraConfig(), "sft": SftConfig()}
-    return config.model_copy(update=untrained).changed(train={"epochs": None}, vision={"train": False})
+    unscreened = FilterConfig().model_dump(include={"screen", "pilots", "candidates"})
+    return config.model_copy(update=untrained).changed(train={"epochs": None}, vision={"train": False}, filter=unscreened)

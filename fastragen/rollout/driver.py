@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -26,6 +26,8 @@ from fastragen.rollout.outages import PAUSE, Outage
 from fastragen.rollout.prompts import brief_for, format_for, next_prompt, note_opening
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.scheduler import Coroutine, Scheduler, result_of
+from fastragen.rollout.screening.pilots import Pilots
+from fastragen.rollout.screening.waves import Waves
 from fastragen.rollout.summary import warning_signs
 from fastragen.rollout.tool_calls import run_calls
 
@@ -62,8 +64,9 @@ class Driver:
         sampling: Sampling,
         seeds: list[int],
         stop: StopRequest | None = None,
-    ) -> None:
-        """Fill in `episodes`, or leave them unfinished if a `stop` is requested.
+        waves: Waves | None = None,
+    ) -> list[Episode]:
+        """Play `episodes`, or those of them that `waves` choose, and return these. A `stop` leaves them unfinished.
 
         Each has a seed in `seeds`, so what it samples depends neither on the others nor on how often it is played.
         """
@@ -73,42 +76,61 @@ class Driver:
         self._cases = {}
         agents = Agents(config, self._say_once)
 
-        def play_these(keys: list[int]) -> dict[int, Failure]:
+        pilots = waves and Pilots(waves, episodes, self._cases, self._score_group)
+        started: dict[int, Episode] = {}
+
+        def begin(keys: list[int]) -> dict[int, Coroutine]:
+            plays = {}
             for key in keys:
-                episodes[key].clear()
-            plays = {key: self._play_episode(key, episodes[key], split, sampling, seeds[key], agents) for key in keys}
-            return scheduler.run(plays, self.on_progress)
+                started[key] = episode = episodes[key]
+                episode.clear()
+                play = self._play_episode(key, episode, split, sampling, seeds[key], agents)
+                plays[key] = pilots.following(key, play) if pilots and episode.pilot else play
+            return plays
+
+        def chosen() -> list[int]:
+            return waves.take() if waves else []
+
+        def play_these(keys: list[int]) -> dict[int, Failure]:
+            return scheduler.run(begin(keys), self.on_progress, lambda: begin(chosen()))
 
         with ExitStack() as awake, closing(agents):
             with self.costs.timing("sync"):
                 awake.enter_context(self.engine.awake())
             computed_before = self.engine.tokens_computed
-            self._through_outages(play_these, list(range(len(episodes))), episodes, scheduler.stop)
+            keys = chosen() if waves else list(range(len(episodes)))
+            while keys and scheduler.stop.signal is None:
+                self._through_outages(play_these, keys, started, scheduler.stop)
+                if pilots and pilots.lost:
+                    scheduler.run(pilots.giving_up())
+                keys = chosen()
             self.costs.count(computed=self.engine.tokens_computed - computed_before)
-        self._through_outages(partial(self._score_groups, scheduler), sorted(self._cases), episodes, scheduler.stop)
+        self._through_outages(partial(self._score_groups, scheduler), sorted(self._cases), started, scheduler.stop)
         cases, self._cases = self._cases, {}
         for case in cases.values():
             if case.episode.error is None and scheduler.stop.signal is None:
                 case.settle()
             if case.task.lends_instances:
                 case.game.close()
-        for kind, notice in warning_signs(episodes).items():
+        played = [started[key] for key in sorted(started)]
+        for kind, notice in warning_signs(played).items():
             self._say_once(notice, kind)
         for notice in self._notices.values():
             logger.warning("%s", notice)
+        return played
 
     def _through_outages(
         self,
         attempt: Callable[[list[int]], dict[int, Failure]],
         keys: list[int],
-        episodes: list[Episode],
+        episodes: Mapping[int, Episode],
         stop: StopRequest,
     ) -> None:
         """Attempt something for these episodes, and again for those that a server's restart has failed."""
         outage = Outage(episodes, self.config.outage_wait, self._reached_tasks)
         while keys and stop.signal is None:
             failures = attempt(keys)
-            for key in keys:
+            for key in {*keys, *failures}:
                 episodes[key].error = failures[key].cause if key in failures else None
             if keys := [] if stop.signal else outage.to_play_again(failures):
                 with self.costs.timing("environment"):
@@ -119,12 +141,16 @@ class Driver:
         groups = defaultdict(list)
         for key in keys:
             groups[self._cases[key].episode.group].append(key)
-        scorings = {}
-        for group, members in groups.items():
-            cases = [self._cases[key] for key in members]
-            rewards = [reward for reward in cases[0].task.rewards if reward.takes_a_group]
-            scorings[group] = score(cases, rewards, self.trainer_state, self.config.env_timeout)
+        scorings = {group: self._score_group(members) for group, members in groups.items()}
         return {key: failure for group, failure in scheduler.run(scorings).items() for key in groups[group]}
+
+    def _score_group(self, keys: list[int]) -> Coroutine:
+        """Pilots are scored again with the rest of their group, as a function may compare them."""
+        cases = [self._cases[key] for key in keys]
+        if all(case.is_scored for case in cases):
+            return None
+        rewards = [reward for reward in cases[0].task.rewards if reward.takes_a_group]
+        return (yield from score(cases, rewards, self.trainer_state, self.config.env_timeout))
 
     def _play_episode(
         self, key: int, episode: Episode, split: str, sampling: Sampling, seed: int, agents: Agents

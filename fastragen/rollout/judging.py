@@ -7,7 +7,7 @@ from fastragen.data.messages import Message, Messages, opening_messages
 from fastragen.data.patches import plain_ids
 from fastragen.envs import Task
 from fastragen.envs.common.rewards import Reward, Score, TrainerState, Transcript, row_of
-from fastragen.episode import Episode, Turn
+from fastragen.episode import DECIMALS, Episode, Turn
 from fastragen.rollout.env_calls import Failure
 from fastragen.rollout.formats import ReplyFormat
 from fastragen.rollout.game import Game
@@ -36,6 +36,15 @@ class Case:
             environment=game.env.environment if task.lends_instances else game.env,  # type: ignore[attr-defined]
         )
 
+    @property
+    def is_scored(self) -> bool:
+        return all(reward.name in self.scores for reward in self.task.rewards)
+
+    @property
+    def expected_return(self) -> float:
+        """What the episode's return would be, if it were settled with these scores."""
+        return round(self.episode.total_reward + self._weighted_total(), DECIMALS)
+
     def settle(self) -> None:
         """Put the weighted total in the last turn, and decide on success, unless the task has done so itself."""
         episode = self.episode
@@ -45,15 +54,18 @@ class Case:
             episode.notes |= score.notes
             if score.value is not None:
                 episode.rewards[reward.name] = score.value
-        valued = [(reward, score, score.value) for reward, score in given if score.value is not None]
+        valued = [(score, score.value) for _, score in given if score.value is not None]
         if not valued:
             if self.task.needs_a_reward or (self.task.is_agent and self.game.success is None):
                 episode.error = "Every function in env.reward returned None, so the episode has no reward."
             return
-        _, first, value = valued[0]
+        first, value = valued[0]
         if self.game.success is None:
             episode.success = value >= self.task.success_reward if first.success is None else first.success
-        _add_reward(episode.turns[-1], math.fsum(reward.weight * value for reward, _, value in valued))
+        _add_reward(episode.turns[-1], self._weighted_total())
+
+    def _weighted_total(self) -> float:
+        return math.fsum(reward.weight * (self.scores[reward.name].value or 0.0) for reward in self.task.rewards)
 
 
 def score(cases: list[Case], rewards: list[Reward], state: TrainerState, timeout: float) -> Coroutine:

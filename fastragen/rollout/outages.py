@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from fastragen.episode import Episode
 from fastragen.rollout.env_calls import Failure
@@ -14,7 +15,7 @@ PAUSE = 1.0  # seconds between attempts
 class Outage:
     """One batch's attempts to recover from I/O errors, such as broken connections."""
 
-    def __init__(self, episodes: list[Episode], patience: float, reached_tasks: set[str]) -> None:
+    def __init__(self, episodes: Mapping[int, Episode], patience: float, reached_tasks: set[str]) -> None:
         """`reached_tasks` have begun an episode before. Another task's address may just be wrong."""
         self.episodes = episodes
         self.patience = patience

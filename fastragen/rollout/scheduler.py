@@ -72,12 +72,19 @@ class Scheduler:
         self.stop = stop
 
     def run(
-        self, coroutines: dict[int, Coroutine], on_progress: Callable[[int, int], None] = lambda ended, total: None
+        self,
+        coroutines: dict[int, Coroutine],
+        on_progress: Callable[[int, int], None] = lambda ended, total: None,
+        more: Callable[[], dict[int, Coroutine]] = dict,
     ) -> dict[int, Failure]:
-        """Run the coroutines, `max_active` at a time, until they end or a stop is requested. Return their failures."""
+        """Run the coroutines, `max_active` at a time, until they end or a stop is requested. Return their failures.
+
+        Whenever one ends, `more` is asked for further ones.
+        """
+        coroutines = dict(coroutines)
         waiting = deque(coroutines)
         running: dict[int, Coroutine] = {}  # with the spawned ones
-        spawned_keys = itertools.count(max(coroutines, default=0) + 1)
+        spawned_keys = itertools.count(-1, -1)
         ready: deque[tuple[int, Any]] = deque()  # the coroutines that can go on, and what to send them
         generating: set[int] = set()
         active = 0
@@ -95,6 +102,8 @@ class Scheduler:
                         del running[key]
                         if key in coroutines:
                             active -= 1
+                            coroutines |= (further := more())
+                            waiting += further
                             on_progress(len(coroutines) - len(waiting) - active, len(coroutines))
                         if end.value is not None:
                             failures[key] = end.value
@@ -119,6 +128,7 @@ class Scheduler:
                     if generating and not ready:
                         with self.costs.timing("generation"):
                             ready += self.engine.step()
+                        self.costs.totals["decoding_steps"] += 1
         return failures
 
 

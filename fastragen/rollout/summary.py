@@ -58,25 +58,29 @@ def warning_signs(episodes: list[Episode]) -> dict[str, str]:
     return signs
 
 
-def summarize(episodes: list[Episode], split: str) -> dict[str, float]:
-    """Return the metrics of all the episodes, and then those of each task of a mixture."""
-    metrics = {f"{split}/{name}": value for name, value in _summary(episodes, split).items()}
+def summarize(episodes: list[Episode], split: str, sample: list[Episode] | None = None) -> dict[str, float]:
+    """Return the metrics of all the episodes, and then those of each task of a mixture.
+
+    Counts are always of all the episodes. If a `sample` of them is given, means are of that.
+    """
+    sample = episodes if sample is None else sample
+    metrics = {f"{split}/{name}": value for name, value in _summary(episodes, sample, split).items()}
     for task in filter(None, dict.fromkeys(episode.task for episode in episodes)):
-        own = _summary([episode for episode in episodes if episode.task == task], split)
+        own = _summary([e for e in episodes if e.task == task], [e for e in sample if e.task == task], split)
         metrics |= {f"{split}/{task}/{name}": value for name, value in own.items()}
     return metrics
 
 
-def _summary(episodes: list[Episode], split: str) -> dict[str, float]:
-    usable = [episode for episode in episodes if episode.usable]
+def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict[str, float]:
+    usable = [episode for episode in sample if episode.usable]
     turns = [turn for episode in usable for turn in episode.turns]
     values: dict[str, float] = {
-        "episodes": len(usable),
+        "episodes": sum(episode.usable for episode in episodes),
         "out_of_context": sum(episode.out_of_context for episode in episodes),
         "failed_episodes": sum(episode.error is not None for episode in episodes),
     }
     if split == "train":
-        values["kept_episodes"] = sum(episode.kept for episode in usable)
+        values["kept_episodes"] = sum(episode.kept for episode in episodes)
     if not usable:
         return values
     values |= _means("metrics", [episode.metrics for episode in usable])

@@ -52,7 +52,8 @@ class Display:
             eta = timedelta(seconds=round((self.steps - step) * fmean(self._durations)))
             parts.append(f"ETA {eta}")
         if "rollout/groups_played" in row:
-            parts += [f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
+            if "train/reward" in row:  # under screening, every episode that counts towards it may have failed
+                parts += [f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
             parts.append(f"kept {row['rollout/groups_kept']}/{row['rollout/groups_played']}")
         elif step:
             parts.append(f"loss {row['train/loss']:.4f}")

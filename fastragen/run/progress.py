@@ -14,6 +14,7 @@ class Progress:
         self.step = step  # the last one whose update is in the weights
         self.unlogged: Metrics | None = {"step": 0}  # that step's row, until it is validated
         self.averages: dict[str, float] = {}  # the collapse monitor's
+        self.screening: dict[str, Any] = {}  # its memory of tasks
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
@@ -27,16 +28,17 @@ class Progress:
         progress = cls(saved["step"], saved["history"])
         progress.unlogged = saved["unlogged"]
         progress.averages = saved["averages"]
+        progress.screening = saved.get("screening", {})
         return progress
 
     def to_json(self) -> str:
-        rest = json.dumps({"step": self.step, "unlogged": self.unlogged, "averages": self.averages})
+        rest = json.dumps({name: getattr(self, name) for name in ("step", "unlogged", "averages", "screening")})
         return f'{{"history": [{", ".join(self._encoded_rows)}], {rest.removeprefix("{")}'
 
     def add(self, row: Metrics) -> None:
         self.history.append(row)
         self._encoded_rows.append(json.dumps(row))
-        self.tasks_drawn += row.get("rollout/groups_played", 0)
+        self.tasks_drawn += tasks_drawn_in(row)
         self.updates += row.get("train/updates", 0)
         if row["step"] and "val/success" in row and (self._best is None or _merit(row) > _merit(self._best)):
             self._best = row
@@ -45,6 +47,11 @@ class Progress:
     def best_step(self) -> int | None:
         """The trained step with the highest validation success, then reward; the earliest of equals."""
         return None if self._best is None else self._best["step"]
+
+
+def tasks_drawn_in(row: Metrics) -> int:
+    """How far a step went in the run's walk through its tasks. Screening's further candidates are not part of that."""
+    return row.get("screen/usual_tasks", row.get("rollout/groups_played", 0))
 
 
 def _merit(row: Metrics) -> tuple[float, float]:

@@ -243,6 +243,11 @@ def check_ranks(config: Config, world: World, engine: str) -> None:
     for key, size in (("rollout.tensor_parallel", tensor_parallel), ("parallel.shard_size", shards)):
         if world.size % size:
             raise UserError(f"{key} is {size}, which must divide the number of ranks, {world.size}. See --nproc.")
+    if config.filter.screen and config.rollout.prompts < (engines := world.size // tensor_parallel):
+        raise UserError(
+            f"With filter.screen, each of the {engines} engines completes groups of its own, but rollout.prompts is "
+            f"{config.rollout.prompts}. Raise it to {engines} or more."
+        )
 
 
 def context_length(config: Config, model: Any) -> int:

@@ -17,7 +17,7 @@ class FilterHint:
     """Says that filtering may not help, once enough steps have shown that the groups' variances are alike."""
 
     def __init__(self, options: FilterConfig, history: Iterable[dict[str, Any]] = ()) -> None:
-        self._is_wanted = options.strategy != "none" and options.metric == "reward_variance"
+        self._is_wanted = options.strategy != "none" and options.metric == "reward_variance" and not options.screen
         self._steps = 0
         self._total_spread = 0.0
         for row in history:

@@ -24,6 +24,8 @@ class Selection:
 
 def select(episodes: list[Episode], config: Config, step: int, device: torch.device, entropies: Entropies) -> Selection:
     """Choose the episodes to train on. `entropies` runs the model, and is called only if the filter ranks by them."""
+    if not episodes:  # screening has found no group to complete
+        return Selection([], [], 0.0, _metrics({}, []))
     options = config.filter
     members = by_group(episodes)
     variances = reward_variances(episodes, device, config.train.kernels)
@@ -70,10 +72,10 @@ def _metrics(variances: dict[int, float], kept_groups: list[int]) -> dict[str, f
     kept = set(kept_groups)
     metrics = {
         "rollout/groups_kept": len(kept_groups),
-        "rollout/filter_kept_ratio": len(kept_groups) / len(values),
+        "rollout/filter_kept_ratio": len(kept_groups) / max(len(values), 1),
         "rollout/zero_variance_groups": values.count(0),
-        "rollout/reward_variance": fmean(values),
-        "rollout/reward_std": fmean(value**0.5 for value in values),
+        "rollout/reward_variance": fmean(values or [0.0]),
+        "rollout/reward_std": fmean(value**0.5 for value in values or [0.0]),
         "rollout/variance_spread": pstdev(values) / fmean(values) if any(values) else 0.0,
     }
     for group, variance in variances.items():

@@ -1,0 +1,33 @@
+"""Spend rollouts on the tasks whose rewards are likely to vary. docs/screening.md describes the method."""
+
+from statistics import fmean, variance
+
+from fastragen.episode import Episode, by_group
+
+
+def representative(episodes: list[Episode], prompts: int) -> list[Episode]:
+    """Return the episodes that were played whatever the rewards: no refill's, and under screening only pilots."""
+    is_screened = any(episode.pilot for episode in episodes)
+    return [episode for episode in episodes if episode.group < prompts and episode.pilot == is_screened]
+
+
+def completed(episodes: list[Episode]) -> list[Episode]:
+    """Leave out the groups of which only pilots were played."""
+    groups = {episode.group for episode in episodes if not episode.pilot}
+    return [episode for episode in episodes if episode.group in groups]
+
+
+def screening_metrics(played: list[Episode], skipped: int, group_size: int) -> dict[str, float]:
+    candidates = len(by_group(played))
+    return {
+        "screen/completed": len(by_group(completed(played))),
+        "screen/skipped": skipped,
+        "screen/episodes_avoided": (candidates + skipped) * group_size - len(played),
+    }
+
+
+def unscreened_variance(sample: list[Episode]) -> dict[str, float]:
+    """Return the reward variance that early stopping watches. Among completed groups, screening would hide its fall."""
+    variances = [variance(e.total_reward for e in group) for group in by_group(sample).values() if len(group) > 1]
+    variances = variances or [0.0]
+    return {"rollout/reward_variance": fmean(variances), "rollout/reward_std": fmean(own**0.5 for own in variances)}
