@@ -27,7 +27,7 @@ from fastragen.errors import Interrupted, RunError, first_line
 from fastragen.rollout.agreement import EnginesDisagree, check_agreement, episodes_to_check
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.demonstrations import Demonstrations
-from fastragen.rollout.screening import completed, representative, unscreened_variance
+from fastragen.rollout.screening import completed, evened_out, representative, unscreened_variance
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.summary import explain_no_actions, summarize, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
@@ -133,7 +133,9 @@ class Trainer:
         episodes = self._reinforce(step, row) if demonstrations is None else self._imitate(demonstrations, step, row)
         self.record.save_rollouts(step, "train", episodes)
         self._episodes = episodes
-        sample = representative(episodes, self.config.rollout.prompts) if self.config.filter.screen else None
+        sample = (
+            evened_out(representative(episodes, self.config.rollout.prompts)) if self.config.filter.screen else None
+        )
         row |= self._count_images(episodes) | summarize(episodes, "train", sample)
         return row | {"time/step": time.perf_counter() - started}
 
@@ -165,10 +167,12 @@ class Trainer:
             episodes = self.world.together(partial(usable_episodes, played))
         self._notice_missing_actions(episodes)
         # Diagnostics see the batch before the filter and any refill, under the weights that sampled it.
-        unfiltered = [episode for episode in representative(played, config.rollout.prompts) if episode.usable]
+        sample = representative(played, config.rollout.prompts)
+        unfiltered = [episode for episode in sample if episode.usable]
         if _is_due(step, config.collapse.every):
             with self._phase("collapse", row):
-                metrics, matrices = self.meter.measure(unfiltered, config.rng("collapse", step))
+                weighted = [episode for episode in evened_out(sample) if episode.usable]
+                metrics, matrices = self.meter.measure(weighted, config.rng("collapse", step))
                 row |= metrics
                 self.alarm.add(row)
                 row |= self.alarm.metrics()

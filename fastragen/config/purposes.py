@@ -39,4 +39,6 @@ def for_evaluation(config: Config) -> Config:
     """Return the config without a critic, a reference model or fresh adapters."""
     untrained = {"algorithm": AlgorithmConfig(), "lora": LoraConfig(), "sft": SftConfig()}
     unscreened = FilterConfig().model_dump(include={"screen", "pilots", "candidates"})
-    return config.model_copy(update=untrained).changed(train={"epochs": None}, vision={"train": False}, filter=unscreened)
+    return config.model_copy(update=untrained).changed(
+        train={"epochs": None}, vision={"train": False}, filter=unscreened
+    )

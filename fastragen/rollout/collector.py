@@ -10,7 +10,7 @@ from fastragen.envs.mixture import Mixture
 from fastragen.episode import Episode, by_group, varied_groups
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Sampling
-from fastragen.rollout.screening import screening_metrics
+from fastragen.rollout.screening import FEWEST_PILOTS, screening_metrics
 from fastragen.rollout.screening.candidates import Candidate, further_candidates
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.screening.waves import Waves
@@ -65,11 +65,11 @@ class Collector:
         seeds = [[rng.getrandbits(63) for _ in range(size)] for _ in candidates]
         engine, engines = self._place()
         own = range(0) if engine is None else range(engine, len(candidates), engines)
-        episodes = [
-            Episode(group, candidates[group].seed, task=candidates[group].label, pilot=member < config.filter.pilots)
-            for group in own
-            for member in range(size)
-        ]
+        episodes = []
+        for group in own:
+            label, seed, _ = candidates[group]
+            pilots = FEWEST_PILOTS if memory.is_known_to_be_unpromising(label, seed) else config.filter.pilots
+            episodes += [Episode(group, seed, task=label, pilot=member < pilots) for member in range(size)]
         waves = Waves(episodes, size, sum(group < prompts for group in own), memory)
         own_seeds = [seed for group in own for seed in seeds[group]]
         played = self._play_shares(episodes, "train", Sampling(config.rollout.temperature), own_seeds, waves)

@@ -1,14 +1,24 @@
 """Spend rollouts on the tasks whose rewards are likely to vary. docs/screening.md describes the method."""
 
+from itertools import cycle, islice
 from statistics import fmean, variance
 
 from fastragen.episode import Episode, by_group
+
+FEWEST_PILOTS = 2  # that have a variance
 
 
 def representative(episodes: list[Episode], prompts: int) -> list[Episode]:
     """Return the episodes that were played whatever the rewards: no refill's, and under screening only pilots."""
     is_screened = any(episode.pilot for episode in episodes)
     return [episode for episode in episodes if episode.group < prompts and episode.pilot == is_screened]
+
+
+def evened_out(sample: list[Episode]) -> list[Episode]:
+    """Repeat the episodes of tasks that had fewer pilots, so that every task weighs the same in a mean."""
+    groups = by_group(sample).values()
+    size = max(map(len, groups), default=0)
+    return [episode for group in groups for episode in islice(cycle(group), size)]
 
 
 def completed(episodes: list[Episode]) -> list[Episode]:

@@ -10,7 +10,7 @@ from fastragen.episode import Episode, by_group
 _DECAY = 0.8  # of a task's history, each time that it is played again
 _PROMISING = 0.65  # of the usual variance of a completed group
 _RECENT_GROUPS = 32  # which say what is usual
-_STEEPNESS = 4  # half the usual variance has a sixteenth of the chance
+_STEEPNESS = 6  # 90% of the usual variance has about half the chance
 LEAST_CHANCE = 0.05
 
 
@@ -39,6 +39,10 @@ class Memory:
         if not freedom or not (usual := self._usual(label)):
             return 1.0
         return max(LEAST_CHANCE, min(1.0, squares / freedom / usual) ** _STEEPNESS)
+
+    def is_known_to_be_unpromising(self, label: str, seed: int) -> bool:
+        squares, freedom = self._history(label, seed)
+        return squares < _PROMISING * self._usual(label) * freedom
 
     def is_promising(self, label: str, seed: int, returns: Sequence[float]) -> bool:
         """Whether a group is worth completing, by its pilots' `returns` and its task's history."""

@@ -6,7 +6,7 @@ from fastragen.episode import Episode
 from fastragen.rollout.screening.memory import Memory
 
 # More pilots at once would save decoding steps, but more promising groups would then find the batch full.
-_OPTIMISM = 1.75
+_OPTIMISM = 2
 _NEGLIGIBLE = 0.1  # of the largest variance among the pilots
 
 

@@ -1,0 +1,192 @@
+"""Screening on tasks whose success rates are known. tests/test_screening.py has it in the whole loop."""
+
+import json
+from collections import Counter
+from statistics import fmean
+
+import pytest
+from pydantic import ValidationError
+
+from fastragen.episode import by_group
+from fastragen.rollout import driver
+from fastragen.rollout.screening import completed, evened_out, representative
+from fastragen.rollout.screening.memory import Memory
+from fastragen.rollout.summary import summarize
+from tests.support.screening import Coins, Dice, Run, beta_rate
+
+
+def outline(episodes):
+    return [(episode.group, episode.seed, episode.pilot, episode.total_reward) for episode in episodes]
+
+
+@pytest.mark.parametrize(
+    ("env", "after", "steps", "goal"),
+    [
+        pytest.param({}, 0, 150, 1.3, marks=pytest.mark.slow, id="never recur"),
+        pytest.param({"count": 128}, 48, 64, 1.8, marks=pytest.mark.slow, id="after three epochs"),
+        pytest.param(
+            {"count": 128, "scale": 30.0, "noise": 0.003}, 48, 64, 1.8, marks=pytest.mark.slow, id="dense rewards"
+        ),
+    ],
+)
+def test_more_reward_variance_is_trained_on_for_each_episode_played(env, after, steps, goal):
+    screened, plain = (Run(env, screen=screen).variance_for_each_episode(steps, after) for screen in (True, False))
+    assert screened >= goal * plain
+
+
+def test_the_first_promising_groups_are_completed_and_all_is_counted():
+    played = (run := Run()).step()
+    groups = by_group(played)
+    varied = [group for group, own in groups.items() if len({episode.total_reward for episode in own[:4]}) > 1]
+    assert list(groups) == list(range(len(groups)))
+    assert {group: len(own) for group, own in groups.items()} == {g: 16 if g in varied[:8] else 4 for g in groups}
+    assert run.metrics == {
+        "screen/completed": 8,
+        "screen/skipped": 0,
+        "screen/episodes_avoided": 12 * (len(groups) - 8),
+    }
+
+
+def test_the_order_in_which_episodes_end_changes_nothing():
+    runs = [Run({"count": 48}, Dice(20, timing), {"max_active": active}) for timing, active in ((0, 128), (1, 7))]
+    for _ in range(8):
+        assert outline(runs[0].step()) == outline(runs[1].step())
+
+
+def test_groups_are_completed_while_other_pilots_still_run():
+    class OneSlow(Dice):
+        def submit(self, key, request):
+            super().submit(key, request)
+            if key == 0:
+                self.running[key] = 50, self.running[key][1]
+
+    run = Run({"rate": lambda _: 0.5}, engine := OneSlow())
+    run.step()
+    assert engine.batches[0] == 32
+    assert engine.batches[1] > 48
+    assert run.driver.costs.take()["decoding_steps"] == len(engine.batches) >= 50
+
+
+def test_what_is_logged_is_a_part_of_what_the_unscreened_run_plays():
+    """Most tasks here are never solved, so the completed groups alone would show several times the success."""
+    env = {"count": 64, "rate": lambda task: 0.5 * (task % 5 == 0)}
+    screened, plain = Run(env), Run(env, screen=False)
+    for _ in range(12):
+        played = screened.step()
+        sample = evened_out(representative(played, 8))
+        counts = Counter(episode.group for episode in played if episode.pilot)
+        expected = [
+            e for group, own in by_group(plain.step()).items() for e in own[: counts[group]] * (4 // counts[group])
+        ]
+        assert [(e.seed, e.tokens) for e in sample] == [(e.seed, e.tokens) for e in expected]
+        metrics = summarize(played, "train", sample)
+        assert metrics["train/success"] == fmean(episode.success for episode in expected)
+        assert metrics["train/episodes"] == len(played)
+    assert set(counts.values()) == {2, 4}
+    assert fmean(episode.success for episode in completed(played)) > 2 * metrics["train/success"]
+
+
+def test_a_hopeless_task_is_skipped_and_is_found_once_it_can_be_learnt():
+    rates = {task: 0.5 * (task < 12) for task in range(48)}
+    run = Run({"count": 48, "rate": lambda task: rates[task]})
+
+    def plays(steps):
+        return Counter(episode.seed % 48 for _ in range(steps) for episode in run.step())
+
+    plays(6)
+    before = plays(6)
+    assert run.skipped > 50
+    assert all(2 <= before[task] <= 12 for task in range(12, 48))
+    rates.update({task: 0.5 if task >= 36 else 1.0 for task in range(48)})
+    plays(18)
+    after = plays(6)
+    assert sum(after[task] for task in range(36, 48)) > 5 * sum(after[task] for task in range(12))
+
+
+def test_the_scale_of_rewards_changes_no_choice():
+    runs = [Run({"count": 48, "scale": scale, "noise": 0.01}) for scale in (1.0, 1024.0)]
+    for _ in range(5):
+        first, second = ([(episode.seed, episode.pilot) for episode in run.step()] for run in runs)
+        assert first == second
+
+
+def test_when_every_variance_falls_groups_are_still_completed():
+    run = Run({"rate": lambda _: 0.5})
+    run.step()
+    run.state["tasks"][""]["recent"] = [1e6]
+    assert len(by_group(completed(run.step()))) == 8
+
+
+def test_when_nothing_varies_the_candidates_end_at_their_bound():
+    played = Run({"rate": lambda _: 0}, candidates=3).step()
+    assert (len(played), completed(played)) == (3 * 8 * 4, [])
+
+
+def test_a_mixtures_candidates_keep_its_weights_and_each_task_its_own_scale():
+    tasks = {"large": {"name": Coins, "scale": 100.0}, "small": {"name": Coins}}
+    run = Run({"name": "mixture", "tasks": tasks, "weights": {"small": 3}})
+    played = [episode for _ in range(12) for episode in run.step()]
+    for are_pilots, tolerance in ((True, 0.03), (False, 0.12)):
+        assert fmean(e.task == "small" for e in played if e.pilot == are_pilots) == pytest.approx(0.75, abs=tolerance)
+
+
+def test_the_memory_is_json_and_is_dropped_with_its_data():
+    run = Run({"count": 48})
+    run.step()
+    chances = [run.memory.chance("", seed) for seed in range(48)]
+    assert min(chances) == 0.05
+    for count, expected in ((48, chances), (49, [1.0] * 48)):
+        memory = Memory(Run({"count": count}).driver.tasks, json.loads(json.dumps(run.state)))
+        assert [memory.chance("", seed) for seed in range(48)] == expected
+
+
+def test_a_function_that_compares_a_group_scores_the_pilots_and_then_the_whole():
+    sizes = []
+
+    def share_of_the_group(prompts, completions, **_):
+        sizes.append(len(completions))
+        return [number / len(completions) for number in range(len(completions))]
+
+    played = Run({"rate": lambda _: 0, "reward": share_of_the_group}).step()
+    assert sizes == [4] * 8 + [16] * 8
+    assert [episode.total_reward for episode in played] == [number / 16 for number in range(16)] * 8
+
+
+@pytest.mark.parametrize("error", [ValueError, ConnectionError])
+def test_pilots_that_keep_failing_are_kept_and_their_places_filled(error, monkeypatch):
+    monkeypatch.setattr(driver, "PAUSE", 0)
+
+    def rate(task):
+        if task % 4 == 0:
+            raise error("no answer")
+        return 0.5
+
+    played = Run({"rate": rate}).step()
+    assert all(("no answer" in (episode.error or "")) == (episode.seed % 4 == 0) for episode in played)
+    assert [episode.error for episode in completed(played)] == [None] * 128
+    assert any(episode.error for episode in played)
+
+
+def test_an_outage_changes_nothing(monkeypatch):
+    monkeypatch.setattr(driver, "PAUSE", 0)
+    calls = iter(range(10**6))
+
+    def rate(task):
+        if 10 <= next(calls) < 40:
+            raise ConnectionError
+        return beta_rate(task)
+
+    assert outline(Run({"rate": rate}).step()) == outline(Run().step())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pilots": 16}, "a group has only 16"),
+        ({"keep": "smallest"}, "leaves out the groups"),
+        ({"screen": False, "pilots": 3}, "no effect without filter.screen"),
+    ],
+)
+def test_settings_that_make_no_sense(options, message):
+    with pytest.raises(ValidationError, match=message):
+        Run(**options)
