@@ -48,7 +48,7 @@ def measured_loss(logprobs):
     return -logprobs, {"NAME": 1, "clip_fraction": 0}
 
 
-def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path_factory):
+def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tmp_path_factory):
     rows = train(
         make_config(
             model={"name": vision_folder(tmp_path_factory, "qwen3_vl")},
@@ -59,6 +59,7 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path_fac
             eval={"every": 1},
         )
     )
+    rows += train(make_config(filter={"screen": True, "pilots": 2}, train={"steps": 1}, output_dir=str(tmp_path / "b")))
     calling = play_chat([call("NAME") + END], {"tools": NAME, "reward": {"NAME": is_five}}, max_turns=2)
     calling[0].turns[0].shared = calling[0].turns[1].shared = 0  # as in an agent's episode
     rows += [summarize(calling, split) for split in ("train", "val")]

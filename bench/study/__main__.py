@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from bench.study import alarms, answers, plan, records, runner
+from bench.study import alarms, answers, learning, plan, records, runner, sokoban
 from bench.study.answers import Arms
-from bench.study.plots import plot
+from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
 from bench.study.warm_start import warm_start
 from fastragen.commands.report.runs import read_run
@@ -34,6 +34,17 @@ class Study:
         (self.output / "docs").mkdir(exist_ok=True)
         plot(results, self.output / "docs")
         return answers.of_study(results)
+
+    def learning(self) -> list[str]:
+        if not (untrained := self.runs / "sokoban_untrained").exists():
+            sokoban.save_untrained(load_config(plan.SOKOBAN), untrained)
+        overrides = (f"model.name={untrained}", *plan.SOKOBAN_SFT.split())
+        runner.warm_start_by_sft(plan.Run("sft", 0, plan.SOKOBAN, overrides, (self.runs / plan.SOKOBAN_MODEL).parent))
+        self._train(plan.LEARNING)
+        arms = self._save("learning_study", {"arms": self._read(plan.LEARNING, learning.record_of)})["arms"]
+        (self.output / "docs").mkdir(exist_ok=True)
+        plot_learning(arms, self.output / "docs")
+        return learning.tables(arms)
 
     def tuning(self) -> list[str]:
         self._train(plan.TUNING)
@@ -72,17 +83,19 @@ class Study:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("collapse", "tuning", "quickstart"), default="collapse")
+    parser.add_argument("part", nargs="?", choices=("collapse", "learning", "tuning", "quickstart"), default="collapse")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="where the runs go (runs/study)")
     parser.add_argument("--jobs", type=int, help="runs at a time (one for each core, but two at most for quickstart)")
+    parser.add_argument("--record", action="store_true", help="replace the repository's own results and plots")
     arguments = parser.parse_args()
     if arguments.jobs is None:  # a quickstart takes 5 GiB
         arguments.jobs = min(cores_for_each(1), 2) if arguments.part == "quickstart" else cores_for_each(1)
     if arguments.jobs < 1:
         parser.error("--jobs must be 1 or more")
     torch.set_num_threads(1)  # as in the runs, and for the same reason
+    study = Study(arguments.runs, ROOT if arguments.record else arguments.runs, arguments.jobs)
     try:
-        print("", *getattr(Study(arguments.runs, ROOT, arguments.jobs), arguments.part)(), sep="\n\n")
+        print("", *getattr(study, arguments.part)(), sep="\n\n")
     except (UserError, RunError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SETTING = str(Path(__file__).with_name("setting.yaml"))
-MODEL = "warm_start"
+SOKOBAN = str(Path(__file__).with_name("sokoban.yaml"))
+MODEL, SOKOBAN_MODEL = "warm_start", "sokoban_warm_start/model"
 TUNING_SEEDS, REPORTED_SEEDS = range(3), range(100, 108)
 
 _QUARTER = "filter.strategy=top_k filter.value=0.25"
@@ -39,10 +40,11 @@ class Experiment:
     arms: dict[str, str]
     seeds: range
     shared: str = ""
+    model: str = MODEL  # its folder among the runs; if empty, the config names it
 
     def runs(self, root: Path) -> list[Run]:
         """Seed by seed, so that an unfinished study has every arm."""
-        model = [f"model.name={root / MODEL}"] if self.config == SETTING else []
+        model = [f"model.name={root / self.model}"] if self.model else []
         return [
             Run(arm, seed, self.config, (*model, *f"{self.shared} {own} seed={seed}".split()), folder)
             for seed in self.seeds
@@ -62,5 +64,17 @@ GRADIENTS = Experiment(
     "algorithm.kl_coef=0.001 rollout.prompts=24 gradients.every=5 train.steps=20 eval.every=0 collapse.every=0",
 )
 QUICKSTART = Experiment(
-    "quickstart", "quickstart", {arm: ARMS[arm] for arm in ("top_p", "none")}, REPORTED_SEEDS[:3], "collapse.samples=32"
+    "quickstart",
+    "quickstart",
+    {arm: ARMS[arm] for arm in ("top_p", "none")},
+    REPORTED_SEEDS[:3],
+    "collapse.samples=32",
+    model="",
+)
+LEARNING = Experiment(
+    "learning",
+    SOKOBAN,
+    {"none": ARMS["none"], "top_p": ARMS["top_p"], "screened": f"{ARMS['top_p']} filter.screen=true"},
+    REPORTED_SEEDS[:6],
+    model=SOKOBAN_MODEL,
 )

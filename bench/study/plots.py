@@ -20,6 +20,20 @@ def plot(results: Record, folder: Path) -> None:
         figure.savefig(folder / f"study_{name}.png", dpi=120, facecolor="white")
 
 
+def plot_learning(arms: Arms, folder: Path) -> None:
+    figure, axes = _panels(1, 3)
+    labels = {"step": "optimizer steps", "tokens": "sampled tokens", "seconds": "seconds, without validation"}
+    for colour, (arm, records) in zip((_COLOURS[0], _COLOURS[2], _COLOURS[6]), arms.items(), strict=True):
+        for axis, (key, label) in zip(axes, labels.items(), strict=True):
+            _band(axis, column(records, key).mean(0), column(records, "success"), colour)
+            axis.set_xlabel(label)
+        axes[0].lines[-1].set_label(arm)
+    axes[0].set_ylabel("validation success")
+    axes[1].ticklabel_format(axis="x", scilimits=(0, 0))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(folder / "study_learning.png", dpi=120, facecolor="white")
+
+
 def _curves(arms: Arms) -> Figure:
     figure, (*over_time, endings) = _panels(2, 2)
     for colour, (arm, records) in zip(_COLOURS[: len(arms)], arms.items(), strict=True):

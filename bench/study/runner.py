@@ -30,9 +30,15 @@ def report(runs: list[Run], page: Path) -> None:
         raise RunError(f"Could not write {page}, for the reason above.")
 
 
-def _train(run: Run) -> Path:
+def warm_start_by_sft(run: Run) -> None:
+    if not (run.folder / "model").exists():
+        print(f"Training the warm start, into {run.folder}", flush=True)
+        _train(run, "sft")
+
+
+def _train(run: Run, subcommand: str = "train") -> Path:
     run.folder.parent.mkdir(parents=True, exist_ok=True)
-    command = [*FASTRAGEN, "train", run.config, *run.overrides, f"output_dir={run.folder}", "--resume"]
+    command = [*FASTRAGEN, subcommand, run.config, *run.overrides, f"output_dir={run.folder}", "--resume"]
     # With one thread, the result does not depend on the number of cores.
     with (log := run.folder.with_suffix(".log")).open("a") as file:
         status = subprocess.call(command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"})

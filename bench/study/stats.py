@@ -1,6 +1,6 @@
 """95% intervals, written as the manual shows them. A seed is the unit that is sampled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,9 +35,14 @@ def rank_correlation(first: np.ndarray, second: np.ndarray, within_arms: bool = 
         # An arm's mean is an estimate too, so each draw has its own.
         return stats.spearmanr(*(np.ravel(grid - grid.mean(0) if within_arms else grid) for grid in drawn)).statistic
 
-    draws = np.random.default_rng(0).integers(len(first), size=(2000, len(first)))
+    return bootstrap(over, len(first), "+.2f")
+
+
+def bootstrap(over: Callable[[np.ndarray], float], count: int, form: str = ".2f") -> str:
+    """A figure and its percentile interval. `over` works it out from some of `count` seeds, by their indices."""
+    draws = np.random.default_rng(0).integers(count, size=(2000, count))
     low, high = np.quantile([over(seeds) for seeds in draws], [0.025, 0.975])
-    return _written(over(np.arange(len(first))), low, high, "+.2f")
+    return _written(over(np.arange(count)), low, high, form)
 
 
 def relative(values: Sequence[float]) -> np.ndarray:
