@@ -71,6 +71,8 @@ QUICKSTART = Experiment(
     "collapse.samples=32",
     model="",
 )
+# Short, so that it leaves much to learn, and on puzzles of its own.
+SOKOBAN_SFT = "env.count=null train.steps=200 train.mini_batch=32 train.lr=2e-3 train.lr_warmup=20 eval.every=0"
 LEARNING = Experiment(
     "learning",
     SOKOBAN,

@@ -2,7 +2,7 @@
 version: 1
 
 model:
-  name: runs/study/sokoban_warm_start
+  name: runs/study/sokoban_warm_start/model
 
 env:
   name: bench.study.sokoban:Puzzles
@@ -22,8 +22,8 @@ algorithm:
   name: grpo
 
 train:
-  steps: 100
-  lr: 3.0e-4
+  steps: 200
+  lr: 1.0e-4
   mini_batch: 128  # so every arm takes one optimizer step for each batch
 
 eval:
