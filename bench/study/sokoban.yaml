@@ -6,7 +6,7 @@ model:
 
 env:
   name: bench.study.sokoban:Puzzles
-  count: 512
+  count: 1024
   size: 5
   max_moves: 6
 
@@ -22,16 +22,16 @@ algorithm:
   name: grpo
 
 train:
-  steps: 200
+  steps: 300
   lr: 1.0e-4
   mini_batch: 128  # so every arm takes one optimizer step for each batch
 
 eval:
-  every: 10
+  every: 20
   episodes: 256
 
 collapse:
-  every: 10
+  every: 20
   samples: 32
 
 checkpoint:

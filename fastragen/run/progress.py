@@ -51,7 +51,7 @@ class Progress:
 
 def tasks_drawn_in(row: Metrics) -> int:
     """How far a step went in the run's walk through its tasks. Screening's further candidates are not part of that."""
-    return row.get("screen/usual_tasks", row.get("rollout/groups_played", 0))
+    return row.get("screen/usual_tasks") or row.get("rollout/groups_played", 0)
 
 
 def _merit(row: Metrics) -> tuple[float, float]:
