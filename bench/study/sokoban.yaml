@@ -6,7 +6,7 @@ model:
 
 env:
   name: bench.study.sokoban:Puzzles
-  count: 1024
+  count: 2048
   size: 5
   max_moves: 6
 
