@@ -117,7 +117,7 @@ class Trainer:
                     self.stop.check(self.world)
                     row = self.step(progress.step + 1)
                     if self.config.filter.screen:  # only now, so that a failed step leaves no trace in a checkpoint
-                        self.memory.learn(self._episodes or [])
+                        self.memory.learn(self._episodes or [], self.config.rollout.prompts)
                     self.record.finish_step(row, self.meter.state_dict())
                     self.early_stopping.add(row)
             gather = partial(gather_export, self.config, self.parts.policy)

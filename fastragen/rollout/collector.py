@@ -11,7 +11,7 @@ from fastragen.episode import Episode, by_group, varied_groups
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Sampling
 from fastragen.rollout.screening import FEWEST_PILOTS, screening_metrics
-from fastragen.rollout.screening.candidates import Candidate, further_candidates
+from fastragen.rollout.screening.candidates import Candidate, count_skipped, further_candidates
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.screening.waves import Waves
 
@@ -68,13 +68,13 @@ class Collector:
         episodes = []
         for group in own:
             label, seed, _ = candidates[group]
-            pilots = FEWEST_PILOTS if memory.is_known_to_be_unpromising(label, seed) else config.filter.pilots
+            pilots = FEWEST_PILOTS if memory.needs_few_pilots(label, seed) else config.filter.pilots
             episodes += [Episode(group, seed, task=label, pilot=member < pilots) for member in range(size)]
         waves = Waves(episodes, size, sum(group < prompts for group in own), memory)
         own_seeds = [seed for group in own for seed in seeds[group]]
         played = self._play_shares(episodes, "train", Sampling(config.rollout.temperature), own_seeds, waves)
         played.sort(key=lambda episode: episode.group)
-        skipped = sum(candidates[group].skipped for group in by_group(played))
+        skipped = count_skipped([candidates[group] for group in by_group(played)])
         return played, screening_metrics(played, skipped, size)
 
     def validation_tasks(self) -> list[Episode]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -75,37 +75,28 @@ class Driver:
         self._notices = {}
         self._cases = {}
         agents = Agents(config, self._say_once)
-
-        pilots = waves and Pilots(waves, episodes, self._cases, self._score_group)
         started: dict[int, Episode] = {}
 
-        def begin(keys: list[int]) -> dict[int, Coroutine]:
-            plays = {}
-            for key in keys:
-                started[key] = episode = episodes[key]
-                episode.clear()
-                play = self._play_episode(key, episode, split, sampling, seeds[key], agents)
-                plays[key] = pilots.following(key, play) if pilots and episode.pilot else play
-            return plays
-
-        def chosen() -> list[int]:
-            return waves.take() if waves else []
+        def begin(key: int) -> Coroutine:
+            started[key] = episodes[key]
+            episodes[key].clear()
+            return self._play_episode(key, episodes[key], split, sampling, seeds[key], agents)
 
         def play_these(keys: list[int]) -> dict[int, Failure]:
-            return scheduler.run(begin(keys), self.on_progress, lambda: begin(chosen()))
+            return scheduler.run({key: begin(key) for key in keys}, self.on_progress)
 
+        new_outage = partial(Outage, started, config.outage_wait, self._reached_tasks)
         with ExitStack() as awake, closing(agents):
             with self.costs.timing("sync"):
                 awake.enter_context(self.engine.awake())
             computed_before = self.engine.tokens_computed
-            keys = chosen() if waves else list(range(len(episodes)))
-            while keys and scheduler.stop.signal is None:
-                self._through_outages(play_these, keys, started, scheduler.stop)
-                if pilots and pilots.lost:
-                    scheduler.run(pilots.giving_up())
-                keys = chosen()
+            if waves is None:
+                self._through_outage(play_these, list(range(len(episodes))), new_outage(), scheduler.stop)
+            else:
+                pilots = Pilots(waves, episodes, self._cases, self._score_group)
+                self._play_in_waves(waves, pilots, begin, scheduler, new_outage)
             self.costs.count(computed=self.engine.tokens_computed - computed_before)
-        self._through_outages(partial(self._score_groups, scheduler), sorted(self._cases), started, scheduler.stop)
+        self._through_outage(partial(self._score_groups, scheduler), sorted(self._cases), new_outage(), scheduler.stop)
         cases, self._cases = self._cases, {}
         for case in cases.values():
             if case.episode.error is None and scheduler.stop.signal is None:
@@ -119,19 +110,37 @@ class Driver:
             logger.warning("%s", notice)
         return played
 
-    def _through_outages(
+    def _play_in_waves(
         self,
-        attempt: Callable[[list[int]], dict[int, Failure]],
-        keys: list[int],
-        episodes: Mapping[int, Episode],
-        stop: StopRequest,
+        waves: Waves,
+        pilots: Pilots,
+        begin: Callable[[int], Coroutine],
+        scheduler: Scheduler,
+        new_outage: Callable[..., Outage],
+    ) -> None:
+        """Start episodes as the waves choose them. The loop goes round again only after pilots have been lost."""
+
+        def followed(keys: list[int]) -> dict[int, Coroutine]:
+            return {key: pilots.following(key, begin(key)) for key in keys}
+
+        def play_these(keys: list[int]) -> dict[int, Failure]:
+            return scheduler.run(followed(keys), self.on_progress, more=lambda: followed(waves.take()))
+
+        while (keys := waves.take()) and scheduler.stop.signal is None:
+            outage = new_outage(seems_down=pilots.seem_cut_off)
+            self._through_outage(play_these, keys, outage, scheduler.stop)
+            if outage.has_run_out:
+                return
+            scheduler.run(pilots.giving_up())
+
+    def _through_outage(
+        self, attempt: Callable[[list[int]], dict[int, Failure]], keys: list[int], outage: Outage, stop: StopRequest
     ) -> None:
         """Attempt something for these episodes, and again for those that a server's restart has failed."""
-        outage = Outage(episodes, self.config.outage_wait, self._reached_tasks)
         while keys and stop.signal is None:
             failures = attempt(keys)
             for key in {*keys, *failures}:
-                episodes[key].error = failures[key].cause if key in failures else None
+                outage.episodes[key].error = failures[key].cause if key in failures else None
             if keys := [] if stop.signal else outage.to_play_again(failures):
                 with self.costs.timing("environment"):
                     time.sleep(PAUSE)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from fastragen.episode import Episode
 from fastragen.rollout.env_calls import Failure
@@ -15,8 +15,19 @@ PAUSE = 1.0  # seconds between attempts
 class Outage:
     """One batch's attempts to recover from I/O errors, such as broken connections."""
 
-    def __init__(self, episodes: Mapping[int, Episode], patience: float, reached_tasks: set[str]) -> None:
-        """`reached_tasks` have begun an episode before. Another task's address may just be wrong."""
+    def __init__(
+        self,
+        episodes: Mapping[int, Episode],
+        patience: float,
+        reached_tasks: set[str],
+        seems_down: Callable[[], bool] = bool,
+    ) -> None:
+        """`reached_tasks` have begun an episode before. Another task's address may just be wrong.
+
+        `seems_down` is a further sign of a server that is worth waiting for.
+        """
+        self.seems_down = seems_down
+        self.has_run_out = False  # of patience
         self.episodes = episodes
         self.patience = patience
         self.reached_tasks = reached_tasks
@@ -41,4 +52,7 @@ class Outage:
             return lost
         # A few episodes that fail again, at a server that is up, have met a fault of their own.
         is_down = 2 * len(lost) > len(self.episodes) or any(failures[key].was_refused for key in lost)
-        return lost if is_down and time.monotonic() < self._deadline else []
+        if not (is_down or self.seems_down()):
+            return []
+        self.has_run_out = time.monotonic() >= self._deadline
+        return [] if self.has_run_out else lost

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 _BASELINE_STEPS = 10
 _PATIENCE = 5
 _SOLVED = 0.9
+_SCREENED_PATIENCE = 4  # times as many steps, since the variance is then measured on far fewer episodes
 
 
 class Ending(NamedTuple):
@@ -22,6 +23,7 @@ class EarlyStopping:
         self._spread_key = "rollout/reward_variance" if convention == "paper" else "rollout/reward_std"
         self._spread_patience = 5 if convention == "paper" else 10
         self._after_step = after_step
+        self._is_screened = False
         keys = self._spread_key, "val/success", "rollout/groups_kept", "train/success"
         self._series: dict[str, list[float]] = {key: [] for key in keys}
         for row in history:
@@ -29,6 +31,7 @@ class EarlyStopping:
 
     def add(self, row: dict[str, Any]) -> None:
         """Take in a step's metrics, or a further part of them."""
+        self._is_screened |= "screen/completed" in row
         if not self._after_step or row["step"] > self._after_step:
             for key in self._series.keys() & row.keys():
                 self._series[key].append(row[key])
@@ -38,7 +41,7 @@ class EarlyStopping:
         spread = self._series[self._spread_key]
         validated = self._series["val/success"]
         kept = self._series["rollout/groups_kept"]
-        patience = self._spread_patience
+        patience = self._spread_patience * (_SCREENED_PATIENCE if self._is_screened else 1)
         has_baseline = len(spread) >= _BASELINE_STEPS + patience
         if len(validated) >= _PATIENCE and max(validated[-_PATIENCE:]) < 0.01:
             return f"Stopped early: validation success has been under 1% for {_PATIENCE} checks"

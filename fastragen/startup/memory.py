@@ -127,7 +127,9 @@ class Estimate:
         rollout = self.config.rollout
         shape = self.shape
         validated = self.config.eval.episodes if self.config.eval.every or not shape.whole.trained else 0
-        episodes = max(rollout.prompts * rollout.group_size, validated)
+        options = self.config.filter
+        further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
+        episodes = max(rollout.prompts * (rollout.group_size + further_pilots), validated)
         active = min(rollout.max_active, math.ceil(episodes / self.machine.ranks))
         tokens = min(self.settings.prefill_tokens, active * self.episode_tokens)
         return parts | {

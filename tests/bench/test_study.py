@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.study import alarms, answers, plan, runner, stats
-from bench.study.__main__ import Study
+from bench.study import alarms, answers, learning, plan, runner, stats
+from bench.study.__main__ import Study, main
 from bench.study.lake import accuracy, grounding, script
 from bench.study.warm_start import warm_start
 from fastragen.config.loading import dump_config, load_config
@@ -87,6 +87,7 @@ def test_the_page_shows_the_results():
         answers.order_of_falls(second_trial["none"]),
         answers.gains(second_trial),
         *answers.of_quickstart(results("quickstart_study")),
+        *learning.tables(results("learning_study")["arms"]),
         alarms.sweep_table(results("alarm_tuning")["settings"]),
     ]
     assert [table for table in tables if table not in page] == []
@@ -97,6 +98,45 @@ def test_every_planned_run_is_reported_and_none_was_tuned_on(trial):
     seeds = {arm: [record["seed"] for record in records] for arm, records in results(trial)["arms"].items()}
     assert seeds == {arm: list(plan.REPORTED_SEEDS) for arm in plan.ARMS}
     assert not set(plan.REPORTED_SEEDS) & set(plan.TUNING_SEEDS)
+
+
+def test_every_learning_run_is_reported_with_a_step_for_each_batch():
+    for records in results("learning_study")["arms"].values():
+        assert [record["seed"] for record in records] == list(plan.LEARNING.seeds)
+        assert all(0.99 * record["step"][-1] <= record["updates"] <= record["step"][-1] for record in records)
+
+
+@pytest.mark.parametrize(("target", "cost"), [(0.5, 15), (0.6, 20), (0.65, 37.5), (0.8, np.inf)])
+def test_the_cost_to_reach_a_success_is_read_off_the_curve(target, cost):
+    spent, success = np.array([0, 10, 20, 30, 40]), np.array([0.2, 0.4, 0.6, 0.5, 0.7])
+    assert learning.cost_to_reach(target, spent, success) == pytest.approx(cost)
+
+
+def test_a_rerun_leaves_the_committed_results_alone(tmp_path, monkeypatch):
+    outputs = []
+    monkeypatch.setattr(Study, "learning", lambda study: outputs.append(study.output) or [])
+    monkeypatch.setattr("torch.set_num_threads", id)
+    for flags in ([], ["--record"]):
+        monkeypatch.setattr("sys.argv", ["study", "learning", f"--runs={tmp_path}", *flags])
+        main()
+    assert outputs == [tmp_path, ROOT]
+
+
+@pytest.mark.slow
+def test_the_learning_part_is_rehearsed(tmp_path, monkeypatch):
+    small = "train.steps=2 rollout.prompts=2 rollout.group_size=6 eval.episodes=8 eval.every=1"
+    experiment = replace(plan.LEARNING, arms={"screened": plan.LEARNING.arms["screened"]}, seeds=range(1), shared=small)
+    monkeypatch.setattr(plan, "LEARNING", experiment)
+    monkeypatch.setattr(plan, "SOKOBAN_SFT", f"{plan.SOKOBAN_SFT} train.steps=20")
+    monkeypatch.setattr(learning, "tables", lambda arms: arms["screened"])  # they compare several arms and seeds
+    monkeypatch.setattr("bench.study.__main__.plot_learning", lambda *_: None)
+    (record,) = Study(tmp_path, tmp_path, 1).learning()
+    rows = read_lines(tmp_path / "learning/screened-0/metrics.jsonl")
+    assert record["tokens"] == [
+        0,
+        rows[1]["tokens/rollout_sampled"],
+        sum(row["tokens/rollout_sampled"] for row in rows[1:]),
+    ]
 
 
 def test_finished_runs_may_be_moved(tmp_path, capsys):

@@ -167,16 +167,47 @@ def test_pilots_that_keep_failing_are_kept_and_their_places_filled(error, monkey
     assert any(episode.error for episode in played)
 
 
-def test_an_outage_changes_nothing(monkeypatch):
-    monkeypatch.setattr(driver, "PAUSE", 0)
-    calls = iter(range(10**6))
+class Server:
+    """It goes down after some calls, and comes back once the driver has paused ten times."""
 
-    def rate(task):
-        if 10 <= next(calls) < 40:
-            raise ConnectionError
-        return beta_rate(task)
+    def __init__(self, monkeypatch, after, error, pauses=10):
+        self.calls, self.after, self.error, self.pauses = 0, after, error, pauses
+        monkeypatch.setattr(driver.time, "sleep", self.pause)
 
-    assert outline(Run({"rate": rate}).step()) == outline(Run().step())
+    def pause(self, _):
+        self.pauses -= 1
+
+    def call(self):
+        self.calls += 1
+        if self.calls > self.after and self.pauses > 0:
+            raise self.error
+
+
+@pytest.mark.parametrize("after", [10, 40, 60])
+def test_an_outage_changes_nothing(monkeypatch, after):
+    server = Server(monkeypatch, after, ConnectionResetError)
+    assert outline(Run({"rate": lambda task: server.call() or beta_rate(task)}).step()) == outline(Run().step())
+
+
+def test_nor_does_an_outage_of_a_function_that_scores_groups(monkeypatch):
+    server = Server(monkeypatch, 2, ConnectionRefusedError)
+
+    def judge(prompts, completions, **_):
+        return server.call() or [0.0] * len(completions)
+
+    assert outline(Run({"reward": judge}).step()) == outline(Run().step())
+
+
+def test_a_server_that_stays_down_is_waited_for_once(monkeypatch):
+    server = Server(monkeypatch, 0, ConnectionRefusedError, pauses=10**9)
+    played = Run({"rate": lambda _: server.call()}, rollout={"outage_wait": 0.01}).step()
+    assert sum(episode.error is not None for episode in played) == len(played) == 32
+
+
+def test_a_small_data_set_of_hard_tasks_is_not_starved():
+    run = Run({"count": 48, "rate": lambda _: 0.03})
+    steps = [run.step() for _ in range(16)]
+    assert [sum(episode.pilot for episode in played) for played in steps[8:]] == [128] * 8
 
 
 @pytest.mark.parametrize(

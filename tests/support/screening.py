@@ -90,7 +90,7 @@ class Run:
         if not self.config.filter.screen:
             return self.collector.training(self.steps, drawn)
         played, self.metrics = self.collector.screened(self.steps, drawn, self.memory)
-        self.memory.learn(played)
+        self.memory.learn(played, self.config.rollout.prompts)
         self.skipped += self.metrics["screen/skipped"]
         return played
 

@@ -10,8 +10,8 @@ FEWEST_PILOTS = 2  # that have a variance
 
 def representative(episodes: list[Episode], prompts: int) -> list[Episode]:
     """Return the episodes that were played whatever the rewards: no refill's, and under screening only pilots."""
-    is_screened = any(episode.pilot for episode in episodes)
-    return [episode for episode in episodes if episode.group < prompts and episode.pilot == is_screened]
+    usual = [episode for episode in episodes if episode.group < prompts]
+    return [episode for episode in usual if episode.pilot] or usual
 
 
 def evened_out(sample: list[Episode]) -> list[Episode]:

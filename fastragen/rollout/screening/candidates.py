@@ -15,7 +15,7 @@ _SEEDS = range(3 * 2**29, 2**31)  # past those of a run's usual draws
 class Candidate(NamedTuple):
     label: str
     seed: int
-    skipped: int = 0  # tasks that were passed over, by their history, on the way to this one
+    passed_over: tuple[tuple[str, int], ...] = ()  # the tasks that their history ruled out on the way to this one
 
 
 def further_candidates(
@@ -31,15 +31,26 @@ def further_candidates(
         for label, task in tasks.items()
     }
     offset = rng.getrandbits(32)
-    skipped = 0
+    skipped: list[tuple[str, int]] = []
+    reported = 0
+    missing = 0
     for number in range(offset, offset + count):
         label, _ = mixture.draw(number)
         for seed in draws[label]:
             if rng.random() < memory.chance(label, seed):
-                yield Candidate(label, seed, skipped)
-                skipped = 0
+                yield Candidate(label, seed, tuple(skipped[reported:]))
+                reported = len(skipped)
                 break
-            skipped += 1
+            skipped.append((label, seed))
+        else:
+            missing += 1
+    # A small data set has run out. If the batch is still short, the best of the skipped tasks are better than none.
+    for label, seed in sorted(skipped, key=lambda task: -memory.relative_variance(*task))[:missing]:
+        yield Candidate(label, seed, tuple(skipped[reported:]))
+
+
+def count_skipped(played: list[Candidate]) -> int:
+    return len({task for own in played for task in own.passed_over} - {(own.label, own.seed) for own in played})
 
 
 def _seeds(count: int | None, taken: list[int], enough: int, rng: random.Random) -> Iterator[int]:

@@ -8,9 +8,9 @@ from fastragen.envs import Task
 from fastragen.episode import Episode, by_group
 
 _DECAY = 0.8  # of a task's history, each time that it is played again
-_PROMISING = 0.65  # of the usual variance of a completed group
-_RECENT_GROUPS = 32  # which say what is usual
-_STEEPNESS = 6  # 90% of the usual variance has about half the chance
+_PROMISING = 0.65  # of the typical variance of a completed group
+_RECENT_GROUPS = 32  # which say what is typical
+_STEEPNESS = 6  # 90% of the typical variance has about half the chance
 LEAST_CHANCE = 0.05
 
 
@@ -33,24 +33,28 @@ class Memory:
         """Of the candidates in recent steps."""
         return self._state["pilots"]["promising"] / self._state["pilots"]["all"]
 
+    def relative_variance(self, label: str, seed: int) -> float:
+        """Return a task's variance so far, as a share of the typical one. It is 1 if nothing is known."""
+        squares, freedom = self._history(label, seed)
+        typical = self._typical(label)
+        return squares / freedom / typical if freedom and typical else 1.0
+
     def chance(self, label: str, seed: int) -> float:
         """Return the probability with which a task that is drawn as a further candidate gets pilots."""
-        squares, freedom = self._history(label, seed)
-        if not freedom or not (usual := self._usual(label)):
-            return 1.0
-        return max(LEAST_CHANCE, min(1.0, squares / freedom / usual) ** _STEEPNESS)
+        return max(LEAST_CHANCE, min(1.0, self.relative_variance(label, seed)) ** _STEEPNESS)
 
-    def is_known_to_be_unpromising(self, label: str, seed: int) -> bool:
-        squares, freedom = self._history(label, seed)
-        return squares < _PROMISING * self._usual(label) * freedom
+    def needs_few_pilots(self, label: str, seed: int) -> bool:
+        """Whether a task is known to be unpromising. After a short batch none is, as there may be no better ones."""
+        return self.relative_variance(label, seed) < _PROMISING and not self._state.get("was_short")
 
     def is_promising(self, label: str, seed: int, returns: Sequence[float]) -> bool:
         """Whether a group is worth completing, by its pilots' `returns` and its task's history."""
         squares, freedom = self._with(label, seed, returns)
-        return len(returns) > 1 and squares > 0 and squares / freedom >= _PROMISING * self._usual(label)
+        return len(returns) > 1 and squares > 0 and squares / freedom >= _PROMISING * self._typical(label)
 
-    def learn(self, episodes: list[Episode]) -> None:
-        """Take in all that a step has played."""
+    def learn(self, episodes: list[Episode], prompts: int) -> None:
+        """Take in all that a step has played. `prompts` is how many groups it was to complete."""
+        self._state["was_short"] = len({episode.group for episode in episodes if not episode.pilot}) < prompts
         groups = list(by_group([episode for episode in episodes if episode.usable]).values())
         verdicts = [
             self.is_promising(group[0].task, group[0].seed, [e.total_reward for e in group if e.pilot])
@@ -84,5 +88,5 @@ class Memory:
         count = self._tasks[label].counts.get("train")
         return None if count is None else str(seed % count)
 
-    def _usual(self, label: str) -> float:
+    def _typical(self, label: str) -> float:
         return fmean(self._state["tasks"][label]["recent"] or [0.0])
