@@ -97,7 +97,9 @@ PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "critic": {"lr": 1e-3}, "gr
 )
 def test_two_ranks_train_as_one_does_and_resume_on_other_numbers(make_config, tmp_path, changes, flags, start):
     def config(name, steps):
-        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **FULL | changes)
+        # Under seed 0 one draw lies so near the border between two tokens that some CPUs round it either way.
+        settings = FULL | changes | {"seed": 1}
+        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **settings)
 
     train(config("alone", 6))
     output = run(config("mixed", 2), *flags, **start)
