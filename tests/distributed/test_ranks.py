@@ -19,7 +19,13 @@ from tests.support.helpers import assert_near, assert_same_gradients, read_lines
 from tests.support.jobs import PYTHON, assert_identical, nodes, results, run, running, torchrun
 from tests.support.synthetic import Lottery
 
-FULL = {"eval": {"every": 2}, "collapse": {"every": 1}, "algorithm": {"kl_coef": 0.1}, "checkpoint": {"every": 1}}
+# At the default temperature, one draw lies so near the border between two tokens that CPUs round it either way.
+FULL = {
+    "eval": {"every": 2, "temperature": 0.6},
+    "collapse": {"every": 1},
+    "algorithm": {"kl_coef": 0.1},
+    "checkpoint": {"every": 1},
+}
 FUSED_PPO = {"algorithm": {"name": "ppo"}, "train": {"fuse_layers": True, "activation_checkpointing": True}}
 
 
@@ -97,9 +103,7 @@ PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "critic": {"lr": 1e-3}, "gr
 )
 def test_two_ranks_train_as_one_does_and_resume_on_other_numbers(make_config, tmp_path, changes, flags, start):
     def config(name, steps):
-        # Under seed 0 one draw lies so near the border between two tokens that some CPUs round it either way.
-        settings = FULL | changes | {"seed": 1}
-        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **settings)
+        return make_config(output_dir=str(tmp_path / name), train={"steps": steps, "lr": 1e-4}, **FULL | changes)
 
     train(config("alone", 6))
     output = run(config("mixed", 2), *flags, **start)

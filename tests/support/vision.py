@@ -44,7 +44,7 @@ _QWEN35_VISION = {name: size for name, size in _QWEN3_VISION.items() if "deepsta
 VISION_FAMILIES = {
     "qwen2_5_vl": (_QWEN25_TEXT, _QWEN25_VISION | {"out_hidden_size": 64}),
     "qwen3_vl": (_rope(mrope_interleaved=True) | {"num_hidden_layers": 3}, _QWEN3_VISION),
-    "qwen3_vl_moe": (_rope(mrope_interleaved=True) | EXPERTS, _QWEN3_VISION),
+    "qwen3_vl_moe": (_rope(mrope_interleaved=True) | EXPERTS | {"norm_topk_prob": True}, _QWEN3_VISION),
     "qwen3_5": (DELTA_NET | _QWEN35_ROPE, _QWEN35_VISION),
     "qwen3_5_moe": (DELTA_NET_EXPERTS | _QWEN35_ROPE, _QWEN35_VISION),
     "idefics3": ({"model_type": "llama", "head_dim": 32}, _SMOL_VISION),

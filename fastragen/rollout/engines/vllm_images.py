@@ -98,7 +98,9 @@ def _arguments(image: Image, model_config: Any) -> Any:
     features = image.features.flatten(1)
     stacked = MultiModalFieldConfig.batched("image").field
     if image.grid is None:
-        return MultiModalKwargsItem(image_embeds=MultiModalFieldElem(features, stacked))
+        # SmolVLM takes features of one length at a time, and vLLM batches only what agrees in its shared fields.
+        length = MultiModalFieldElem(torch.tensor(len(features)), MultiModalFieldConfig.shared("image", 1).field)
+        return MultiModalKwargsItem(image_embeds=MultiModalFieldElem(features, stacked), length=length)
     merge = model_config.hf_config.vision_config.spatial_merge_size
     grid = torch.tensor([1, image.grid[0] * merge, image.grid[1] * merge])
     return MultiModalKwargsItem(
