@@ -58,4 +58,5 @@ def _runs_on_text_alone(config: Any) -> bool:
         return False
     arguments = inspect.signature(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].forward).parameters
     image = arguments.get("pixel_values")
-    return {"input_ids", "past_key_values"} <= arguments.keys() and (image is None or image.default is None)
+    decodes = "input_ids" in arguments and ("cache" in arguments or "past_key_values" in arguments)
+    return decodes and (image is None or image.default is None)

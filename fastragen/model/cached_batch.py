@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from fastragen.model.decoder import Decoder
 from fastragen.model.transfer import upload
 
-_CACHE_NAMES = "past_key_values", "cache_params", "state"
+_CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"  # the first is that of newer transformers
 
 
 def takes_cache(model_class: Any) -> bool:
@@ -49,7 +49,7 @@ class CachedBatch:
             arrays["position_ids"] = positions[:, -tokens.shape[1] :].clip(0)
         inputs = {name: upload(array, self._decoder.device) for name, array in arrays.items()}
         hidden, output = self._decoder.forward(**inputs, **self._cache, use_cache=True)
-        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        self._cache = {name: output[name] for name in [name for name in _CACHE_NAMES if name in output][:1]}
         if not self._cache:
             raise NotImplementedError("it returns no cache")
         return hidden[:, -1].clone()

@@ -11,13 +11,15 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
+from fastragen.model.conversion import decided
+
 
 def as_in_checkpoint(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     """Convert the `weights` of `model` as they come, so that there is never a copy of them all."""
     # The architecture's conversions, and not those that this model was loaded with, which may include dequantizing.
     # A change of prefix is for loading another class's checkpoint.
     conversions = [
-        conversion
+        decided(conversion, fits=False) if isinstance(conversion, WeightConverter) else conversion
         for conversion in get_model_conversion_mapping(model, add_legacy=False)
         if not isinstance(conversion, PrefixChange)
     ]

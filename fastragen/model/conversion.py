@@ -95,14 +95,14 @@ def find_groups(model: Any, stored: dict[str, Tensor]) -> list[Group]:
         converter = None
         if pattern is not None:
             converter = next(rule for rule in converters if rule.rename_source_key(renamed)[1] is not None)
-            converter = _decided(converter, stored[key].shape == wanted[name].shape)
+            converter = decided(converter, stored[key].shape == wanted[name].shape)
         group = groups.setdefault(name, Group(model, name, converter))
         group.keys.setdefault("" if converter is None else pattern, []).append(key)
         group.renamed[_without_prefix(model, renamed)] = key
     return list(groups.values())
 
 
-def _decided(converter: Any, fits: bool) -> Any:
+def decided(converter: Any, fits: bool) -> Any:
     """Settle a rule that transposes only a tensor that does not fit. Reversed, that rule would never transpose."""
     if len(converter.operations) > 1 or not getattr(converter.operations[0], "check_dims", False):
         return converter

@@ -262,6 +262,7 @@ def train_in_sync(config, *arguments, ranks=1):
     assert all(row["tokens/rollout_computed"] < row["tokens/rollout_represented"] for row in rows)
     assert "Failed to load weights" not in output
     assert "were not loaded" not in output
+    assert "Prefixes are not shared" not in output  # each version of vLLM brings its own of transformers
     return rows
 
 
