@@ -47,7 +47,7 @@ def test_in_bf16_a_model_is_held_once_and_in_bf16(make_config, tmp_path, capsys,
             for model in (driver.engine.decoder.model, driver.engine.weights.func.__self__.model):
                 held.update({parameter.data_ptr(): parameter.dtype for parameter in model.parameters()})
             assert len(held) == len(list(model.parameters()))
-            play(driver, *arguments)
+            return play(driver, *arguments)
 
     monkeypatch.setattr(Driver, "play", watching)
     (tmp_path / "c.yaml").write_text(dump_config(make_config(model={"dtype": "bfloat16"}, lora={"rank": 4})))
