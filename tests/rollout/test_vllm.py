@@ -319,3 +319,11 @@ def test_images_of_several_sizes_over_turns(make_config, tmp_path, family, ranks
     first, second = train_in_sync(config, ranks=ranks)
     assert first["images/distinct"] >= 6
     assert is_trained or ranks > 1 or second["images/encoded"] <= second["images/distinct"] - 4
+
+
+def test_screening_under_tensor_parallelism(with_vllm, tmp_path):
+    config = with_vllm(rollout={"tensor_parallel": 2}, filter={"screen": True, "pilots": 2}, eval={"every": 0})
+    run(config, ranks=2, module=MODULE)
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert_really_trained(config, rows)
+    assert any(row["screen/episodes_avoided"] for row in rows)
