@@ -19,9 +19,9 @@ from tests.support.helpers import assert_near, assert_same_gradients, read_lines
 from tests.support.jobs import PYTHON, assert_identical, nodes, results, run, running, torchrun
 from tests.support.synthetic import Lottery
 
-# At the default temperature, one draw lies so near the border between two tokens that CPUs round it either way.
+# At 0.5 and at 0.6, a draw lies within 3e-7 of the border between two tokens, and so rounding decides it.
 FULL = {
-    "eval": {"every": 2, "temperature": 0.6},
+    "eval": {"every": 2, "temperature": 0.7},
     "collapse": {"every": 1},
     "algorithm": {"kl_coef": 0.1},
     "checkpoint": {"every": 1},
