@@ -87,7 +87,7 @@ assert all(map(importlib.util.find_spec, ["trl", "verl", "liger_kernel", "fla"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
-    [["essentials", "paper", "layers"], ["long", "runs", "kernels", "tiles"], ["models", "qwen3.5"]],
+    [["essentials", "paper", "layers"], ["long", "runs", "kernels", "tiles"], ["models", "qwen3.5"], ["images"]],
     ids=" ".join,
 )
 def test_rehearsal(tmp_path, parts):
