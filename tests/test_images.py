@@ -329,6 +329,15 @@ def test_saved_rollouts_are_read_back_from_a_moved_folder(seeing, tmp_path, caps
     assert warm.metrics[0]["train/loss"] == pytest.approx(-sum(sampled) / len(sampled), rel=1e-4)
 
 
+def test_a_warm_start_names_its_own_column_of_images(seeing, tmp_path):
+    (tmp_path / "0.png").write_bytes(file_of(noise(0)))
+    data = write_rows(tmp_path, [{"prompt": "What?", "completion": "Up", "photo": "0.png"}])
+    config = seeing(env={"name": "navigate"}, train={"steps": 1}, sft={"data": data, "image_column": "photo"})
+    assert fastragen.sft(config).metrics[-1]["images/distinct"] == 1
+    with pytest.raises(UserError, match=r"no column 'scan'\. Set sft\.image_column to one of"):
+        fastragen.sft(config, overrides={"sft.image_column": "scan", "output_dir": str(tmp_path / "other")})
+
+
 @pytest.mark.parametrize("name", ["sokoban", "frozen_lake", "navigate"])
 def test_a_built_in_task_is_imitated_from_its_drawings(seeing, name):
     settings = {

@@ -252,6 +252,7 @@ class SftConfig(Section):
     subset: Name | None = None
     split: Name = "train"
     skip_bad_rows: bool | None = None
+    image_column: Name | Literal[False] | None = None
 
 
 class EvalConfig(Section):

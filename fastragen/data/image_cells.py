@@ -22,6 +22,7 @@ AddImages = Callable[[Row, Observation], Observation]
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*$", re.I)
 _NUMPY_LIST = re.compile(r"\[('[^']*'\s+)+'[^']*'\]")
 _LOOKED_AT = 1000  # values, to tell what a column holds
+_EMPTY = Picture(None, "")  # an image part without data
 
 
 class ImageCells:
@@ -29,12 +30,18 @@ class ImageCells:
         """With `chosen` at False, no column has any images."""
         self._is_off = chosen is False
         self._has_warned = False
+        self._key = f"{table.section}.image_column"
         self._columns = [table.column("image_column", chosen)] if chosen else []
         if chosen is None:
             usual = filter(None, map(table.find, ("image", "images")))
             self._columns = [column for column in usual if _holds_images(table, column)]
-        for column in self._columns:
-            _check_folder(table, column)
+        self._missing = {column: why for column in self._columns if (why := _all_missing(table, column))}
+        if chosen and self._missing:
+            raise self._refusal()
+        # File names beside a text may be a mere remark, unless a prompt has a place for the images.
+        for column, why in self._missing.items():
+            self._columns.remove(column)
+            logger.warning("%s So the model is shown none. To say that this is meant, set %s=false.", why, self._key)
 
     def add_to(self, row: Row, prompt: Observation) -> Observation:
         """Return the prompt with its row's images."""
@@ -47,14 +54,18 @@ class ImageCells:
                 raise row.error(f"{error} in {self._columns[0]!r}.") from None
         elif self._is_off:
             messages = [message | {"content": _without_empty_images(message["content"])} for message in messages]
+        elif self._missing and any(map(_has_a_place, messages)):
+            raise self._refusal()
         elif not self._has_warned and any(PLACE in part for part in _texts(messages)):
             self._has_warned = True
             logger.warning(
-                "%s, %s has %s in its prompt, but no column of images was found. Name it in env.image_column, or set "
-                "that to false.",
-                *(row.source, row.place, PLACE),
+                "%s, %s has %s in its prompt, but no column of images was found. Name it in %s, or set that to false.",
+                *(row.source, row.place, PLACE, self._key),
             )
         return messages[0]["content"] if isinstance(prompt, str) else messages
+
+    def _refusal(self) -> UserError:
+        return UserError(f"{' '.join(self._missing.values())} To train without them, set {self._key}=false.")
 
 
 def _holds_images(table: Table, column: str) -> bool:
@@ -70,18 +81,19 @@ def _holds_images(table: Table, column: str) -> bool:
     return False
 
 
-def _check_folder(table: Table, column: str) -> None:
-    """One missing file costs its episodes. If all are missing, the paths start from somewhere else."""
+def _all_missing(table: Table, column: str) -> str | None:
+    """Say so if none of a column's files is there. One missing file only costs its episodes."""
     paths = []
     for row, value in _first_values(table, column):
         if not isinstance(source := picture_of(value, "", row.folder).source, Path) or _is_a_file(source):
-            return
+            return None
         paths.append(source)
-    if paths:
-        raise UserError(
-            f"The images in {column!r} of {table.source} are not there, such as {str(paths[0])!r:.200}. Their paths "
-            "start from that file's folder. To train without them, set env.image_column=false."
-        )
+    if not paths:
+        return None
+    return (
+        f"The images in {column!r} of {table.source} are not there, such as {str(paths[0])!r:.200}. Their paths "
+        "start from that file's folder."
+    )
 
 
 def _first_values(table: Table, column: str) -> Iterator[tuple[Row, Any]]:
@@ -110,5 +122,9 @@ def _texts(messages: list[dict[str, Any]]) -> list[str]:
     return [part for message in messages for part in parts_of(message["content"]) if isinstance(part, str)]
 
 
+def _has_a_place(message: dict[str, Any]) -> bool:
+    return any(PLACE in part if isinstance(part, str) else part == _EMPTY for part in parts_of(message["content"]))
+
+
 def _without_empty_images(text: str) -> str:
-    return joined(part for part in parts_of(text) if part != Picture(None, ""))
+    return joined(part for part in parts_of(text) if part != _EMPTY)

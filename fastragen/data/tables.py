@@ -47,8 +47,8 @@ class Table:
         wanted = usual if chosen is None else (chosen,)
         if (found := self.find(*wanted)) is None:
             raise UserError(
-                f"{self.source} has no column {' or '.join(map(repr, wanted))}. Set env.{option} to one of: "
-                f"{self.listing()}.{self._advice()}"
+                f"{self.source} has no column {' or '.join(map(repr, wanted))}. Set {self.section}.{option} to one "
+                f"of: {self.listing()}.{self._advice()}"
             )
         return found
 

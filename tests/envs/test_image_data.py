@@ -79,8 +79,21 @@ def test_images_that_are_not_found_are_not_passed_over(load, caplog):
     assert caplog.text.count("Name it in env.image_column") == 1
     with pytest.raises(UserError, match=r"line 4: the text has 1 places for an image, but there are 0"):
         load(lambda n: {"prompt": "<image>What?", "image": "" if n == 3 else f"in/{n}.png"})
-    with pytest.raises(UserError, match=r"are not there, such as .*data/0\.png"):
-        load(lambda n: {"image": f"{n}.png"})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"), [("What?", {"image_column": "image"}), ("<image>What?", {}), (with_part({}), {})]
+)
+def test_missing_files_are_refused_if_their_images_are_asked_for(load, prompt, options):
+    with pytest.raises(UserError, match=r"are not there, such as .*data/0\.png.* set env\.image_column=false"):
+        load(lambda n: {"prompt": prompt, "image": f"{n}.png"}, **options)
+
+
+def test_file_names_beside_a_text_leave_it_a_task_of_text(load, caplog):
+    task = load(lambda n: {"prompt": f"Describe product {n}.", "image": f"{n}.png"})
+    problem = task.make().val[0]
+    assert (task.gives_images, problem.prompt) == (False, f"Describe product {problem.row['n']}.")
+    assert caplog.text.count("So the model is shown none") == 1
 
 
 def test_the_column_can_be_ignored(load):

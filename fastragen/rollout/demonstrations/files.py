@@ -47,7 +47,7 @@ class Recorded:
         if config.sft.only_successes:
             table = _successes(table)
         is_of_a_run = all(map(table.find, ("tokens", "sampled", "turns")))
-        self._add_images = ImageCells(table, False if is_of_a_run else None).add_to
+        self._add_images = ImageCells(table, False if is_of_a_run else config.sft.image_column).add_to
         found = table.each(self._read_rollout if is_of_a_run else self._read_chat)
         self.items = [item for item in found if item is not None]
         reason = "their task failed, or a reply held no answer or a call that could not be read"
@@ -117,7 +117,7 @@ def _checked(conversation: Conversation, row: Row) -> Conversation:
     """Refuse images that cannot be shown now, and not in the step that comes to them."""
     pictures = [picture for exchange in conversation.exchanges for picture in pictures_of(exchange.observation)]
     if pictures and (images := conversation.reply_format.template.images) is not None:
-        images.require("sft.data has images")
+        images.require("sft.data has images (unless sft.image_column=false)")
         try:
             images.check_count(len(pictures))
             for picture in pictures:
