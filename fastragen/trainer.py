@@ -27,7 +27,7 @@ from fastragen.errors import Interrupted, RunError, first_line
 from fastragen.rollout.agreement import EnginesDisagree, check_agreement, episodes_to_check
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.demonstrations import Demonstrations
-from fastragen.rollout.screening import completed, evened_out, representative, unscreened_variance
+from fastragen.rollout.screening import completed, evened_out, representative
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.summary import explain_no_actions, summarize, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
@@ -133,11 +133,7 @@ class Trainer:
         episodes = self._reinforce(step, row) if demonstrations is None else self._imitate(demonstrations, step, row)
         self.record.save_rollouts(step, "train", episodes)
         self._episodes = episodes
-        sample = (
-            evened_out(representative(episodes, self.config.rollout.prompts)) if self.config.filter.screen else None
-        )
-        row |= self._count_images(episodes) | summarize(episodes, "train", sample)
-        return row | {"time/step": time.perf_counter() - started}
+        return row | self._count_images(episodes) | {"time/step": time.perf_counter() - started}
 
     def _count_images(self, episodes: list[Episode]) -> Metrics:
         encoders = set(self.parts.encoders or ())
@@ -155,6 +151,7 @@ class Trainer:
             row |= self.learner.imitate(usable, step, self.record.begin_update)
         for episode in usable:
             episode.kept = True
+        row |= summarize(episodes, "train")
         return episodes
 
     def _reinforce(self, step: int, row: Metrics) -> list[Episode]:
@@ -169,10 +166,11 @@ class Trainer:
         # Diagnostics see the batch before the filter and any refill, under the weights that sampled it.
         sample = representative(played, config.rollout.prompts)
         unfiltered = [episode for episode in sample if episode.usable]
+        weighted = evened_out(sample)
         if _is_due(step, config.collapse.every):
             with self._phase("collapse", row):
-                weighted = [episode for episode in evened_out(sample) if episode.usable]
-                metrics, matrices = self.meter.measure(weighted, config.rng("collapse", step))
+                measured = [episode for episode in weighted if episode.usable]
+                metrics, matrices = self.meter.measure(measured, config.rng("collapse", step))
                 row |= metrics
                 self.alarm.add(row)
                 row |= self.alarm.metrics()
@@ -182,12 +180,11 @@ class Trainer:
                 row |= gradient_norms(self.learner, unfiltered)
         try:
             with self._phase("update", row):
-                row |= self._update(episodes, step)
+                row |= self._update(episodes, step, unfiltered if config.filter.screen else None)
         except EnginesDisagree:
             self.record.save_rollouts(step, "train", played)  # with each one's gap
             raise
-        if config.filter.screen:
-            row |= unscreened_variance(unfiltered)
+        row |= summarize(played, "train", weighted if config.filter.screen else None)
         return played
 
     def _play(self, step: int, row: Metrics) -> list[Episode]:
@@ -212,9 +209,10 @@ class Trainer:
         self.record.save_rollouts(step, "val", played)
         return summarize(played, "val") | row
 
-    def _update(self, episodes: list[Episode], step: int) -> Metrics:
+    def _update(self, episodes: list[Episode], step: int, fair_sample: list[Episode] | None) -> Metrics:
         """Filter and train. Return the metrics, and note the outcome in each episode's record."""
-        selection = select(completed(episodes), self.config, step, self.plan.device, self.learner.mean_entropies)
+        entropies = self.learner.mean_entropies
+        selection = select(completed(episodes), self.config, step, self.plan.device, entropies, fair_sample)
         unchecked = episodes_to_check(episodes, selection.episodes)
         unchecked_gaps = self.learner.logprob_gaps(unchecked)
         agreement = Metrics()

@@ -22,13 +22,28 @@ class Selection:
     metrics: dict[str, float]
 
 
-def select(episodes: list[Episode], config: Config, step: int, device: torch.device, entropies: Entropies) -> Selection:
-    """Choose the episodes to train on. `entropies` runs the model, and is called only if the filter ranks by them."""
+def select(
+    episodes: list[Episode],
+    config: Config,
+    step: int,
+    device: torch.device,
+    entropies: Entropies,
+    fair_sample: list[Episode] | None = None,
+) -> Selection:
+    """Choose the episodes to train on. `entropies` runs the model, and is called only if the filter ranks by them.
+
+    Under screening, the mean variance is that of `fair_sample`: early stopping watches it, and among completed groups
+    it would not fall.
+    """
+    variances = reward_variances(episodes, device, config.train.kernels)
+    watched = variances
+    if fair_sample is not None:
+        paired = [episode for group in by_group(fair_sample).values() if len(group) > 1 for episode in group]
+        watched = reward_variances(paired, device, config.train.kernels)
     if not episodes:  # screening has found no group to complete
-        return Selection([], [], 0.0, _metrics({}, []))
+        return Selection([], [], 0.0, _metrics({}, [], watched))
     options = config.filter
     members = by_group(episodes)
-    variances = reward_variances(episodes, device, config.train.kernels)
     scores = variances if options.metric == "reward_variance" else _scores(episodes, options.metric, entropies)
     resamples = config.algorithm.traits.resamples
     candidates = varied_groups(episodes)[: config.rollout.prompts] if resamples else list(members)
@@ -41,11 +56,13 @@ def select(episodes: list[Episode], config: Config, step: int, device: torch.dev
         weights = [(variances[episode.group] / largest) ** 0.5 for episode in kept]
     share = len(kept) / (config.rollout.prompts * config.rollout.group_size)
     loss_scale = {"none": 1.0, "linear": share, "sqrt": share**0.5}[options.loss_scale]
-    return Selection(kept, weights, loss_scale, _metrics(variances, kept_groups))
+    return Selection(kept, weights, loss_scale, _metrics(variances, kept_groups, watched))
 
 
 def reward_variances(episodes: list[Episode], device: torch.device, backend: str) -> dict[int, float]:
     """The sample variance of each group's returns."""
+    if not episodes:
+        return {}
     return _group_statistics(episodes, [episode.total_reward for episode in episodes], device, backend)["variance"]
 
 
@@ -67,15 +84,15 @@ def _choose_groups(candidates: list[int], scores: dict[int, float], config: Conf
     return [candidates[index] for index in chosen]
 
 
-def _metrics(variances: dict[int, float], kept_groups: list[int]) -> dict[str, float]:
+def _metrics(variances: dict[int, float], kept_groups: list[int], watched: dict[int, float]) -> dict[str, float]:
     values = list(variances.values())
     kept = set(kept_groups)
     metrics = {
         "rollout/groups_kept": len(kept_groups),
         "rollout/filter_kept_ratio": len(kept_groups) / max(len(values), 1),
         "rollout/zero_variance_groups": values.count(0),
-        "rollout/reward_variance": fmean(values or [0.0]),
-        "rollout/reward_std": fmean(value**0.5 for value in values or [0.0]),
+        "rollout/reward_variance": fmean(watched.values() or [0.0]),
+        "rollout/reward_std": fmean(value**0.5 for value in watched.values() or [0.0]),
         "rollout/variance_spread": pstdev(values) / fmean(values) if any(values) else 0.0,
     }
     for group, variance in variances.items():

@@ -120,3 +120,13 @@ def test_the_hint_comes_once_and_only_after_enough_evidence():
 def test_a_run_gives_the_hint(make_config, caplog):
     train(make_config(rollout={"prompts": 4, "group_size": 16, "max_turns": 1}, train={"steps": 6}))
     assert caplog.text.count("unlikely to help") == 1
+
+
+@pytest.mark.parametrize("completed", [[], [0, 9]])
+def test_the_mean_variance_is_the_fair_samples_without_lone_pilots(make_config, completed):
+    def group(number, returns):
+        return [Episode(number, 0, turns=[Turn(0, 0, 0, "", "", rewards=[reward])]) for reward in returns]
+
+    fair_sample = group(0, [0, 2, 4]) + group(1, [1, 1]) + group(2, [5])
+    metrics = select(group(0, completed), make_config(), 1, torch.device("cpu"), None, fair_sample).metrics
+    assert (metrics["rollout/reward_variance"], metrics["rollout/reward_std"]) == (2, 1)

@@ -1,7 +1,6 @@
 """Spend rollouts on the tasks whose rewards are likely to vary. docs/screening.md describes the method."""
 
 from itertools import cycle, islice
-from statistics import fmean, variance
 
 from fastragen.episode import Episode, by_group
 
@@ -34,10 +33,3 @@ def screening_metrics(played: list[Episode], skipped: int, group_size: int) -> d
         "screen/skipped": skipped,
         "screen/episodes_avoided": (candidates + skipped) * group_size - len(played),
     }
-
-
-def unscreened_variance(sample: list[Episode]) -> dict[str, float]:
-    """Return the reward variance that early stopping watches. Among completed groups, screening would hide its fall."""
-    variances = [variance(e.total_reward for e in group) for group in by_group(sample).values() if len(group) > 1]
-    variances = variances or [0.0]
-    return {"rollout/reward_variance": fmean(variances), "rollout/reward_std": fmean(own**0.5 for own in variances)}

@@ -79,7 +79,7 @@ class NativeEngine:
                 self._runner.clear()
 
     def submit(self, key: int, request: Request) -> None:
-        lag = int(added_lags(np.array(request.prompt)).sum())
+        lag = 0 if self.encoder is None else int(added_lags(np.array(request.prompt)).sum())
         self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lag)
 
     def step(self) -> list[tuple[int, Completion]]:
