@@ -190,7 +190,9 @@ def test_changed_data_is_not_resumed_on(make_config, tmp_path):
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"text": "up"}, {}, "line 1: it needs 'messages', or 'prompt' and 'completion', and has 'text'"),
+        ({"text": "up"}, {}, "line 1: it needs 'messages', or 'prompt' and 'completion'. .* are: 'text'"),
+        ({"prompt": "", "completion": "up"}, {}, "with a value are: 'completion'"),
+        ({"messages": [{"role": "user", "text": "Go?"}]}, {}, "message 1, the user's, has no 'content'"),
         (chat("Go?"), {}, "no message of the assistant's"),
         (chat("Go?", "<think>hm</think>"), {}, "message 2, the assistant's, holds no answer"),
         ({"messages": [{"role": "assistant", "content": "up"}]}, {}, "must take turns"),

@@ -54,7 +54,19 @@ def find_header(path: Path, default_delimiter: str, chosen: Collection[str]) -> 
     header = next((other for other in candidates if known(other) > known(candidates[0])), candidates[0])
     if repeated := [name for name in header.names if name and header.names.count(name) > 1]:
         raise UserError(f"{path}, line {header.line}, has two columns named {repeated[0]!r}. Rename one.")
+    if not known(header):
+        _check_is_no_title(path, header, [other for other in candidates if other.delimiter == header.delimiter])
     return header
+
+
+def _check_is_no_title(path: Path, header: Header, records: list[Header]) -> None:
+    """A title leaves columns without a name. So does pandas, but only the first, for its index."""
+    for place, name in enumerate(header.names[1:], 1):
+        if not name and any(any(record.names[place : place + 1]) for record in records):
+            raise UserError(
+                f"{path}, line {header.line}, is taken as the header, but has no name for column {place + 1}. Name "
+                "every column, and remove any text above the names."
+            )
 
 
 def _candidates(top: list[tuple[int, str]], delimiter: str) -> Iterator[Header]:

@@ -40,7 +40,8 @@ def csv_rows(path: Path, default_delimiter: str, chosen: Collection[str]) -> Ite
         if any(record.cells[len(names) :]):
             raise UserError(
                 f"{path}, line {record.line}, has {len(record.cells)} cells under the {len(names)} of the header on "
-                f"line {header.line}. Name every column, and quote any text that holds {header.delimiter!r}."
+                f"line {header.line}. Name every column, and quote any text that holds {header.delimiter!r}. Remove "
+                "any title above the names."
             )
         fault = None
         if label := _summary_label(record.cells, names, is_last=following is None):

@@ -157,3 +157,16 @@ def test_a_total_may_say_what_it_counts(read):
 
 def test_a_question_may_be_a_summarys_word(read):
     assert read("question,answer\ntotal,5\nmean,unkind\n") == [("total", "5"), ("mean", "unkind")]
+
+
+@pytest.mark.parametrize("above", ["Trips,,\n,,\n", "Details,Values,\n", "Trips\n"])
+def test_a_title_is_not_taken_for_a_header_of_unknown_names(read, above):
+    with pytest.raises(UserError, match=r"(?i)line 1.* remove any \w+ above the names"):
+        read(above + "city,budget,goal\nBern,12,rest\n")
+
+
+@pytest.mark.parametrize("text", [",city,goal\n0,Bern,rest\n", "city,goal,\nBern,rest,\n"])
+def test_unknown_names_may_have_an_index_or_a_trailing_delimiter_beside_them(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    (row,) = read_table(str(tmp_path / "a.csv")).rows
+    assert (row.cells["city"], row.cells["goal"]) == ("Bern", "rest")

@@ -161,3 +161,12 @@ def test_play_answers_an_agent_by_hand(tiny_model, monkeypatch, capsys):
     assert main(["play", "sokoban", *settings]) == 0
     shown = capsys.readouterr().out
     assert f"tool\n5{END}" in shown and shown.endswith("── return 1, success\n")
+
+
+def test_a_trailing_delimiter_does_not_change_the_split(tmp_path):
+    splits = []
+    for name, end in (("a.csv", "\n"), ("b.csv", ",\n")):
+        (tmp_path / name).write_text(end.join(["city,budget", *(f"Bern,{n}" for n in range(40)), ""]))
+        task = load_task(EnvConfig(name="agent", command="true", data=str(tmp_path / name)))
+        splits.append([problem.row["budget"] for problem in task.make().val])
+    assert splits[0] == splits[1]

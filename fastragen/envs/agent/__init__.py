@@ -125,7 +125,8 @@ class Agent(DataTask[Problem]):
         tell_rows_apart = None not in questions and 2 * len(set(questions)) > len(questions)
 
         def problem(row: Row) -> Problem:
-            identity = str(question(row)) if tell_rows_apart else repr(sorted(row.cells.items()))
+            named = sorted((name, cell) for name, cell in row.cells.items() if name)
+            identity = str(question(row)) if tell_rows_apart else repr(named)
             return Problem(identity, row.text(family) if family else identity, row.cells)
 
         return table.each(problem)

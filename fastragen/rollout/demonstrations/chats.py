@@ -33,6 +33,8 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
                 f"message {number} is a tool's call or result, but the task has no tools. Set env.tools, or else "
                 "rollout.format=chat with the tools' schemas in a column 'tools'."
             )
+        if role == "user" and not message["content"].strip():
+            raise row.error(f"message {number}, the user's, has no 'content'.")
         is_first_prompt = not exchanges and not any(earlier["role"] == "user" for earlier in waiting)
         if role == "assistant" and waiting and not is_first_prompt:
             draft = _draft(message, reply_format, f"message {number}, the assistant's,", row)
@@ -106,9 +108,8 @@ def _messages(row: Row) -> Messages:
         return row.messages("messages")
     if row.has("prompt") and row.has("completion"):
         return [*_side(row, "prompt", "user"), *_side(row, "completion", "assistant")]
-    raise row.error(
-        f"it needs 'messages', or 'prompt' and 'completion', and has {', '.join(map(repr, row.cells)):.200}."
-    )
+    filled = ", ".join(repr(column) for column, cell in row.cells.items() if not is_blank(cell)) or "none"
+    raise row.error(f"it needs 'messages', or 'prompt' and 'completion'. Its columns with a value are: {filled:.200}.")
 
 
 def _side(row: Row, column: str, role: str) -> Messages:
