@@ -8,10 +8,12 @@ from tests.support.synthetic import TINY, random_model
 # Windows and caps are small, so that getting one wrong shows.
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# With the usual epsilon, a narrow head's norm can blow up an output near 0, and with it fp32's rounding: transformers'
+# own gradients are then 2e-4 from those in float64.
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3,
     "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
-    "head_dim": 16,
+    "head_dim": 16, "rms_norm_eps": 1e-4,
 }  # fmt: skip
 DELTA_NET_EXPERTS = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16}
 # Its last two layers read the keys of the first two, and its layers without a window have wider heads.
