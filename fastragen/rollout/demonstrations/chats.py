@@ -33,9 +33,10 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
                 f"message {number} is a tool's call or result, but the task has no tools. Set env.tools, or else "
                 "rollout.format=chat with the tools' schemas in a column 'tools'."
             )
-        if role == "user" and not message["content"].strip():
-            raise row.error(f"message {number}, the user's, has no 'content'.")
         is_first_prompt = not exchanges and not any(earlier["role"] == "user" for earlier in waiting)
+        # A later message may be empty, as a task's observation may.
+        if role == "user" and is_first_prompt and not any(said["content"].strip() for said in [*waiting, message]):
+            raise row.error(f"message {number}, the user's, has no 'content'.")
         if role == "assistant" and waiting and not is_first_prompt:
             draft = _draft(message, reply_format, f"message {number}, the assistant's,", row)
             exchanges.append(Exchange(_merged(waiting) if is_tags else waiting, draft))
