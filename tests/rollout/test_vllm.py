@@ -17,7 +17,7 @@ from tests.support.peers_rewards import assert_rewarded_as_by_the_peer, trl_env,
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
 from tests.support.training import assert_really_trained
 from tests.support.vision import save_vision_model
-from tests.support.vllm_families import FAMILIES
+from tests.support.vllm_families import FAMILIES, PLAIN
 from tests.support.vllm_on_cpu import OPTIONS
 
 pytestmark = pytest.mark.vllm
@@ -44,12 +44,11 @@ def with_vllm(make_config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "team", "model_type", "tied"),
-    [(1, 1, "qwen2", True), (2, 1, "qwen3", True), (2, 2, "llama", False)],
-    ids=["one rank", "two ranks", "tensor parallel"],
+    ("layout", "ranks", "team", "tied"),
+    [("one rank", 1, 1, True), ("two ranks", 2, 1, True), ("tensor parallel", 2, 2, False)],
 )
-def test_multi_turn_training(with_vllm, tmp_path, ranks, team, model_type, tied):
-    config = with_vllm(model_type, tied, {"tensor_parallel": team})
+def test_multi_turn_training(with_vllm, tmp_path, layout, ranks, team, tied):
+    config = with_vllm(PLAIN[layout], tied, {"tensor_parallel": team})
     output = run(config, ranks=ranks, module=MODULE)
     rows = read_lines(tmp_path / "run/metrics.jsonl")
     assert_really_trained(config, rows)
@@ -266,7 +265,7 @@ def train_in_sync(config, *arguments, ranks=1):
     return rows
 
 
-@pytest.mark.parametrize("family", [family for family, status in FAMILIES.items() if status == "runs"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_stays_in_sync(with_family, family):
     """No folder has a processor's files, and a tower that vLLM had built would be reported as not loaded."""
     train_in_sync(with_family(family))

@@ -6,7 +6,9 @@
 from fastragen.model.probe import abilities_of
 from tests.support.families import COMPOSITE, TEXT, UNSHARED, WHOLE_LOOP, make_model
 from tests.support.vllm_families import FAMILIES as IN_VLLM
+from tests.support.vllm_families import PLAIN
 
+USUAL = "qwen2"  # the tiny model of all the tests that name no family
 HEADER = "Type", "Shares prefixes", "Fused layers", "CUDA graphs", "Two ranks, LoRA, PPO", "vLLM"
 
 
@@ -16,8 +18,8 @@ def model_table():
         abilities = abilities_of(make_model(family))
         gets = abilities.obstacle is None, abilities.can_fuse, abilities.can_capture
         cells = ["yes" if is_so else "no" for is_so in gets]
-        cells.append("run" if family in WHOLE_LOOP else "not run")
-        cells.append({"runs": "run", None: "not run"}.get(IN_VLLM.get(family), IN_VLLM.get(family)))
+        cells.append("run" if family in (*WHOLE_LOOP, USUAL) else "not run")
+        cells.append("run" if family in (*IN_VLLM, *PLAIN.values()) else "not run")
         rows.setdefault(tuple(cells), []).append(f"`{family}`")
     lines = [HEADER, ["---"] * len(HEADER), *([", ".join(types), *cells] for cells, types in rows.items())]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
