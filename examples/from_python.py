@@ -1,4 +1,4 @@
-"""Train and evaluate from Python, on a task that is defined here, and stop once it is learnt."""
+"""Train and evaluate from Python, on a task that is defined here, with a callback that can end the run early."""
 
 import random
 

@@ -25,15 +25,19 @@ from fastragen.config.purposes import for_evaluation, for_reinforcement, for_war
 from fastragen.distributed.launch import follow_launcher, launch
 from fastragen.envs import find_task
 from fastragen.envs.mixture import Mixture
-from fastragen.errors import Interrupted, RunError, UserError, first_line
+from fastragen.errors import Interrupted, RunError, UserError, blame_old_transformers, first_line
 from fastragen.run.folder import RunFolder
 
 
 def run_program() -> None:
     """Run the command as the whole program, which then exits, whatever a task has left running."""
+    logging.getLogger("fastragen").propagate = False  # importing verl adds a handler that would repeat each note
     status = 1
     try:
         status = main()
+    except Exception as error:
+        blame_old_transformers(error)
+        raise
     finally:
         exit_despite_leftovers(status)
     sys.exit(status)

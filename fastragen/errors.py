@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.metadata import version
+
+OLDEST_TRANSFORMERS = (5, 16)
 
 # By their packages, so that the command works however fastragen itself was installed.
 _EXTRAS = {
@@ -59,6 +62,14 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 def missing_extra(what: str, extra: str) -> UserError:
     return UserError(f"{what} needs the `{extra}` extra: run `pip install {_EXTRAS[extra]}`.")
+
+
+def blame_old_transformers(error: Exception) -> None:
+    """Add the likely cause to a traceback, if transformers has been downgraded, as installing verl does."""
+    installed = version("transformers")
+    if tuple(map(int, installed.split(".")[:2])) < OLDEST_TRANSFORMERS:
+        needed = "transformers>={}.{}".format(*OLDEST_TRANSFORMERS)
+        error.add_note(f"transformers is {installed}, which is too old for fastragen. Run `pip install '{needed}'`.")
 
 
 def first_line(error: BaseException) -> str:

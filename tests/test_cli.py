@@ -19,7 +19,7 @@ from fastragen.envs import load_task
 from fastragen.envs.common import extras
 from fastragen.envs.dataset import Dataset
 from fastragen.envs.trl_adapter import TrlEnvironment
-from tests.support.helpers import read_lines
+from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
 from tests.support.synthetic import Lottery
 
@@ -92,6 +92,12 @@ def test_the_readmes_commands_run_from_any_folder(tiny_model):
         ("train.ppo_mini_batch_size=4", "use train.mini_batch"),
         ("critic.optim.lr=1e-5", "use critic.lr"),
         ("trainer={test_freq: 1, save_freq: 2}", "use eval.every. For another trainer's trainer.save_freq, use checkp"),
+        ("data.train_files=a.parquet", "For another trainer's data.train_files, use env.data."),
+        ("data={train_batch_size: 8, max_response_length: 9}", "use rollout.prompts. For another trainer's data.max_r"),
+        ("data=chats.jsonl", "It belongs under sft:"),
+        ("beta=0.1", "For another trainer's beta, use algorithm.kl_coef."),
+        ("train.gradient_accumulation_steps=2", "use train.mini_batch"),
+        ("actor_rollout_ref.actor.ppo_epochs=2", "ppo_epochs has no counterpart: each batch of rollouts is trained on"),
         ("lr=1e-5", "It belongs under train:"),
         ("rollout.top_p=0.9", "eval.top_p is allowed"),
         ("train.steps=many", "train.steps is 'many', but it should be a valid integer"),
@@ -310,3 +316,36 @@ def test_a_preset_for_each_task_and_algorithm():
     for task, algorithm in product(("sokoban", "frozen_lake", "math"), ("ppo", "grpo", "dr_grpo", "dapo", "rloo")):
         name = f"{task}-{algorithm}"
         assert load_config(name) == load_config(task, [f"algorithm.name={algorithm}", f"output_dir=runs/{name}"])
+
+
+@pytest.mark.parametrize(("installed", "is_blamed"), [("5.9.0", True), ("5.16.0.dev0", False)])
+def test_a_crash_names_a_downgraded_transformers(installed, is_blamed, tmp_path):
+    package = tmp_path / "site/transformers"
+    metadata = package.with_name(f"transformers-{installed}.dist-info")
+    for folder in (package, metadata):
+        folder.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise ValueError('It does not import.')")
+    (metadata / "METADATA").write_text(f"Name: transformers\nVersion: {installed}\n")
+    environment = os.environ | {"PYTHONPATH": str(package.parent)}
+    crash = subprocess.run(
+        [sys.executable, "-m", "fastragen", "doctor"], env=environment, capture_output=True, text=True
+    )
+    (needed,) = re.findall(r'"(transformers>=.*)"', (ROOT / "pyproject.toml").read_text())
+    assert "It does not import." in crash.stderr
+    assert (f"Run `pip install '{needed}'`" in crash.stderr) == is_blamed
+
+
+def test_a_note_is_said_once_although_a_task_sets_up_logging(tmp_path):
+    (tmp_path / "task.py").write_text(
+        "import logging\nlogging.basicConfig()\nlogging.getLogger('fastragen.envs').warning('Mind this.')\n"
+        "class Task:\n    def reset(self): ...\n    def step(self): ...\n"
+    )
+    command = ["train", "quickstart", f"env.name={tmp_path}/task.py:Task", "--dry-run"]
+    said = subprocess.run([sys.executable, "-m", "fastragen", *command], capture_output=True, text=True, check=True)
+    assert said.stderr == "note: Mind this.\n"
+
+
+def test_a_missing_option_names_the_task_as_the_config_does(capsys):
+    Path("score.py").write_text("def score(completions, **columns): ...")
+    assert main(["train", "quickstart", "env={name: dataset, reward: 'score.py:score'}"]) == 2
+    assert "env.data is missing, and the task dataset needs it." in capsys.readouterr().err

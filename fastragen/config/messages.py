@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fastragen.config.other_trainers import our_keys
+from fastragen.config.other_trainers import advice, known_keys
 from fastragen.errors import UserError, suggest
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -26,7 +26,7 @@ def _explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") 
         kind = mistake["type"]
         key = prefix + ".".join(location)
         if kind == "extra_forbidden":
-            translations = {} if prefix else our_keys(key, mistake["input"])
+            translations = [] if prefix else known_keys(key, mistake["input"])
             lines.append(f"Unknown key {key}. {_suggest_key(schema, location, translations)}")
         elif kind == "missing":
             lines.append(f"{key} is missing. Set {key + '.name' if key in ('model', 'env') else key}.")
@@ -55,7 +55,7 @@ def _section(schema: Any, location: list[str]) -> type[BaseModel]:
     return schema
 
 
-def _suggest_key(schema: type[BaseModel], location: list[str], translations: dict[str, str]) -> str:
+def _suggest_key(schema: type[BaseModel], location: list[str], translations: list[str]) -> str:
     *section, wrong = location
     siblings = list(_section(schema, section).model_fields)
     elsewhere = [
@@ -66,8 +66,9 @@ def _suggest_key(schema: type[BaseModel], location: list[str], translations: dic
     ]
     if section == ["rollout"] and wrong in ("top_p", "top_k"):
         return f"Training samples from the whole distribution, to keep its log-probs exact; eval.{wrong} is allowed."
-    if elsewhere:
+    # What is under the key tells more than its name: verl's `data.train_files` is not a misplaced `sft.data`.
+    if elsewhere and all(theirs == ".".join(location) for theirs in translations):
         return f"It belongs under {' or '.join(key.split('.')[0] + ':' for key in elsewhere)} ({elsewhere[0]})."
     if translations:
-        return " ".join(f"For another trainer's {theirs}, use {ours}." for theirs, ours in translations.items())
+        return " ".join(map(advice, translations))
     return suggest(wrong, siblings)

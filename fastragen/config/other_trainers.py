@@ -102,6 +102,7 @@ _OURS = {
     "trainer.project_name": "log.wandb",
     "trainer.logger": "log.wandb or log.tensorboard",
     "trainer.n_gpus_per_node": "--nproc",
+    "trainer.nnodes": "torchrun's --nnodes",
     "trainer.resume_mode": "--resume",
     "collapse_detection.compute_freq": "collapse.every",
     "collapse_detection.num_samples": "collapse.samples",
@@ -115,18 +116,44 @@ _OURS = {
     "max_tool_calling_iterations": "rollout.max_turns",
     "learning_rate": "train.lr",
     "num_train_epochs": "train.epochs",
+    "max_steps": "train.steps",
+    "warmup_steps": "train.lr_warmup",
+    "generation_batch_size": "rollout.prompts, which counts groups",
+    "per_device_train_batch_size": "train.mini_batch for an optimizer step, and train.token_budget for a pass",
+    "gradient_accumulation_steps": "train.mini_batch",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "beta": "algorithm.kl_coef",
+    "epsilon": "algorithm.clip_low",
+    "epsilon_high": "algorithm.clip_high",
+    "loss_type": "algorithm.aggregation or algorithm.loss",
+    "scale_rewards": "algorithm.name=dr_grpo",
+    "importance_sampling_level": "algorithm.loss=gspo",
+    "use_vllm": "rollout.engine",
+    "vllm_gpu_memory_utilization": "rollout.gpu_memory",
+    "vllm_tensor_parallel_size": "rollout.tensor_parallel",
+    "eval_steps": "eval.every",
+    "save_steps": "checkpoint.every",
+    "report_to": "log.wandb or log.tensorboard",
 }
+_REPEATS = ("ppo_epochs", "num_iterations")
 
 
-def our_keys(key: str, value: object) -> dict[str, str]:
-    """Return ours for an unknown key, or for each of the keys under it. Those that have none are left out."""
-    if ours := _translate(key):
-        return {key: ours}
-    found: dict[str, str] = {}
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            found |= our_keys(f"{key}.{name}", inner)
-    return found
+def known_keys(key: str, value: object) -> list[str]:
+    """Return an unknown key, or else the keys under it, as far as there is `advice` for them."""
+    if _is_a_repeat(key) or _translate(key):
+        return [key]
+    inner = value.items() if isinstance(value, dict) else ()
+    return [known for name, setting in inner for known in known_keys(f"{key}.{name}", setting)]
+
+
+def advice(key: str) -> str:
+    if _is_a_repeat(key):
+        return f"Another trainer's {key} has no counterpart: each batch of rollouts is trained on once."
+    return f"For another trainer's {key}, use {_translate(key)}."
+
+
+def _is_a_repeat(key: str) -> bool:
+    return key.lstrip("+").rpartition(".")[2] in _REPEATS
 
 
 def _translate(key: str) -> str | None:

@@ -152,7 +152,8 @@ def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], e
         raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
     if config.name == "dataset" and (added.tools or any(reward.form != "own" for reward in added.rewards)):
         task = import_object("fastragen.envs.dataset:Prompts", key, "class")
-    own = _checked_options(task, {name: value for name, value in options.items() if name not in common}, key)
+    own = {name: value for name, value in options.items() if name not in common}
+    own = _checked_options(task, own, key, name_of(config.name))
     return lambda: task(**copy_containers(own)), added
 
 
@@ -220,14 +221,14 @@ def _unknown(task: type, options: dict[str, Any]) -> list[str]:
     return [] if takes_any else [name for name in options if name not in _named_parameters(task)]
 
 
-def _checked_options(task: type, options: dict[str, Any], key: str) -> dict[str, Any]:
+def _checked_options(task: type, options: dict[str, Any], key: str, task_name: str) -> dict[str, Any]:
     """Check the options' names. For built-in tasks, whose annotations can be trusted, also check their values."""
     named = _named_parameters(task)
     for name in _unknown(task, options):
         raise UserError(f"Unknown key {key}.{name}. {suggest(name, dict.fromkeys([*named, *extras.NAMES]))}")
     for name, parameter in named.items():
         if name not in options and parameter.default is parameter.empty:
-            raise UserError(f"{key}.{name} is missing, and the task {task.__name__} needs it.")
+            raise UserError(f"{key}.{name} is missing, and the task {task_name} needs it.")
     if not _is_built_in(task):
         return options
     fields: dict[str, Any] = {name: (named[name].annotation, ...) for name in options}

@@ -45,7 +45,7 @@ def describe_length(config: Config, plan: Plan) -> str:
         text = f"{' and '.join(counts)} tasks" if counts else "a task for each seed"
         parts.append(f"{label}: {text}" if label else text)
     drawn = _drawn_in_a_step(config, plan)
-    length = f"{config.train.steps:,} steps of {drawn:,}"
+    length = f"{config.train.steps:,} step{'s' * (config.train.steps != 1)} of {drawn:,}"
     if (epoch := _epoch(plan)) is not None:
         length += f", which is {config.train.steps * drawn / epoch:.3g} epochs"
     text = "; ".join([*parts, length])

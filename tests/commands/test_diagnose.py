@@ -240,3 +240,5 @@ def test_a_few_groups_that_vary_alike_do_not_speak_against_filtering(groups, ver
     rows = [{"prompt": f"Task {n}", "response": "x", "reward": reward} for n in range(groups) for reward in (0, 1)]
     assert main(["diagnose", write_rows(tmp_path, rows), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["filter_helps"] == verdict
+    assert main(["diagnose", write_rows(tmp_path, rows)]) == 0
+    assert ("few groups to judge by" in capsys.readouterr().out) == (groups == 2)

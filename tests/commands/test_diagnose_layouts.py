@@ -210,7 +210,7 @@ def test_every_turn_of_a_log_with_calls_is_measured_alike_in_csv(model, few_resa
 
 def test_verifiers_real_logs(data, model, few_resamples, diagnose):
     result = diagnose(data / "rollouts/wordle.jsonl")
-    assert (counts(result), result["notes"]) == ((15, 5, 0), [])
+    assert (result["format"], counts(result), result["notes"]) == ("verifiers", (15, 5, 0), [])
     result = diagnose(data / "rollouts/tool_test.jsonl", "--turns", "all", "--model", model)
     assert (result["groups"], result["samples"], result["empty_reasoning"]) == (5, 15, 0)
 

@@ -95,6 +95,8 @@ def parse(row: Row, fields: Fields, task_id: str | None = None) -> list[tuple[Ro
             rows = split_batch(row, layout.prompt, layout.reply, list(fields.rewards) or _present(row, _REWARDS))
             if layout.format == "TRL" and _present(row, _STEPS):
                 layout = layout._replace(format="ms-swift")
+        elif layout.format == "TRL" and row.has("example_id") and not row.has("advantage"):
+            layout = layout._replace(format="verifiers")
         return [(part, _foreign(part, layout, fields, task_id)) for part in rows]
     except UserError:
         raise
@@ -152,7 +154,7 @@ def _foreign(row: Row, layout: _Layout, fields: Fields, task_id: str | None) -> 
         layout.format,
         _step(row, fields),
         json.dumps(group, sort_keys=True, default=str),
-        _reward(row, weights, may_abstain=layout.format in ("TRL", "ms-swift")),
+        _reward(row, weights, may_abstain=layout.format in ("TRL", "ms-swift", "verifiers")),
         exchanges,
         reward_fields=tuple(weights),
         advantage=_number(row, advantage[0]) if advantage else None,

@@ -75,5 +75,9 @@ def reward_picture(groups: dict[tuple[int, bytes], Group], top_p: float, convent
 def _filter_helps(spread: float, groups: int, steps: int) -> str:
     if spread >= HIGH_SPREAD:
         return "likely"
-    has_enough_groups = groups >= max(_FEWEST_GROUPS, FEWEST_GROUPS_IN_A_STEP * steps)  # a few are alike by chance
-    return "unlikely" if spread < LOW_SPREAD and has_enough_groups else "unclear"
+    return "unlikely" if spread < LOW_SPREAD and are_enough_groups(groups, steps) else "unclear"
+
+
+def are_enough_groups(groups: int, steps: int) -> bool:
+    """A few groups may be alike, or unlike, by chance."""
+    return groups >= max(_FEWEST_GROUPS, FEWEST_GROUPS_IN_A_STEP * steps)

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from fastragen.commands.diagnose.rewards import are_enough_groups
+
 _METRICS = {
     "retrieval_accuracy": "how often a reasoning fits its own prompt best",
     "retrieval_chance_level": "the same, for a model that ignores its prompt",
@@ -52,6 +54,8 @@ def _rewards(result: dict[str, Any]) -> Iterator[str]:
     if "filter_helps" in result:
         yield f"  {_FILTERING[result['filter_helps']]}"
         yield f"  (their spread is {result['variance_spread']:.2f}; the paper saw gains above 1, and a loss at 0.33)"
+        if not are_enough_groups(groups, result["steps"]):
+            yield "  These are few groups to judge by, so log more of them."
     elif result["reward_variance"]:
         yield "  With a single prompt in each step, there is no telling whether filtering would help."
     else:
