@@ -68,7 +68,7 @@ def costs(arms: Arms) -> str:
     rows = [
         (
             f"`{arm}`",
-            "{} to {}".format(*np.sort(column(records, "updates").astype(int))[[0, -1]]),
+            " to ".join(map(str, np.unique(np.sort(column(records, "updates").astype(int))[[0, -1]]))),
             *(f"{column(records, key).mean():.1f}" for key in ("episodes", "groups_kept", "decoding_steps")),
             f"{column(records, 'tokens')[:, -1].mean() / 1000:.0f}",
             f"{column(records, 'seconds')[:, -1].mean():.0f}",
