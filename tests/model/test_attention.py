@@ -6,11 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastragen.model.attention import choose_route, torch_route
+from fastragen.model.attention import choose_route, tails, torch_route
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.forest import forest_of
 from fastragen.model.pieces import backward_rounds, cut
+from fastragen.rollout.engines.native.prefill import Segment, chunks_of
 from tests.support.families import make_model
 from tests.support.forests import scored_throughout, sequences
 from tests.support.helpers import assert_near
@@ -117,3 +118,52 @@ def test_the_branches_of_a_trunk_make_no_copy_of_it(softcap):
         lambda: choose_route("torch", CPU, key.dtype).forward(query, sources, Options(1, None, softcap))
     )
     assert held < key.nbytes / 4
+
+
+def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float64, limit=1e-12):
+    """Attend from the last `uncached` tokens of each sequence. The cache is shuffled, and NaN where it is unused."""
+    paths_by_prefix = {(): []}
+    for tokens in token_sequences:
+        for end in range(1, len(tokens) + 1):
+            path = [*paths_by_prefix[tuple(tokens[: end - 1])], len(paths_by_prefix) - 1]
+            paths_by_prefix.setdefault(tuple(tokens[:end]), path)
+    paths = list(paths_by_prefix.values())[1:]
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(len(paths), heads, 8).to(dtype) for heads in (4, 2, 2))
+    expected = plain_attention(query.double(), key.double(), value.double(), paths, options)
+
+    slots = 1 + torch.randperm(2 * len(paths))[: len(paths)].numpy()
+    cache = torch.full((2, 2 * len(paths) + 1, 2, 8), torch.nan, dtype=dtype)
+    cache[0, slots], cache[1, slots] = key, value
+    segments = [
+        Segment(list(tokens[-count:]), slots[paths_by_prefix[tuple(tokens)]], 0, 0)
+        for tokens, count in zip(token_sequences, uncached, strict=False)
+    ]
+    for chunk in chunks_of(segments, 50, CPU):
+        rows = [slots.tolist().index(slot) for slot in chunk.slots]
+        attended = choose_route("torch", CPU, dtype).forward(query[rows], [Source(*cache, chunk.visibility)], options)
+        assert_near(attended.output, expected[rows], limit)
+
+
+@settings(max_examples=60)
+@given(
+    token_sequences=sequences(lengths=(1, 3, 9, 40)),
+    uncached=st.lists(st.sampled_from([1, 1, 1, 2, 30]), min_size=12, max_size=12),
+    window=st.sampled_from([None, None, 1, 7]),
+    stack_keys=st.sampled_from([8, 100, 2048]),
+)
+def test_decoding_beside_prompts_in_a_cache(token_sequences, uncached, window, stack_keys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tails, "_STACK_KEYS", stack_keys)
+        check_through_a_cache(token_sequences, uncached, Options(0.5, window, None))
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-12), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("shared", [0, 20])
+def test_a_decoding_step_takes_one_call_for_all_tails(shared, dtype, limit, monkeypatch):
+    calls, flash = [], torch_route._flash
+    monkeypatch.setitem(torch_route._CALL_COST, "cpu", 0)  # as in a wide model, whose blocks are not joined
+    monkeypatch.setattr(torch_route, "_flash", lambda *args, **kwargs: calls.append(1) or flash(*args, **kwargs))
+    branches = [[1] * shared + [2 + own] * (30 + own) for own in range(16)]
+    check_through_a_cache(branches, [1] * 16, Options(0.5, None, None), dtype, limit)
+    assert len(calls) == 1 + bool(shared)

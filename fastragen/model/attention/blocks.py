@@ -38,6 +38,8 @@ class Limits(NamedTuple):
 
 def plan_blocks(visibility: Visibility, window: int | None, limits: Limits, dtype: torch.dtype) -> list[Block]:
     blocks: list[Block] = []
+    if not len(visibility.first):
+        return blocks
     for queries, keys in _joined_runs(visibility, limits.call_cost):
         pattern = _pattern(visibility, queries, keys, window)
         if pattern == "masked" or limits.holds_scores:
@@ -109,9 +111,12 @@ def _tiles(
         own_keys = slice(*key_bounds[column : column + 2].tolist())
         mask = None
         if not whole[row, column]:
-            seen = upload(visibility.seen(own_queries, own_keys, window), visibility.device)
-            mask = torch.full_like(seen, _HIDDEN, dtype=dtype).masked_fill_(seen, 0)
+            mask = additive_mask(upload(visibility.seen(own_queries, own_keys, window), visibility.device), dtype)
         yield Block(own_queries, _rows_of(visibility, own_keys), mask=mask)
+
+
+def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(seen, _HIDDEN, dtype=dtype).masked_fill_(seen, 0)
 
 
 def _rows_of(visibility: Visibility, keys: slice) -> slice | Tensor:
