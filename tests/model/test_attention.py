@@ -31,7 +31,10 @@ def plain_attention(query, key, value, paths, options):
     scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), value)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(paths), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(paths)], value)
 
 
 def check(token_sequences, budget, options, backend, dtype, limit, heads=(4, 2), size=8):
@@ -151,11 +154,12 @@ def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float6
     uncached=st.lists(st.sampled_from([1, 1, 1, 2, 30]), min_size=12, max_size=12),
     window=st.sampled_from([None, None, 1, 7]),
     stack_keys=st.sampled_from([8, 100, 2048]),
+    sinks=st.sampled_from([None, torch.linspace(-1, 2, 4, dtype=torch.float64)]),
 )
-def test_decoding_beside_prompts_in_a_cache(token_sequences, uncached, window, stack_keys):
+def test_decoding_beside_prompts_in_a_cache(token_sequences, uncached, window, stack_keys, sinks):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tails, "_STACK_KEYS", stack_keys)
-        check_through_a_cache(token_sequences, uncached, Options(0.5, window, None))
+        check_through_a_cache(token_sequences, uncached, Options(0.5, window, None, sinks))
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-12), (torch.bfloat16, 1e-2)])
