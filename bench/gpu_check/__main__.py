@@ -1,22 +1,17 @@
-"""Check and time everything that only a GPU can run, with the most valuable results first.
+"""Check and time everything that only a GPU can run.
 
-Each part runs in a process of its own, so that a CUDA fault or a hang ends only that part, and is stopped before 8
-minutes. A check that fails is recorded and the rest still run. The results file is rewritten after each check, and
-keeps what earlier calls found on the same device and packages.
+Each check runs in a process of its own, and is stopped before 8 minutes. One that fails is recorded and the rest still
+run. The results file is rewritten after each, and keeps what earlier calls found on the same device and packages.
 """
 
 import argparse
-import faulthandler
 import json
-import os
+import re
 import signal
-import subprocess
 import sys
 import time
-import traceback
-from contextlib import suppress
+from contextlib import closing
 from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -25,19 +20,18 @@ from bench.gpu_check import packages
 from bench.gpu_check.parts import PARTS
 from bench.gpu_check.rig import Rig
 from bench.gpu_check.table import table
+from bench.gpu_check.workers import default_jobs, results_of
 
-PART_SECONDS = 440  # which leaves time to start and to install
-_PACKAGES = "torch", "triton", "transformers", "vllm", "peft", "trl", "verl", "liger-kernel", "fla-core"
+_PACKAGES = "torch", "triton", "transformers", "vllm", "peft", "trl", "verl", "liger-kernel", "fla-core", "flash-attn-4"
 
 
 def main():
     parser, arguments = _parse()
     rig = Rig(arguments.rehearse)
-    if arguments.worker:
-        return _work(rig, _checks(rig, arguments.parts[0], arguments.only), arguments.output)
-    chosen = {part: checks for part in arguments.parts or PARTS if (checks := _checks(rig, part, arguments.only))}
-    if not chosen:
-        parser.error(f"no check of those parts has {arguments.only!r} in its name")
+    checks = [check for part in arguments.parts or PARTS for check in PARTS[part](rig)]
+    checks = [check for check in checks if arguments.only.search(check.name) and not (rig.rehearse and check.needs_gpu)]
+    if not checks:
+        parser.error(f"no check of those parts has a name that matches {arguments.only.pattern!r}")
     if not rig.rehearse:
         if not torch.cuda.is_available():
             packages.download()
@@ -45,15 +39,19 @@ def main():
             return 2
         packages.provide()
 
-    report = _open_report(rig, arguments.output)
-    for part, checks in chosen.items():
-        print(f"── {part}", flush=True)
-        report["checks"] |= {check.name: {"status": "not run", "reason": "its part ended early"} for check in checks}
-        _write(arguments.output, report)
-        _run_part(part, arguments)
-        report = json.loads(arguments.output.read_text())
-        print(f"\n{table(report['device'], report['checks'])}\n", flush=True)
-    statuses = [report["checks"][check.name]["status"] for checks in chosen.values() for check in checks]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are ended too
+    report, started = _open_report(rig, arguments.output), time.monotonic()
+    report["checks"] |= {check.name: {"status": "not run", "reason": "the call ended early"} for check in checks}
+    _write(arguments.output, report)
+    with closing(results_of(rig, checks, arguments.jobs or default_jobs(rig))) as results:
+        for check, result in results:
+            report["checks"][check.name] = result
+            _write(arguments.output, report)
+            reason = f" ({result['reason']})" if "reason" in result else ""
+            print(f"{time.monotonic() - started:4.0f} s  {result['status']}  {check.name}{reason}", flush=True)
+            print(result.get("error", ""), end="\n" * ("error" in result), flush=True)
+    print(f"\n{table(report['device'], report['checks'])}\n")
+    statuses = [report["checks"][check.name]["status"] for check in checks]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(["passed", *statuses]))
     print(f"{counts}. The results are in {arguments.output}.")
     return int(not set(statuses) <= {"passed", "skipped"})
@@ -66,17 +64,13 @@ def _parse():
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all, in the order below")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--only", default="", help="run the checks whose names contain this")
+    parser.add_argument("--only", type=re.compile, default="", help="run the checks whose names match this expression")
+    parser.add_argument("--jobs", type=int, help="untimed checks at a time; by default, as cores and memory allow")
     parser.add_argument("--rehearse", action="store_true", help="toy sizes on a CPU; needs TRITON_INTERPRET=1")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}. Choose from: {', '.join(PARTS)}")
     return parser, arguments
-
-
-def _checks(rig, part, only):
-    return [check for check in PARTS[part](rig) if only in check.name and not (rig.rehearse and check.needs_gpu)]
 
 
 def _open_report(rig, path):
@@ -99,44 +93,6 @@ def _version(name):
 def _write(path, report):
     (partial := path.with_suffix(".partial")).write_text(json.dumps(report, indent=1) + "\n")
     partial.replace(path)
-
-
-def _run_part(part, arguments):
-    runner = (
-        ["tests.support.interpreter", "bench.gpu_check", "--rehearse"] if arguments.rehearse else ["bench.gpu_check"]
-    )
-    command = [sys.executable, "-m", *runner, part, "--worker", f"--output={arguments.output}"]
-    with subprocess.Popen([*command, f"--only={arguments.only}"], start_new_session=True) as worker:
-        try:
-            worker.wait(PART_SECONDS)
-        except subprocess.TimeoutExpired:
-            print(f"{part} was stopped after {PART_SECONDS} s.", flush=True)
-        finally:
-            with suppress(ProcessLookupError):  # the worker, and any training run that it started
-                os.killpg(worker.pid, signal.SIGKILL)
-
-
-def _work(rig, checks, path):
-    report, started = json.loads(path.read_text()), time.monotonic()
-    faulthandler.dump_traceback_later(PART_SECONDS - 20)  # to show where it hangs
-    torch.set_float32_matmul_precision("highest")
-    for check in checks:
-        report["checks"][check.name] = result = _run(rig, check)
-        reason = f" ({result['reason']})" if "reason" in result else ""
-        print(f"{time.monotonic() - started:4.0f} s  {result['status']}  {check.name}{reason}", flush=True)
-        _write(path, report)
-    return 0
-
-
-def _run(rig, check):
-    if missing := [name for name in check.needs if find_spec(name) is None]:
-        # An extra is the machine's choice. Without pydantic, nothing can be trained.
-        return {"status": "not run" if "pydantic" in missing else "skipped", "reason": f"{missing[0]} is not installed"}
-    try:
-        return {"status": "passed", **check.run(rig)}
-    except Exception:
-        traceback.print_exc()
-        return {"status": "failed", "error": traceback.format_exc()}
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from bench.gpu_check.rig import within
 from fastragen.model.comparison import relative_error
 from fastragen.model.mixers import RecurrenceSizes
+from fastragen.model.recurrence.scans import obstacle_to_fla
 from fastragen.startup.selfcheck import check_attention, check_decoding, check_fla, check_recurrent_decoding
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
 from tests.support import reference
@@ -148,10 +149,12 @@ def recurrent_decoding(rig):
     return {}
 
 
-def fla(rig):
-    for layer in _recurrences(rig):
-        check_fla(rig.device, torch.bfloat16, layer, (1100, 130, 64, 2))
-        check_fla(rig.device, torch.bfloat16, layer, (1, 1, 1))
+def fla(rig, is_delta_rule):
+    if obstacle := obstacle_to_fla(rig.device, is_delta_rule):
+        return {"status": "skipped", "reason": obstacle}
+    (layer,) = (layer for layer in _recurrences(rig) if layer.is_delta_rule == is_delta_rule)
+    check_fla(rig.device, torch.bfloat16, layer, (1100, 130, 64, 2))
+    check_fla(rig.device, torch.bfloat16, layer, (1, 1, 1))
     return {}
 
 

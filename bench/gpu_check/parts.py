@@ -17,12 +17,11 @@ class Check:
     run: Callable  # takes the rig, and returns its figures or raises
     needs: tuple[str, ...] = ()  # packages
     needs_gpu: bool = False  # it cannot be rehearsed
+    is_timed: bool = False  # so it runs alone
 
 
 def _training(name, *overrides, needs=(), needs_gpu=False, **options):
-    def run(rig):
-        return training.two_steps(rig, *overrides, **options)
-
+    run = partial(training.two_steps, overrides=overrides, **options)
     return Check(f"two steps, {name}", run, ("pydantic", *needs), needs_gpu)
 
 
@@ -36,26 +35,27 @@ def essentials(rig):
     yield Check("fused layers, Qwen2", partial(models.scoring, model_type="qwen2", dtype=BF16, fused=True))
     yield _training("bf16")
     for model, width in [smallest, *larger[-1:]]:
-        yield Check(f"head's speed, {model}", partial(speed.head, width=width))
+        yield Check(f"head's speed, {model}", partial(speed.head, width=width), is_timed=True)
 
 
 def paper(rig):
     """The paper's workload on the native engine."""
-    yield Check("the paper's workload, native", partial(training.paper_workload, engine="native"), ("pydantic",))
+    workload = partial(training.paper_workload, engine="native")
+    yield Check("the paper's workload, native", workload, ("pydantic",), is_timed=True)
 
 
 def paper_vllm(rig):
     """The paper's workload on vLLM."""
     workload = partial(training.paper_workload, engine="vllm")
-    yield Check("the paper's workload, vLLM", workload, ("pydantic", "vllm"), needs_gpu=True)
+    yield Check("the paper's workload, vLLM", workload, ("pydantic", "vllm"), needs_gpu=True, is_timed=True)
 
 
 def long(rig):
     """Long prompts: attention's speed, an update, and a whole step."""
-    yield Check("attention's speed", long_prompts.attention_speed)
-    yield Check("an update behind a long prompt", long_prompts.update)
+    yield Check("attention's speed", long_prompts.attention_speed, is_timed=True)
+    yield Check("an update behind a long prompt", long_prompts.update, is_timed=True)
     workload = partial(training.paper_workload, engine="native", workload="long")
-    yield Check("a step behind long prompts, native", workload, ("pydantic",))
+    yield Check("a step behind long prompts, native", workload, ("pydantic",), is_timed=True)
 
 
 def layers(rig):
@@ -78,7 +78,8 @@ def todays_models(rig):
     """Recurrent layers, wide heads and sinks: their kernels, whole models, decoding, speed and training."""
     yield Check("heads of 512, and sinks", kernels.wide_heads_and_sinks)
     yield Check("recurrent decoding kernel", kernels.recurrent_decoding)
-    yield Check("fla-core", kernels.fla, ("fla",), needs_gpu=True)
+    for name, is_delta_rule in (("the delta rule", True), ("Mamba", False)):
+        yield Check(f"fla-core, {name}", partial(kernels.fla, is_delta_rule=is_delta_rule), ("fla",), needs_gpu=True)
     for model_type in ("qwen3_5_text", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h"):
         # A rehearsal has no time to compile them, and the tests do that.
         fused = partial(models.scoring, model_type=model_type, dtype=BF16, fused=not rig.rehearse)
@@ -90,7 +91,7 @@ def todays_models(rig):
 def todays_runs(rig):
     """Qwen3.5: an update's speed, and training on each engine."""
     update = partial(long_prompts.update, model_type="qwen3_5_text", prompt_tokens=1000, reply_tokens=50)
-    yield Check("Qwen3.5's update", update)
+    yield Check("Qwen3.5's update", update, is_timed=True)
     for engine, needs in (("native", []), ("vllm", ["vllm"])):
         yield _training(
             f"Qwen3.5, {engine}", f"rollout.engine={engine}", model_type="qwen3_5_text", needs=needs, needs_gpu=True
@@ -146,7 +147,7 @@ def other_kernels(rig):
 def tiles(rig):
     """The head with other tiles, to tune it by."""
     for model, width in rig.widths.items():
-        yield Check(f"other tiles, {model}", partial(speed.other_tiles, width=width))
+        yield Check(f"other tiles, {model}", partial(speed.other_tiles, width=width), is_timed=True)
 
 
 PARTS = {

@@ -23,7 +23,7 @@ def python(rig, *arguments):
     return result.stdout
 
 
-def two_steps(rig, *overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False):
+def two_steps(rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False):
     """The real command, under FSDP2 on every GPU there is, with a validation that shares its wake with a rollout."""
     words, prompts, group_size, tokens = (4, 2, 3, 4) if rig.rehearse else (300, 8, 8, 32)
     with tempfile.TemporaryDirectory() as folder:

@@ -80,3 +80,12 @@ LEARNING = Experiment(
     REPORTED_SEEDS[:6],
     model=SOKOBAN_MODEL,
 )
+# Meant for a GPU, as most CPUs have no fast bf16.
+PRECISION = Experiment(
+    "precision",
+    SOKOBAN,
+    {dtype: f"model.dtype={dtype}" for dtype in ("float32", "bfloat16")},
+    REPORTED_SEEDS[:6],
+    "collapse.every=0",
+    model=SOKOBAN_MODEL,
+)

@@ -154,11 +154,14 @@ def _check_mixers(plan: Plan) -> str:
         return plan.kernels
     if not suits_fla(plan.kernels, device, dtype):
         return f"{plan.kernels}, recurrent layers torch"
-    if obstacle := obstacle_to_fla(device):
-        return f"{plan.kernels}, recurrent layers torch ({obstacle})"
+    routes = set()
     for layer in scans:
-        check_fla(device, dtype, layer)
-    return f"{plan.kernels}, recurrent layers fla"
+        if obstacle := obstacle_to_fla(device, layer.is_delta_rule):
+            routes.add(f"torch ({obstacle})")
+        else:
+            check_fla(device, dtype, layer)
+            routes.add("fla")
+    return f"{plan.kernels}, recurrent layers {' and '.join(sorted(routes))}"
 
 
 def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:

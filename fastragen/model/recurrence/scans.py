@@ -19,8 +19,9 @@ LONGEST_CHUNK = 64
 _NORM_EPSILON = 1e-6  # fla's, and so that of the models
 
 
-def choose_scan(backend: str, device: torch.device, dtype: torch.dtype) -> Scan:
-    return scan_with_fla if suits_fla(backend, device, dtype) and obstacle_to_fla(device) is None else scan_in_torch
+def choose_scan(backend: str, device: torch.device, dtype: torch.dtype, is_delta_rule: bool) -> Scan:
+    can_use_fla = suits_fla(backend, device, dtype) and obstacle_to_fla(device, is_delta_rule) is None
+    return scan_with_fla if can_use_fla else scan_in_torch
 
 
 def suits_fla(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
@@ -33,14 +34,15 @@ def has_fla() -> bool:
 
 
 @cache
-def obstacle_to_fla(device: torch.device) -> str | None:
+def obstacle_to_fla(device: torch.device, is_delta_rule: bool) -> str | None:
     if not has_fla():
         return "`pip install 'fastragen[recurrent]'` makes them faster"
     import triton
 
     is_hopper = torch.cuda.get_device_capability(device)[0] == 9
-    if is_hopper and torch.torch_version.TorchVersion(triton.__version__) < "3.7.1":  # it miscompiles a backward pass
-        return "on this GPU, fla-core needs Triton 3.7.1 or later"
+    # There an older Triton miscompiles a backward kernel, which the delta rule does without.
+    if is_hopper and not is_delta_rule and torch.torch_version.TorchVersion(triton.__version__) < "3.7.1":
+        return "on this GPU, fla-core needs Triton 3.7.1 or later for Mamba layers"
     return None
 
 

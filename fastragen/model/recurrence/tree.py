@@ -48,7 +48,7 @@ class TreeRecurrence:
     def scan(self, layer: nn.Module, steps: Steps) -> Tensor:
         name = layer, "scan"
         schedule = self._schedule
-        scan = choose_scan(self._backend, self._device, steps.value.dtype)
+        scan = choose_scan(self._backend, self._device, steps.value.dtype, steps.rate is not None)
         like = steps.value.new_empty(0, *steps.state_shape, dtype=summing_dtype(steps.value.dtype))
         states = self._states.read(name, like, any(tensor is not None and tensor.requires_grad for tensor in steps))
         sizes = [sum(wave.lengths) for level in schedule.levels for wave in level.waves]
