@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from fastragen.distributed.world import World
@@ -81,6 +81,10 @@ class ShardedModel:
                 # A model casts its pixels to the dtype of the shards.
                 shard(tower, mp_policy=MixedPrecisionPolicy(placement.dtype, torch.float32))
         shard(self._root, reshard_after_forward=False)
+        self._units_used: set[Any] = set()
+        for unit in self._root.modules():
+            if isinstance(unit, FSDPModule):
+                _record_use(unit, self._units_used)
         _allocate(self._root, torch.device("cpu") if placement.offload else placement.device)
         set_buffers(self.model, self._buffers, placement.device)
         placement.world.together(partial(_fill, self.model, source, adapt))
@@ -88,12 +92,13 @@ class ShardedModel:
 
     def run(self, work: Callable[[], Result], is_last: bool) -> Result:
         """Call `work` with the model usable, equally often on every rank. Gradients cross nodes after the last call."""
-        if self.placement.keep_gathered:
-            self._root.set_requires_gradient_sync(is_last)
-            self._root.set_reshard_after_backward(is_last)
-        else:
-            self._root.set_requires_all_reduce(is_last)
         result = self._root(work)
+        self._root.set_requires_all_reduce(is_last)
+        if self.placement.keep_gathered:
+            # FSDP fails if it is to hold back the gradients of a unit that it never gathered, such as an idle tower.
+            for unit in self._units_used:
+                unit.set_requires_gradient_sync(is_last, recurse=False)
+                unit.set_reshard_after_backward(is_last, recurse=False)
         if self.placement.offload and torch.is_grad_enabled():
             self._set_gradients_aside()
         return result
@@ -141,6 +146,10 @@ class ShardedModel:
         finally:
             for pair in pairs:
                 torch.utils.swap_tensors(*pair)
+
+
+def _record_use(unit: Any, used: set[Any]) -> None:
+    unit.register_forward_pre_hook(lambda module, _: used.add(module))
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

@@ -7,8 +7,10 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 
 from tests.support import gradient_worker
-from tests.support.helpers import assert_same_gradients
-from tests.support.training import make_trainer
+from tests.support.helpers import assert_same_gradients, read_lines
+from tests.support.jobs import run
+from tests.support.training import make_trainer, train
+from tests.support.vision import vision_folder
 
 BUDGET = {"token_budget": 64, "lr": 0}
 
@@ -86,3 +88,39 @@ def test_tied_embeddings_stay_tied_but_a_critic_keeps_its_own_head(start, lora):
     for scorer, is_tied in ((parts.policy, True), (parts.critic, False)):
         model = scorer.decoder.model
         assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == is_tied
+
+
+@pytest.mark.parametrize(
+    ("ranks", "trains_tower", "parallel"),
+    [
+        (1, True, {}),
+        (1, False, {"cpu_offload": True}),
+        pytest.param(1, True, {"cpu_offload": True}, marks=pytest.mark.exhaustive),
+        pytest.param(2, True, {}, marks=pytest.mark.slow),
+        pytest.param(2, True, {"shard_size": 1}, marks=pytest.mark.exhaustive),
+        pytest.param(2, False, {"cpu_offload": True}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_weights_stay_gathered_beside_a_tower_that_passes_on_text_leave_out(
+    make_config, tmp_path_factory, tmp_path, ranks, trains_tower, parallel
+):
+    def gradient_norm(keeps):
+        config = make_config(
+            model={"name": vision_folder(tmp_path_factory, "idefics3"), "dtype": "bfloat16"},
+            env={"name": "tests.support.vision:Gallery"},
+            rollout={"prompts": 2, "group_size": 2, "max_turns": 1},
+            vision={"train": trains_tower},
+            train=BUDGET | {"steps": 1},
+            parallel=parallel | {"keep_gathered": keeps},
+            output_dir=str(tmp_path / f"keeps-{keeps}"),
+        )
+        if ranks == 1:
+            train(config)
+        else:
+            run(config, ranks=ranks)
+        (row,) = read_lines(f"{config.output_dir}/metrics.jsonl")
+        return row["train/grad_norm"]
+
+    expected = gradient_norm(False)
+    assert expected > 0
+    assert gradient_norm(True) == pytest.approx(expected, rel=1e-5)
