@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from fastragen.errors import UserError
 from fastragen.model.anatomy import decoder_layers, expert_count, final_softcap, first_set, language_model, rope_types
 from fastragen.model.attention import Layout, forest_attention
+from fastragen.model.attention.flash import Flash
 from fastragen.model.cpu_linear import faster_linears
 from fastragen.model.forest import Indices
 from fastragen.model.recurrence import Recurrence
@@ -65,6 +66,7 @@ class Decoder:
         """Wrap a causal LM. `device` is where it computes, if its weights rest elsewhere."""
         self.model = model
         self.abilities = abilities
+        self.flash: Flash | None = None  # for large rectangles of attention, once it has been checked on this device
         self.head: Any = model.get_output_embeddings()
         self.device: torch.device = device or model.get_input_embeddings().weight.device
         config = model.config.get_text_config()

@@ -122,7 +122,7 @@ class Scorer:
             self.recomputation.prepare(Load(piece.computed, trunk.capacity))
         if not self.decoder.shares_prefixes:
             return self.decoder.padded_states(piece.tokens, piece.depths)
-        layout = PieceLayout(piece, trunk, device, self.backend)
+        layout = PieceLayout(piece, trunk, device, self.backend, self.decoder.flash)
         wanted = upload(np.unique(piece.scores.rows), device)
         inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
         return self.decoder.hidden_states(inputs, layout, wanted)

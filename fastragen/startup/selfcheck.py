@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastragen.model.attention import choose_route
+from fastragen.model.attention.flash import Flash
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.torch_route import TorchRoute
 from fastragen.model.comparison import compare
@@ -75,6 +76,7 @@ def check_attention(
     heads: tuple[int, int] = (4, 2),
     length: int = 300,
     has_sinks: bool = False,
+    flash: Flash | None = None,
 ) -> None:
     """Check Triton's attention, on two branches behind a trunk. `heads` counts those of queries and of keys.
 
@@ -90,7 +92,7 @@ def check_attention(
     of_trunk = Visibility(np.zeros(length, np.int64), np.full(length, 2 * length), rows[:length], depths, device)
 
     def run(backend: str, precision: torch.dtype) -> dict[str, Tensor]:
-        route = choose_route(backend, device, precision)
+        route = choose_route(backend, device, precision, flash)
         sources = [
             Source(key.to(precision, copy=True), value.to(precision, copy=True), visibility)
             for (key, value), visibility in zip(states, (own, of_trunk), strict=True)

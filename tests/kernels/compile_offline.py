@@ -70,6 +70,7 @@ def launch_attention(tokens, dtype, heads, size, softcap):
     integers, sums = torch.empty(16, dtype=torch.int32), torch.empty(heads, tokens)
     inputs = query, attention.Keys(key, key, integers), integers, 0.1, None if tokens == 1 else 4096, softcap
     attention.add_attention(*inputs, query, sums, is_first=tokens == 1)
+    attention.merge_attention(query, sums, query, sums, tokens - 1)
     attention.add_query_gradients(*inputs, query, sums, query, sums, query, is_first=tokens == 1)
     attention.add_key_gradients(*inputs, sums, query, sums, torch.empty(2, *key.shape))
 

@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastragen.model.attention import choose_route, tails, torch_route
+from fastragen.model.attention.flash import split_off_rectangles
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.forest import forest_of
 from fastragen.model.pieces import backward_rounds, cut
 from fastragen.rollout.engines.native.prefill import Segment, chunks_of
 from tests.support.families import make_model
+from tests.support.flash import CpuFlash
 from tests.support.forests import scored_throughout, sequences
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
@@ -37,7 +39,7 @@ def plain_attention(query, key, value, paths, options):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(paths)], value)
 
 
-def check(token_sequences, budget, options, backend, dtype, limit, heads=(4, 2), size=8):
+def check(token_sequences, budget, options, backend, dtype, limit, heads=(4, 2), size=8, flash=None):
     """Attend piece by piece, as a sweep does. Each distinct token has a random query, key and value."""
     forest = forest_of(scored_throughout(token_sequences))
     paths = []
@@ -57,8 +59,9 @@ def check(token_sequences, budget, options, backend, dtype, limit, heads=(4, 2),
         with torch.no_grad():
             for fill in fills:
                 own = paths[rows.start][fill.trunk : fill.trunk + len(fill)]
-                PieceLayout(fill, trunk, CPU, backend).attend(LAYER, *(x[own] for x in inputs), options)
-        outputs.insert(0, PieceLayout(piece, trunk, CPU, backend).attend(LAYER, *(x[rows] for x in inputs), options))
+                PieceLayout(fill, trunk, CPU, backend, flash).attend(LAYER, *(x[own] for x in inputs), options)
+        layout = PieceLayout(piece, trunk, CPU, backend, flash)
+        outputs.insert(0, layout.attend(LAYER, *(x[rows] for x in inputs), options))
         outputs[0].backward(upstream[rows])
         stop = rows.start
     assert_near(torch.cat(outputs), expected, limit)
@@ -104,6 +107,48 @@ def test_the_triton_route(token_sequences, budget, window, softcap):
 def test_half_precision_and_other_head_sizes(backend, dtype, heads, size, limit):
     branches = [[1] * 140 + [own] * length for own, length in ((2, 70), (3, 5), (4, 131))]
     check(branches, 150, Options(size**-0.5, None, None), backend, dtype, limit, heads, size)
+
+
+@settings(max_examples=100)
+@given(
+    token_sequences=sequences(lengths=(1, 3, 20, 70)),
+    uncached=st.lists(st.sampled_from([1, 30, 1000]), min_size=12, max_size=12),
+    budget=st.sampled_from([40, 10000]),
+    window=st.sampled_from([None, None, 50]),
+    shortest_side=st.sampled_from([1, 3, 20]),
+)
+def test_rectangles_and_the_rest_hold_each_visible_pair_once(token_sequences, uncached, budget, window, shortest_side):
+    slots = {}
+    segments = [
+        Segment(list(tokens[-count:]), np.array(path), 0, 0)
+        for tokens, count in zip(token_sequences, uncached, strict=False)
+        for path in [[slots.setdefault(tuple(tokens[: end + 1]), len(slots)) for end in range(len(tokens))]]
+    ]
+    for chunk in chunks_of(segments, budget, CPU):
+        everything = slice(0, len(chunk.tokens)), slice(None), window
+        expected = chunk.visibility.seen(*everything).astype(int)
+        rectangles, rest = split_off_rectangles(chunk.visibility, window, shortest_side)
+        counts = np.zeros_like(expected) if rest is None else rest.seen(*everything).astype(int)
+        for queries, keys, is_causal in rectangles:
+            counts[queries, keys] += np.tri(keys.stop - keys.start, dtype=int) if is_causal else 1
+        assert np.array_equal(counts, expected)
+
+
+@pytest.mark.parametrize(
+    ("budget", "options", "least_share"),
+    [
+        (10000, Options(0.125, None, None), 0.95),
+        (90, Options(0.125, None, None, torch.tensor([-1.0, 4.0])), 0.8),
+        (90, Options(0.125, 120, None), 0.2),
+        (90, Options(0.125, None, 0.7), 0),
+    ],
+    ids=["one piece", "trunks and sinks", "a window", "a soft cap"],
+)
+def test_large_rectangles_go_to_flash_attention(budget, options, least_share):
+    branches = [[1] * 140 + [own] * length for own, length in ((2, 70), (3, 5), (4, 31))]
+    check(branches, budget, options, "triton", torch.float16, 2e-3, (2, 1), 64, flash := CpuFlash(shortest_side=25))
+    pairs = (forest_of(scored_throughout(branches)).depths + 1).sum()
+    assert flash.pairs >= least_share * pairs if least_share else not flash.pairs
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma2"])

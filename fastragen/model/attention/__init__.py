@@ -3,7 +3,7 @@
 A pass's layout knows where its keys are: among its own tokens, in a trunk or in an engine's cache. It describes each
 such source by which queries see each key, and hands the sources to a route, which merges them by their log-sum-exp:
 
-    triton  kernels of our own, on GPUs from Ampere on
+    triton  kernels of our own, on GPUs from Ampere on, which can hand large rectangles to FlashAttention
     torch   blocks of PyTorch's attention, on any device
 """
 
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from fastragen.model.attention.flash import Flash
 from fastragen.model.attention.sources import Options, Route
 from fastragen.model.attention.torch_route import TorchRoute
 from fastragen.model.recurrence import Recurrence
@@ -55,9 +56,9 @@ def forest_attention(
     return layout.attend(module, query, key, value, options)[None], None
 
 
-def choose_route(backend: str, device: torch.device, dtype: torch.dtype) -> Route:
+def choose_route(backend: str, device: torch.device, dtype: torch.dtype, flash: Flash | None = None) -> Route:
     if uses_triton(backend, device, dtype):
         from fastragen.model.attention.triton_route import TritonRoute
 
-        return TritonRoute()
+        return TritonRoute(flash)
     return TorchRoute()

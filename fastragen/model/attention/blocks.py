@@ -41,7 +41,7 @@ def plan_blocks(visibility: Visibility, window: int | None, limits: Limits, dtyp
     if not len(visibility.first):
         return blocks
     for queries, keys in _joined_runs(visibility, limits.call_cost):
-        pattern = _pattern(visibility, queries, keys, window)
+        pattern = pattern_of(visibility, queries, keys, window)
         if pattern == "masked" or limits.holds_scores:
             blocks += _tiles(visibility, queries, keys, window, limits.side, dtype)
         else:
@@ -55,7 +55,7 @@ def _joined_runs(visibility: Visibility, call_cost: int) -> Iterator[tuple[slice
     def cost(queries: slice, keys: slice) -> int:
         return (queries.stop - queries.start + _KEY_COST) * (keys.stop - keys.start)
 
-    (queries, keys), *others = _runs(visibility)
+    (queries, keys), *others = runs_of(visibility)
     spent: float = cost(queries, keys)
     for next_queries, next_keys in others:
         joint_queries = slice(min(queries.start, next_queries.start), max(queries.stop, next_queries.stop))
@@ -73,7 +73,7 @@ def _joined_runs(visibility: Visibility, call_cost: int) -> Iterator[tuple[slice
     yield queries, keys
 
 
-def _runs(visibility: Visibility) -> list[tuple[slice, slice]]:
+def runs_of(visibility: Visibility) -> list[tuple[slice, slice]]:
     """A run ends at a branching, and where keys that are cached give way to keys that are this pass's own queries."""
     branches = np.diff(visibility.stop) != 0
     steps = np.diff(visibility.first)
@@ -85,7 +85,7 @@ def _runs(visibility: Visibility) -> list[tuple[slice, slice]]:
     return list(zip(queries, keys, strict=True))
 
 
-def _pattern(
+def pattern_of(
     visibility: Visibility, queries: slice, keys: slice, window: int | None
 ) -> Literal["whole", "causal", "masked"]:
     if (visibility.stop[keys] != queries.stop).any():

@@ -2,31 +2,54 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastragen.model.attention.flash import Flash, Rectangle, split_off_rectangles, suits_flash
 from fastragen.model.attention.sources import Attended, Options, Source, Visibility, tile_bounds
 from fastragen.model.transfer import upload
-from fastragen_kernels.attention import Keys, add_attention, add_key_gradients, add_query_gradients, attention_tiles
+from fastragen_kernels.attention import (
+    Keys,
+    add_attention,
+    add_key_gradients,
+    add_query_gradients,
+    attention_tiles,
+    merge_attention,
+)
+
+_NO_KEYS = -1e30  # the normalizer of a query that has seen none. It is finite, so that subtracting it gives no NaN.
 
 
 class TritonRoute:
     nats = math.log(2)
 
+    def __init__(self, flash: Flash | None = None) -> None:
+        self.flash = flash
+
     def forward(self, query: Tensor, sources: Sequence[Source], options: Options) -> Attended:
         tile = attention_tiles(query).forward
         output = torch.empty_like(query)
         normalizers = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
-        if options.sinks is not None:  # the kernel goes on from them as from an earlier source
+        parts = [self._split(query, source, options) for source in sources]
+        is_first = options.sinks is None and not any(part.rectangles for part in parts)
+        if not is_first:  # the kernels go on from these as from an earlier source
             output.zero_()
-            normalizers.copy_(options.sinks[:, None].float() / self.nats)
-        for index, source in enumerate(sources):
-            visits = source.visibility.planned(_keys_for_queries, tile.queries, tile.keys, options.window)
-            is_first = index == 0 and options.sinks is None
-            add_attention(query, _keys(source), visits, *options[:3], output, normalizers, is_first)
+            normalizers[:] = _NO_KEYS if options.sinks is None else options.sinks[:, None].float() / self.nats
+        for key, value, rectangles, rest in parts:
+            for queries, keys, is_causal in rectangles:
+                assert self.flash is not None
+                inputs = query[None, queries], key[None, keys], value[None, keys]
+                part, part_normalizers = self.flash.forward(*inputs, options.scale, is_causal)
+                merge_attention(output, normalizers, part[0], part_normalizers[0], queries.start)
+            if rest is not None:
+                visits = rest.planned(_keys_for_queries, tile.queries, tile.keys, options.window)
+                own = Keys(key, value, rest.planned(_mask))
+                add_attention(query, own, visits, *options[:3], output, normalizers, is_first)
+                is_first = False
         return Attended(output, normalizers)
 
     def backward(
@@ -40,26 +63,47 @@ class TritonRoute:
     ) -> Tensor:
         _, by_query, by_key = attention_tiles(query)
         output, normalizers = attended
-        d_query = torch.empty_like(query)
+        parts = [self._split(query, source, options) for source in sources]
+        is_first = not any(part.rectangles for part in parts)
+        d_query = torch.empty_like(query) if is_first else torch.zeros_like(query)
         means = torch.empty_like(normalizers)
-        for index, (source, gradient) in enumerate(zip(sources, gradients, strict=True)):
-            keys = _keys(source)
-            visits = source.visibility.planned(_keys_for_queries, by_query.queries, by_query.keys, options.window)
-            add_query_gradients(
-                query, keys, visits, *options[:3], output, normalizers, upstream, means, d_query, is_first=index == 0
-            )
-            visits = source.visibility.planned(_queries_for_keys, by_key.queries, by_key.keys, options.window)
-            add_key_gradients(query, keys, visits, *options[:3], normalizers, upstream, means, gradient)
+        for (key, value, rectangles, rest), gradient in zip(parts, gradients, strict=True):
+            for queries, keys, is_causal in rectangles:
+                assert self.flash is not None
+                inputs = [query[None, queries], key[None, keys], value[None, keys]]
+                merged = output[None, queries], (normalizers[None, :, queries] * self.nats).contiguous()
+                found = self.flash.backward(inputs, *merged, upstream[None, queries], options.scale, is_causal)
+                for total, part in zip((d_query[queries], *gradient[:, keys]), found, strict=True):
+                    total += part[0]
+            if rest is not None:
+                own = Keys(key, value, rest.planned(_mask))
+                visits = rest.planned(_keys_for_queries, by_query.queries, by_query.keys, options.window)
+                add_query_gradients(
+                    query, own, visits, *options[:3], output, normalizers, upstream, means, d_query, is_first
+                )
+                visits = rest.planned(_queries_for_keys, by_key.queries, by_key.keys, options.window)
+                add_key_gradients(query, own, visits, *options[:3], normalizers, upstream, means, gradient)
+                is_first = False
         return d_query
 
+    def _split(self, query: Tensor, source: Source, options: Options) -> "_Parts":
+        key, value, visibility = source
+        if visibility.key_rows is not None:  # an engine's cache: each distinct key is gathered once, for one layer
+            rows = visibility.planned(_rows)
+            key = key.index_select(0, rows)
+            value = value.index_select(0, rows)
+        if self.flash is None or not suits_flash(query.dtype, query.shape[2], options.softcap):
+            return _Parts(key, value, [], visibility)
+        return _Parts(key, value, *visibility.planned(split_off_rectangles, options.window, self.flash.shortest_side))
 
-def _keys(source: Source) -> Keys:
-    key, value, visibility = source
-    if visibility.key_rows is not None:  # an engine's cache: each distinct key is gathered once, for one layer
-        rows = visibility.planned(_rows)
-        key = key.index_select(0, rows)
-        value = value.index_select(0, rows)
-    return Keys(key, value, visibility.planned(_mask))
+
+class _Parts(NamedTuple):
+    """A source's pairs, divided between FlashAttention and our kernels."""
+
+    key: Tensor
+    value: Tensor
+    rectangles: list[Rectangle]
+    rest: Visibility | None
 
 
 def _rows(visibility: Visibility) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastragen.model.attention import choose_route
+from fastragen.model.attention.flash import Flash
 from fastragen.model.attention.sources import Attended, Options, Source, Visibility, sink_gradients, summing_dtype
 from fastragen.model.pieces import Piece
 from fastragen.model.recurrence import Recurrence
@@ -47,10 +48,13 @@ def _blank_gradients(rows: int, key: Tensor) -> Tensor:
 class PieceLayout:
     """A pass writes the rows that it hands on into the trunk, or in a backward pass takes their gradients from it."""
 
-    def __init__(self, piece: Piece, trunk: Trunk, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, piece: Piece, trunk: Trunk, device: torch.device, backend: str, flash: Flash | None = None
+    ) -> None:
         self._device = device
         self.trunk = trunk
         self.backend = backend
+        self.flash = flash
         self._piece = piece
         self._trunk_length = piece.trunk
         self._own = Visibility(
@@ -76,7 +80,7 @@ class PieceLayout:
         return output
 
     def forward(self, layer: nn.Module, options: Options, query: Tensor, key: Tensor, value: Tensor) -> Attended:
-        route = choose_route(self.backend, query.device, query.dtype)
+        route = choose_route(self.backend, query.device, query.dtype, self.flash)
         return route.forward(query, self._sources(layer, key, value), options)
 
     def backward(
@@ -92,7 +96,7 @@ class PieceLayout:
         gradients = [own]
         if self._trunk_length:
             gradients.append(self.trunk.gradients(layer, key)[:, : self._trunk_length])
-        route = choose_route(self.backend, query.device, query.dtype)
+        route = choose_route(self.backend, query.device, query.dtype, self.flash)
         d_query = route.backward(query, self._sources(layer, key, value), options, attended, upstream, gradients)
         d_sinks = None if options.sinks is None else sink_gradients(route, options.sinks, attended, upstream)
         return d_query, *own.to(key.dtype), d_sinks

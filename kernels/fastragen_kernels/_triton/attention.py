@@ -12,10 +12,16 @@ import triton
 from torch import Tensor
 
 from fastragen_kernels._triton import on_device_of
-from fastragen_kernels._triton.attention_kernels import attention_kernel, key_gradients_kernel, query_gradients_kernel
+from fastragen_kernels._triton.attention_kernels import (
+    attention_kernel,
+    key_gradients_kernel,
+    merge_kernel,
+    query_gradients_kernel,
+)
 from fastragen_kernels._triton.attention_tiles import Tile, attention_tiles, fp32_precision, padded_size
 
 _NO_WINDOW = 2**30
+_MERGED_QUERIES = 32
 _ENOUGH_PROGRAMS = 512  # a few for each multiprocessor, so that uneven ones even out
 
 
@@ -48,6 +54,17 @@ def add_attention(
             normalizers,
             earlier_count=0 if is_first else len(query),
             **_common(query, keys, tile, scale, window, softcap),
+        )
+
+
+def merge_attention(output: Tensor, normalizers: Tensor, part: Tensor, part_normalizers: Tensor, offset: int) -> None:
+    """Take in what another kernel found for the queries from `offset` on. Its log-sum-exps are in nats."""
+    count, heads, size = part.shape
+    with on_device_of(output):
+        merge_kernel[triton.cdiv(count, _MERGED_QUERIES), heads](
+            *(output, normalizers, part.contiguous(), part_normalizers.contiguous(), offset, count, len(output)),
+            *(heads, size, padded_size(part), _MERGED_QUERIES),
+            enable_fp_fusion=True,
         )
 
 

@@ -264,3 +264,36 @@ def key_gradients_kernel(
     cells, exist = _cells(parts, key_start, key_count, key_head, BLOCK_KEYS, KEY_HEADS, SIZE, BLOCK_SIZE)
     tl.store(cells, d_k * scale, exist)
     tl.store(cells + elements, d_v, exist)
+
+
+@triton.jit(do_not_specialize=["offset", "part_count", "query_count"])
+def merge_kernel(
+    output: tl.tensor,
+    normalizers: tl.tensor,
+    part: tl.tensor,
+    part_normalizers: tl.tensor,
+    offset: tl.tensor,
+    part_count: tl.tensor,
+    query_count: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+) -> None:
+    """A program takes a tile of the part's queries and one head. The part's normalizers are in nats."""
+    start = tl.program_id(0) * BLOCK_QUERIES
+    head = tl.program_id(1)
+    queries = start + tl.arange(0, BLOCK_QUERIES)
+    normalizers += head * query_count + offset + queries
+    old = tl.load(normalizers, queries < part_count, 0.0)
+    new = tl.load(part_normalizers + head * part_count + queries, queries < part_count, 0.0) * _LOG2_E
+    peak = tl.maximum(old, new)
+    old_weight = tl.exp2(old - peak)
+    new_weight = tl.exp2(new - peak)
+    total = old_weight + new_weight
+    cells, exist = _cells(output, offset + start, offset + part_count, head, BLOCK_QUERIES, HEADS, SIZE, BLOCK_SIZE)
+    added = _load(part, start, part_count, head, BLOCK_QUERIES, HEADS, SIZE, BLOCK_SIZE).to(tl.float32)
+    result = tl.load(cells, exist, 0.0).to(tl.float32) * old_weight[:, None] + added * new_weight[:, None]
+    tl.debug_barrier()  # a normalizer is read by several threads, and written by one
+    tl.store(cells, (result / total[:, None]).to(output.dtype.element_ty), exist)
+    tl.store(normalizers, peak + tl.log2(total), queries < part_count)

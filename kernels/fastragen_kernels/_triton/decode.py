@@ -1,6 +1,7 @@
 """Attention for one new token a sequence, which reads keys and values where they lie in the cache.
 
-All lengths are read from the device, so a CUDA graph that holds this launch serves any of them.
+All lengths are read from the device, so a CUDA graph that holds this launch serves any of them. A path is
+split among several programs, so that a few sequences still fill a GPU, and a second kernel merges their results.
 """
 
 import torch
@@ -8,8 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastragen_kernels._triton import on_device_of
+from fastragen_kernels._triton import INTERPRETED, on_device_of
 from fastragen_kernels._triton.attention_kernels import dot
+
+_PROGRAMS = 16 if INTERPRETED else 512
+_MOST_SPLITS = 32
+_TILE_BYTES = 2**14
+_WARPS = 4
+_STAGES = 3
+_NO_PEAK = tl.constexpr(-1e30)  # of a split without keys. It is finite, so that subtracting it gives no NaN.
 
 
 # These two are rows of one small tensor, so how they are aligned changes with the batch.
@@ -21,8 +29,8 @@ def decode_attention_kernel(
     slots: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
+    parts: tl.tensor,
+    normalizers: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -33,40 +41,72 @@ def decode_attention_kernel(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """A program takes one sequence and one key head, with the query heads that share it as the rows of a tile."""
+    """A program takes a split of one sequence and one key head, with the query heads that share it as a tile's rows."""
     sequence = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
-    members = tl.arange(0, BLOCK_GROUP)[:, None]
+    split = tl.program_id(2)
+    members = tl.arange(0, BLOCK_GROUP)
     dims = tl.arange(0, BLOCK_SIZE)[None, :]
-    own = ((sequence * KEY_HEADS + head) * GROUP + members) * SIZE + dims
-    is_own = (members < GROUP) & (dims < SIZE)
-    q = tl.load(query + own, is_own, 0.0)
+    own = (sequence * KEY_HEADS + head) * GROUP + members
+    is_own = (members < GROUP)[:, None] & (dims < SIZE)
+    q = tl.load(query + own[:, None] * SIZE + dims, is_own, 0.0)
     slots += tl.load(starts + sequence)
-    end = tl.load(positions + sequence).to(tl.int32) + 1
-    peak = tl.full([BLOCK_GROUP], float("-inf"), tl.float32)
-    total = tl.zeros([BLOCK_GROUP], tl.float32)
-    if sinks is not None:
-        rows_of_tile = tl.arange(0, BLOCK_GROUP)
-        peak = tl.load(sinks + head * GROUP + rows_of_tile, rows_of_tile < GROUP, 0.0).to(tl.float32)
-        total += 1.0
+    length = tl.load(positions + sequence).to(tl.int32) + 1
+    seen = tl.minimum(length, WINDOW)
+    span = tl.cdiv(seen, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    start = length - seen + split * span
+    end = tl.minimum(start + span, length)
+    peak = tl.full([BLOCK_GROUP], _NO_PEAK, tl.float32)
+    total = tl.full([BLOCK_GROUP], 1, tl.float32)
     result = tl.zeros([BLOCK_GROUP, BLOCK_SIZE], tl.float32)
-    for first in range(tl.maximum(end - WINDOW, 0), end, BLOCK_KEYS):
+    for first in range(start, end, BLOCK_KEYS):
         steps = first + tl.arange(0, BLOCK_KEYS)
         rows = tl.load(slots + steps, steps < end, 0).to(tl.int64)[:, None]
         cells = (rows * KEY_HEADS + head) * SIZE + dims
         is_cell = (steps < end)[:, None] & (dims < SIZE)
-        scores = dot(q, tl.trans(tl.load(key + cells, is_cell, 0.0)), None, "ieee") * scale
+        k = tl.load(key + cells, is_cell, 0.0)
+        v = tl.load(value + cells, is_cell, 0.0)
+        scores = dot(q, tl.trans(k), None, "ieee") * scale
         if SOFTCAP is not None:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         scores = tl.where((steps < end)[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         decay = tl.exp(peak - new_peak)
-        v = tl.load(value + cells, is_cell, 0.0)
-        result = result * decay[:, None] + dot(weights, v, None, "ieee")
+        result = dot(weights, v, result * decay[:, None], "ieee")
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
-    tl.store(out + own, (result / total[:, None]).to(out.dtype.element_ty), is_own)
+    own = own * tl.num_programs(2) + split
+    tl.store(parts + own[:, None] * SIZE + dims, result / total[:, None], is_own)
+    tl.store(normalizers + own, peak + tl.log(total), members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits_kernel(
+    parts: tl.tensor,
+    normalizers: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> None:
+    """A program takes one query head of one sequence."""
+    own = tl.program_id(0).to(tl.int64)
+    numbers = tl.arange(0, BLOCK_SPLITS)
+    dims = tl.arange(0, BLOCK_SIZE)
+    rows = own * splits + numbers
+    scores = tl.load(normalizers + rows, numbers < splits, float("-inf"))
+    results = tl.load(parts + rows[:, None] * SIZE + dims, (numbers < splits)[:, None] & (dims < SIZE), 0.0)
+    peak = tl.max(scores)
+    weights = tl.exp(scores - peak)
+    total = tl.sum(weights)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + own % HEADS).to(tl.float32) - peak)
+    result = tl.sum(results * weights[:, None], 0) / total
+    tl.store(out + own * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)
 
 
 @torch.library.custom_op("fastragen::decode_attention", mutates_args=())
@@ -88,17 +128,24 @@ def decode_attention(
     head, of a further key whose value is 0.
     """
     query = query.contiguous()
-    (_, key_heads, size) = key.shape
-    group = query.shape[1] // key_heads
+    sequences, heads, size = query.shape
+    key_heads = key.shape[1]
+    group = heads // key_heads
+    splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, sequences * key_heads))
     out = torch.empty_like(query)
+    parts = query.new_empty(sequences, heads, splits, size, dtype=torch.float32)
+    normalizers = parts.new_empty(sequences, heads, splits)
     block_group, block_size = (max(16, triton.next_power_of_2(count)) for count in (group, size))
-    block_keys = min(64, max(16, 2**14 // (block_size * query.element_size())))  # a tile of 16 KiB at most
+    block_keys = min(128, max(16, _TILE_BYTES // (block_size * query.element_size())))
     with on_device_of(query):
-        decode_attention_kernel[len(query), key_heads](
-            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, sinks, out, scale),
+        decode_attention_kernel[sequences, key_heads, splits](
+            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, parts, normalizers, scale),
             *(window or 2**30, softcap, key_heads, group, size, block_group, block_size, block_keys),
-            num_warps=4,
-            num_stages=2,
+            num_warps=_WARPS,
+            num_stages=_STAGES,
             enable_fp_fusion=True,
+        )
+        merge_splits_kernel[(sequences * heads,)](
+            parts, normalizers, sinks, out, splits, heads, size, block_size, _MOST_SPLITS, enable_fp_fusion=True
         )
     return out

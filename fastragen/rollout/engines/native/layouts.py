@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from fastragen.model.attention import choose_route
+from fastragen.model.attention.flash import Flash
 from fastragen.model.attention.sources import Options, Source
 from fastragen.model.forest import Indices
 from fastragen.model.recurrence import Recurrence
@@ -20,11 +21,14 @@ from fastragen.rollout.engines.native.recurrences import DecodeRecurrence, prefi
 class PrefillLayout:
     """Any tokens of any sequences. Recurrent layers keep their states at the slots that are `unwritten`."""
 
-    def __init__(self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str) -> None:
+    def __init__(
+        self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str, flash: Flash | None
+    ) -> None:
         self.cache = cache
         self.chunk = chunk
         self.unwritten = unwritten
         self.backend = backend
+        self.flash = flash
         self.slots = upload(chunk.slots, chunk.visibility.device)
 
     @cached_property
@@ -33,7 +37,7 @@ class PrefillLayout:
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self.cache.write(layer, self.slots, key, value)
-        route = choose_route(self.backend, query.device, query.dtype)
+        route = choose_route(self.backend, query.device, query.dtype, self.flash)
         return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
 
 

@@ -55,9 +55,12 @@ class PrefixCache:
             slot = slots[-1]
         return np.concatenate([path, np.array(slots, np.int64)])
 
+    def has_room(self, tokens: int) -> bool:
+        return len(self._free) >= tokens
+
     def make_room(self, tokens: int, live: Iterable[Indices]) -> None:
         """When the pool is full, forget what is on no `live` path; if that frees too little, grow."""
-        if len(self._free) >= tokens:
+        if self.has_room(tokens):
             return
         used = np.zeros(self.capacity, bool)
         for path in live:

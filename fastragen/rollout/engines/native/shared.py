@@ -50,7 +50,9 @@ class SharedPrefixes:
         sequences = self._admitted(running)
         for sequence in running:
             sequence.path = self.cache.match(sequence.path, sequence.tokens)
-        self.cache.make_room(_missing_tokens(sequences), (sequence.path for sequence in running))
+        # Counting the distinct ones takes a sort, which most steps can do without.
+        if not self.cache.has_room(sum(len(sequence.tokens) - len(sequence.path) for sequence in sequences)):
+            self.cache.make_room(_missing_tokens(sequences), (sequence.path for sequence in running))
 
         # The decoding kernels take sequences with one new token. Without them, those are a prefill like any other.
         has_kernel = self._graphs is not None or uses_triton(self._backend, self._decoder.device)
@@ -115,7 +117,7 @@ class SharedPrefixes:
 
     def _prefill(self, chunk: Chunk, unwritten: set[int]) -> Tensor:
         """Run a chunk, outside a graph. Returns the hidden states of its last rows."""
-        layout = PrefillLayout(self.cache, chunk, unwritten, self._backend)
+        layout = PrefillLayout(self.cache, chunk, unwritten, self._backend, self._decoder.flash)
         starts = chunk.visibility.query_depths - chunk.lags
         inputs = inputs_of(chunk.tokens, starts, self._features, self._decoder.device)
         last = upload(chunk.last_rows, self._decoder.device)
