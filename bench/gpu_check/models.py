@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 
 from bench.gpu_check.kernels import count_waits
 from bench.gpu_check.rig import within
+from fastragen.model.capturing import captures_on
 from fastragen.model.comparison import relative_error
 from fastragen.model.forest import Target
 from fastragen.model.fusion import fuse_layers
@@ -92,7 +93,8 @@ def decoding(rig, model_type):
     for parameter in narrow.parameters():
         parameter.data = parameter.data.bfloat16()
     decoder = decoder_for(narrow)
-    engine = NativeEngine(decoder, 64, cuda_graphs=decoder.abilities.can_capture and not rig.rehearse, backend="triton")
+    cuda_graphs = not rig.rehearse and captures_on(decoder.abilities, rig.device, torch.bfloat16)
+    engine = NativeEngine(decoder, 64, cuda_graphs=cuda_graphs, backend="triton")
     prompts = [list(range(10, 22 if rig.rehearse else 200))] * 3
     turns = []
     with engine.awake():

@@ -36,7 +36,8 @@ class Abilities:
     # For one that shares:
     trims_last_mlp: bool = False  # whether the last layer's MLP can leave out rows
     can_fuse: bool = False
-    can_capture: bool = False  # as a CUDA graph
+    can_capture: bool = False  # as a CUDA graph, on some GPU; `captures_on` says on which
+    groups_matmuls: bool = False  # whether its experts go through PyTorch's `grouped_mm`
     # For one that does not:
     can_pad: bool = False  # behind a sequence
     cache: CacheUse | None = None

@@ -16,7 +16,7 @@ from fastragen.errors import first_line
 from fastragen.model.anatomy import rope_types
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.cached_batch import CachedBatch, takes_cache
-from fastragen.model.capturing import stays_on_device
+from fastragen.model.capturing import with_capture_judged
 from fastragen.model.decoder import Abilities, CacheUse, Decoder, Inputs, check_head
 from fastragen.model.forest import Target, forest_of
 from fastragen.model.fusion import fuse_layers
@@ -32,7 +32,7 @@ _BATCHES: dict[CacheUse, list[int]] = {
     "prompts of equal length": [0, 2],
     "single prompts": [0],
 }
-_PROBED: dict[tuple[type, str], Abilities] = {}
+_PROBED: dict[tuple[type, str, str | None], Abilities] = {}
 
 
 def decoder_for(model: Any, device: torch.device | None = None) -> Decoder:
@@ -48,14 +48,17 @@ def abilities_of(model: Any) -> Abilities:
     """This looks only at the model's class and config, so it needs no weights, and every rank finds the same."""
     model = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
     settings = small_settings(model.config)
-    key = type(model), repr(settings)
+    experts_implementation = model.config.get_text_config()._experts_implementation
+    key = type(model), repr(settings), experts_implementation
     if key not in _PROBED:
         with _apart_from_the_caller():
-            _PROBED[key] = _probe(type(model), type(model.config), settings)
+            _PROBED[key] = _probe(type(model), type(model.config), settings, experts_implementation)
     return _PROBED[key]
 
 
-def _probe(model_class: type, config_class: type, settings: dict[str, Any]) -> Abilities:
+def _probe(
+    model_class: type, config_class: type, settings: dict[str, Any], experts_implementation: str | None
+) -> Abilities:
     try:
         trial = _Trial(build_miniature(model_class, config_class, settings))
     except Exception as error:  # an architecture may refuse its new sizes in any way
@@ -68,10 +71,10 @@ def _probe(model_class: type, config_class: type, settings: dict[str, Any]) -> A
         trimmed = Abilities(None, trims_last_mlp=True)
         for abilities in (trimmed, Abilities(None)):
             if (obstacle := trial.fault(trial.in_pieces, abilities)) is None:
-                can_capture = stays_on_device(Decoder(trial.model, abilities, torch.device("cpu")))
+                decoder = Decoder(trial.model, abilities, torch.device("cpu"))
+                judged = with_capture_judged(decoder, experts_implementation)
                 fuse_layers(trial.model, compiles=False)
-                can_fuse = trial.fault(trial.in_pieces, abilities) is None
-                return replace(abilities, can_fuse=can_fuse, can_capture=can_capture)
+                return replace(judged, can_fuse=trial.fault(trial.in_pieces, abilities) is None)
     abilities = Abilities(obstacle, can_pad=True)
     uses = (use for use, members in _BATCHES.items() if not trial.fault(partial(trial.from_cache, members), abilities))
     return Abilities(obstacle, can_pad=trial.fault(trial.in_a_batch, abilities) is None, cache=next(uses, None))

@@ -15,6 +15,7 @@ from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
 from fastragen.model.anatomy import final_softcap
+from fastragen.model.capturing import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
@@ -104,7 +105,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         kernels,
         sharded=is_sharded(config, device.type == "cuda", world.size, dtype),
         max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
-        cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and shape.abilities.can_capture,
+        cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and captures_on(shape.abilities, device, dtype),
         demonstrations=demonstrations,
     )
 

@@ -16,7 +16,7 @@ from fastragen.rollout.engines.native.shared import SharedPrefixes
 from fastragen.startup import selfcheck
 from fastragen_kernels._triton.decode import decode_attention
 from tests.support.counting import Counter
-from tests.support.families import MIXTURES, TEXT, make_model
+from tests.support.families import TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import assert_near
 from tests.support.synthetic import random_model
@@ -61,16 +61,14 @@ def recordings(monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", TEXT)
-def test_every_dense_architecture_can_be_captured(model_type, recordings):
+def test_every_architecture_can_be_captured(model_type, recordings):
     model = make_model(model_type)
-    is_expected = model_type not in {*MIXTURES, "nemotron_h"}  # the probe finds that these wait for the device
-    assert decoder_for(model).abilities.can_capture == is_expected
-    if is_expected:
-        engine, requests = NativeEngine(decoder_for(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
-        with engine.awake():
-            completions = generate(engine, requests)
-        assert_logprobs_are_the_models(model, requests, completions)
-        assert [recording.replays for recording in recordings] == [1 + 2]
+    assert decoder_for(model).abilities.can_capture
+    engine, requests = NativeEngine(decoder_for(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
+    with engine.awake():
+        completions = generate(engine, requests)
+    assert_logprobs_are_the_models(model, requests, completions)
+    assert [recording.replays for recording in recordings] == [1 + 2]
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "lfm2"])

@@ -77,7 +77,6 @@ LONGROPE = {
 RECURRENT = ["lfm2", "nemotron_h", "qwen3_5_text"]  # one for each way of mixing
 TODAYS = ["gemma4", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"]
 WHOLE_LOOP = [*TODAYS, "mamba"]
-MIXTURES = {"gpt_oss", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"}
 
 _QWEN_VISION = {
     "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32,

@@ -18,6 +18,8 @@ def model_table():
         abilities = abilities_of(make_model(family))
         gets = abilities.obstacle is None, abilities.can_fuse, abilities.can_capture
         cells = ["yes" if is_so else "no" for is_so in gets]
+        if abilities.can_capture and abilities.groups_matmuls:
+            cells[-1] = "[on some GPUs](#mixtures-of-experts)"
         cells.append("run" if family in (*WHOLE_LOOP, USUAL) else "not run")
         cells.append("run" if family in (*IN_VLLM, *PLAIN.values()) else "not run")
         rows.setdefault(tuple(cells), []).append(f"`{family}`")
