@@ -283,6 +283,7 @@ class GradientsConfig(Section):
 class CheckpointConfig(Section):
     every: Period = 50
     keep: Count = 2
+    background: bool = True
     allow_new_data: bool = False
 
 
