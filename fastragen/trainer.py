@@ -105,7 +105,9 @@ class Trainer:
         self._catch_up(self.record.progress)
 
     def run(self) -> list[Metrics]:
-        with self.stop.listening(), self.record.open(self.learner.state()) as progress:
+        estimate = self.estimate
+        host_memory = estimate.host_memory // self.world.local_size if estimate.machine.is_gpu else estimate.peak
+        with self.stop.listening(), self.record.open(self.learner.state(), host_memory) as progress:
             self._catch_up(progress)
             self.learner.weights_have_changed()  # by any checkpoint
             with self._loaded_engine:
@@ -115,7 +117,7 @@ class Trainer:
                     if ending := self._ending():
                         break
                     self.stop.check(self.world)
-                    row = self.step(progress.step + 1)
+                    row = self.step(progress.step + 1) | self.record.take_wait()
                     if self.config.filter.screen:  # only now, so that a failed step leaves no trace in a checkpoint
                         self.memory.learn(self._episodes or [], self.config.rollout.prompts)
                     self.record.finish_step(row, self.meter.state_dict())

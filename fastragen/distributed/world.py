@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     messages: Any = None  # a gloo group, for Python objects; None until connected
+    other_threads_messages: Any = field(default=None, kw_only=True)  # a second one, if there are several ranks
     # What has to end before the process groups do.
     before_disconnect: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
     failed_together: bool = field(default=False, kw_only=True)  # if so, the ranks are still in step, and can save
@@ -54,6 +55,12 @@ class World:
                 f"{self.size}. Start it with torchrun."
             )
         self.messages = dist.new_group(backend="gloo", timeout=timeout)
+        if self.size > 1:
+            self.other_threads_messages = dist.new_group(backend="gloo", timeout=timeout)
+
+    def for_another_thread(self) -> "World":
+        """Return the same ranks for one more thread, whose messages never meet this one's. It must not call `sum`."""
+        return replace(self, messages=self.other_threads_messages, other_threads_messages=None, before_disconnect=[])
 
     def _store(self, timeout: timedelta) -> dist.Store:
         store = dist.HashStore() if self.size == 1 else _store_of_the_job()
@@ -64,8 +71,10 @@ class World:
         while self.before_disconnect:
             self.before_disconnect.pop()()
         if self.messages is not None and dist.is_initialized():
+            if self.other_threads_messages is not None:
+                dist.destroy_process_group(self.other_threads_messages)
             dist.destroy_process_group(self.messages if self.is_borrowed else None)
-        self.messages = None
+        self.messages = self.other_threads_messages = None
 
     def gather(self, value: Result) -> list[Result]:
         """Return every rank's value, on every rank. All ranks must call this."""

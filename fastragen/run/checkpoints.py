@@ -6,7 +6,6 @@ import logging
 import re
 import shutil
 import warnings
-import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,11 +18,13 @@ from torch import Tensor
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.model.text_only import text_only_name
-from fastragen.run.files import flush, write_atomically
+from fastragen.run.files import crc32, flush, write_atomically
+from fastragen.run.tensor_files import TensorFiles, Written
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
+_INDEX = ".metadata"
 _MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
 _OPTIMIZER_STEP = re.compile(r"optimizer\.(?P<name>.+)\.step")
@@ -39,26 +40,23 @@ class Checkpoints:
         complete = [path for path in self.path.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
         return sorted(complete, key=_step)
 
-    def save(self, step: int, tensors: dict[str, Any], progress: str) -> Path:
-        """Write a checkpoint. `progress` is JSON. All ranks must call this."""
+    def save(self, step: int, files: TensorFiles, progress: str) -> None:
+        """Write a checkpoint. `progress` is JSON. All ranks must call this, and if it fails on one it fails on all."""
         final = self.path / f"step_{step:06d}"
         partial = final.with_suffix(".partial")
         world = self.world
         try:
             world.on_main(lambda: self._begin(partial, progress))
-            with _quietly():
-                dcp.save(tensors, checkpoint_id=partial, process_group=world.messages, no_dist=world.size == 1)
-            checksums = self._checksums(partial, world.on_main(lambda: sorted(p.name for p in partial.iterdir())))
-            world.on_main(lambda: self._commit(partial, final, checksums))
-        except (OSError, dcp.CheckpointException) as error:
-            free = shutil.disk_usage(self.path.parent).free >> 20
+            written = self._write_tensors(partial, files)
+            world.on_main(lambda: self._commit(partial, final, files, written))
+        except OSError as error:
+            free = world.on_main(lambda: shutil.disk_usage(self.path.parent).free >> 20)
             world.on_main(lambda: shutil.rmtree(partial, ignore_errors=True))
             earlier = world.on_main(self.existing)
             raise RunError(
                 f"Could not save {final} ({_cause(error)}); the disk had {free} MiB free. "
                 + (f"{earlier[-1].name} is intact: make room, then add --resume." if earlier else "Make room.")
             ) from error
-        return final
 
     def prune(self, keep: int, best_step: int | None) -> None:
         def remove() -> None:
@@ -140,7 +138,26 @@ class Checkpoints:
         partial.mkdir(parents=True)
         write_atomically(partial / _PROGRESS, progress)
 
-    def _commit(self, partial: Path, final: Path, checksums: dict[str, int | str]) -> None:
+    def _write_tensors(self, partial: Path, files: TensorFiles) -> list[Written]:
+        """Write this rank's files, and return those of all ranks."""
+        own: list[Written] | OSError
+        try:
+            own = files.write(partial)
+        except Exception as error:
+            own = error if isinstance(error, OSError) else OSError(first_line(error))
+        files.stop_if_abandoned()
+        written = []
+        for share in self.world.gather(own):
+            if isinstance(share, OSError):
+                raise share from None
+            written += share
+        files.stop_if_abandoned()
+        return written
+
+    def _commit(self, partial: Path, final: Path, files: TensorFiles, written: list[Written]) -> None:
+        files.write_index(partial, written)
+        checksums = {file.name: file.checksum for file in written}
+        checksums |= {name: crc32(partial / name) for name in (_INDEX, _PROGRESS)}
         if unreadable := [f"{name}: {value}" for name, value in checksums.items() if isinstance(value, str)]:
             raise OSError(unreadable[0])
         write_atomically(partial / _MANIFEST, json.dumps({"version": VERSION, "crc32": checksums}))
@@ -149,7 +166,7 @@ class Checkpoints:
         flush(self.path)
 
     def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | str]:
-        mine = {name: _crc32(folder / name) for name in names[self.world.rank :: self.world.size]}
+        mine = {name: crc32(folder / name) for name in names[self.world.rank :: self.world.size]}
         return {name: value for share in self.world.gather(mine) for name, value in share.items()}
 
     def fault(self, path: Path) -> str | None:
@@ -197,18 +214,6 @@ def _step(path: Path) -> int:
     return int(path.name.removeprefix("step_"))
 
 
-def _crc32(path: Path) -> int | str:
-    """The checksum, or why there is none. It does not raise, as the other ranks are waiting."""
-    checksum = 0
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 24):
-                checksum = zlib.crc32(block, checksum)
-    except OSError as error:
-        return error.strerror or str(error)
-    return checksum
-
-
 def _set_aside(paths: Iterable[Path]) -> None:
     for path in paths:
         names = (path.with_suffix(".damaged" * count) for count in itertools.count(1))
@@ -218,7 +223,7 @@ def _set_aside(paths: Iterable[Path]) -> None:
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    while not isinstance(error, OSError) and error.__context__ is not None:  # torch.save wraps a failed write
+    while not isinstance(error, OSError) and error.__context__ is not None:
         error = error.__context__
     return first_line(error)
 

@@ -1,6 +1,7 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and checksums."""
 
 import os
+import zlib
 from pathlib import Path
 
 
@@ -18,3 +19,15 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def crc32(path: Path) -> int | str:
+    """The checksum, or why there is none. It does not raise, as the other ranks are waiting."""
+    checksum = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                checksum = zlib.crc32(block, checksum)
+    except OSError as error:
+        return error.strerror or str(error)
+    return checksum

@@ -18,6 +18,7 @@ from fastragen.run.folder import RunFolder
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
 from fastragen.run.resuming import Digests
+from fastragen.run.saver import Saver
 from fastragen.run.sinks import Sinks
 from fastragen.run.stopping import Ending
 
@@ -36,20 +37,22 @@ class Record:
         self.display = Display(config.train.steps, quiet=not world.is_main)
         self.progress = Progress()
         self.sinks = Sinks(config)
-        self._tensors: dict[str, Any] = {}
-        self._saved_step = 0  # step 0 is the model as it was loaded
-        self._is_saving = False  # stays set if a save fails
+        self._saved_step = 0  # it may still be being written; step 0 is the model as it was loaded
+        self._wait = Metrics()
         self._is_mid_update = False
         world.on_main(partial(self.folder.check, resume))
 
     @contextmanager
-    def open(self, tensors: dict[str, Any]) -> Iterator[Progress]:
-        """Claim the folder, and load any checkpoint into `tensors`. A run that stops saves one on the way out."""
-        self._tensors = tensors
+    def open(self, tensors: dict[str, Any], planned_memory: int = 0) -> Iterator[Progress]:
+        """Claim the folder, and load any checkpoint into `tensors`. A run that stops saves one on the way out.
+
+        `planned_memory` is the most host memory that this rank is expected to hold.
+        """
+        self._saver = Saver(self.folder.path, tensors, self.config.checkpoint, self.world, planned_memory)
         try:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
-            found_nothing = self.resume and not self._restore()
+            found_nothing = self.resume and not self._restore(tensors)
             self.world.on_main(partial(self.folder.begin, self.progress))
             if found_nothing:
                 logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
@@ -59,6 +62,7 @@ class Record:
             with self.display.live():
                 try:
                     yield self.progress
+                    self._saver.wait()
                 except Interrupted:
                     self._save()
                     self.display.say(f"Stopped after step {self.progress.step}. Add --resume to continue.")
@@ -66,7 +70,11 @@ class Record:
                 except Exception:
                     self._save_after_failure()
                     raise
+                except SystemExit:
+                    self._finish_writing()
+                    raise
         finally:
+            self._saver.abandon()  # only a second Ctrl-C gets here while a checkpoint is being written
             self.sinks.close()
             self.folder.release()
 
@@ -91,8 +99,14 @@ class Record:
             self.world.on_main(partial(self.folder.append_metrics, row))
             self.sinks.log(row)
             self.display.report(row)
+        self._saver.check()
         if every and (progress.step % every == 0 or progress.step == progress.best_step):
-            self._save()
+            self._save(in_background=True)
+
+    def take_wait(self) -> Metrics:
+        """Return how long the loop has waited for a checkpoint since the last call, if it has."""
+        wait, self._wait = self._wait, Metrics()
+        return wait
 
     def save_rollouts(self, step: int, split: str, episodes: list[Episode]) -> None:
         every = self.config.rollout.save_every
@@ -115,21 +129,31 @@ class Record:
         if ending.override is not None and self.config.checkpoint.every:
             self.display.say(f"To go on all the same, add --resume {ending.override}.")
 
-    def _save(self) -> None:
-        progress = self.progress
-        if progress.step != self._saved_step:
+    def _save(self, in_background: bool = False) -> None:
+        """Save the last finished step, unless that is done. Unless `in_background`, it is on the disk afterwards."""
+        if self.progress.step != self._saved_step:
             self.display.doing("checkpoint")
-            self._is_saving = True
-            self.checkpoints.save(progress.step, self._tensors, progress.to_json())
-            self._is_saving = False
-            self._saved_step = progress.step
-            self.checkpoints.prune(self.config.checkpoint.keep, progress.best_step)
+            started = time.perf_counter()
+            self._saver.save(self.progress, in_background)
+            self._saved_step = self.progress.step
+            self._wait = {"time/checkpoint": time.perf_counter() - started}
+        if not in_background:
+            self._saver.wait()
+
+    def _finish_writing(self) -> None:
+        """Wait for a checkpoint that is being written, without hiding the error that ends the run."""
+        self.display.doing("checkpoint")
+        try:
+            self._saver.wait()
+        except Exception as error:
+            logger.warning("Step %d could not be saved. %s", self._saved_step, first_line(error))
 
     def _save_after_failure(self) -> None:
         """Save the finished steps if that can be done, without hiding the error that ends the run."""
+        self._finish_writing()
         step = self.progress.step
         others_may_be_waiting = self.world.size > 1 and not self.world.failed_together
-        if self._is_saving or others_may_be_waiting or step == self._saved_step:
+        if self._saver.has_failed or others_may_be_waiting or step == self._saved_step:
             return
         try:
             self._save()
@@ -140,11 +164,11 @@ class Record:
         if self._is_mid_update:
             logger.warning("The saved weights also hold some of step %d's update. That step is run again.", step + 1)
 
-    def _restore(self) -> bool:
+    def _restore(self, tensors: dict[str, Any]) -> bool:
         if (found := self.checkpoints.newest_sound()) is None:
             return False
         path, saved = found
-        self.checkpoints.load(path, self._tensors)
+        self.checkpoints.load(path, tensors)
         self.progress = Progress.from_saved(saved)
         self._saved_step = self.progress.step
         self.display.say(f"Resuming from {path}")

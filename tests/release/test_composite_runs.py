@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from fastragen.cli import main
 from fastragen.distributed.world import World
 from fastragen.run.checkpoints import Checkpoints
+from fastragen.run.tensor_files import TensorFiles
 from tests.release.test_stored_files import checkpoint_tensors
 from tests.support.helpers import assert_near
 from tests.support.published import TOKENS, assert_same_bits, config_of, from_pretrained, is_text, tensors_of
@@ -80,7 +81,7 @@ def test_a_tower_that_did_train_is_not_dropped(capsys):
     tensors["optimizer"][name]["step"] += 2
     progress = (path / "progress.json").read_text()
     shutil.rmtree(path)
-    Checkpoints(Path("grpo"), World()).save(2, tensors, progress)
+    Checkpoints(Path("grpo"), World()).save(2, TensorFiles(tensors, World()), progress)
     assert main(["train", "grpo/config.yaml", "train.steps=3", "--resume"]) == 2
     assert f"start a new run with model.name={path}" in capsys.readouterr().err
     assert main(["export", str(path), "whole"]) == 0
