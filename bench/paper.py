@@ -53,6 +53,7 @@ def time_steps(trainer, workload):
     if trainer.plan.device.type == "cuda":
         figures["allocated GiB"] = torch.cuda.max_memory_allocated() / 2**30
         figures["reserved GiB"] = torch.cuda.max_memory_reserved() / 2**30
+        figures["allocator's retries"] = torch.cuda.memory_stats()["num_alloc_retries"]
     return figures
 
 

@@ -6,10 +6,17 @@ from functools import partial
 import torch
 
 from bench.gpu_check.rig import within
+from fastragen.model.attention.flash import flashes_on
 from fastragen.model.comparison import relative_error
 from fastragen.model.mixers import RecurrenceSizes
 from fastragen.model.recurrence.scans import obstacle_to_fla
-from fastragen.startup.selfcheck import check_attention, check_decoding, check_fla, check_recurrent_decoding
+from fastragen.startup.selfcheck import (
+    check_attention,
+    check_decoding,
+    check_fla,
+    check_flash,
+    check_recurrent_decoding,
+)
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
 from tests.support import reference
 
@@ -123,6 +130,14 @@ def attention(rig, dtype):
     for heads, head_size, softcap in [((2, 1), 16, 0.5)] if rig.rehearse else _ATTENTION_SHAPES:
         check_attention(rig.device, dtype, head_size, softcap, heads, length=40 if rig.rehearse else 1100)
     return {}
+
+
+def flash_attention(rig):
+    """Each implementation that this machine has, with sinks at gpt-oss's size."""
+    for flash in flashes_on(rig.device):
+        for heads, head_size, _ in _ATTENTION_SHAPES:
+            check_flash(rig.device, torch.bfloat16, head_size, heads, head_size == 64, flash)
+    return {"checked": [flash.name for flash in flashes_on(rig.device)]}
 
 
 def decoding(rig, dtype):

@@ -114,4 +114,5 @@ def decoding(rig, model_type):
 
     expected = plain(model)
     sampled = torch.tensor([logprob for _, done in turns for logprob in done.logprobs])
-    return within({"logprobs": relative_error(sampled, expected)}, 3 * relative_error(plain(narrow), expected))
+    errors = within({"logprobs": relative_error(sampled, expected)}, 3 * relative_error(plain(narrow), expected))
+    return errors | {"under graphs": engine.cuda_graphs}

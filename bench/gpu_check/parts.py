@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from bench.gpu_check import kernels, long_prompts, models, speed, training
+from bench.gpu_check import attention, kernels, long_prompts, models, speed, training
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -31,6 +31,7 @@ def essentials(rig):
     yield Check(f"head, {smallest[0]}, bf16", partial(kernels.head, width=smallest[1], dtype=BF16))
     yield Check("reward variance, fp32", partial(kernels.reward_variance, dtype=FP32))
     yield Check("attention, bf16", partial(kernels.attention, dtype=BF16))
+    yield Check("FlashAttention's rectangles", kernels.flash_attention, needs_gpu=True)
     yield Check("decoding kernel, bf16", partial(kernels.decoding, dtype=BF16))
     yield Check("fused layers, Qwen2", partial(models.scoring, model_type="qwen2", dtype=BF16, fused=True))
     yield _training("bf16")
@@ -52,7 +53,8 @@ def paper_vllm(rig):
 
 def long(rig):
     """Long prompts: attention's speed, an update, and a whole step."""
-    yield Check("attention's speed", long_prompts.attention_speed, is_timed=True)
+    yield Check("attention's speed", attention.training, is_timed=True)
+    yield Check("the decoding kernel's speed", attention.decoding, is_timed=True, needs_gpu=True)
     yield Check("an update behind a long prompt", long_prompts.update, is_timed=True)
     workload = partial(training.paper_workload, engine="native", workload="long")
     yield Check("a step behind long prompts, native", workload, ("pydantic",), is_timed=True)
@@ -80,7 +82,7 @@ def todays_models(rig):
     yield Check("recurrent decoding kernel", kernels.recurrent_decoding)
     for name, is_delta_rule in (("the delta rule", True), ("Mamba", False)):
         yield Check(f"fla-core, {name}", partial(kernels.fla, is_delta_rule=is_delta_rule), ("fla",), needs_gpu=True)
-    for model_type in ("qwen3_5_text", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h"):
+    for model_type in ("qwen3_5_text", "gemma4_text", "gpt_oss", "qwen3_moe", "lfm2", "nemotron_h"):
         # A rehearsal has no time to compile them, and the tests do that.
         fused = partial(models.scoring, model_type=model_type, dtype=BF16, fused=not rig.rehearse)
         yield Check(f"fused layers, {model_type}", fused, needs_gpu=model_type != "qwen3_5_text")
@@ -118,6 +120,7 @@ def runs(rig):
     yield _training(
         "LoRA, then eval", "lora.rank=16", "lora.export=merged", "train.lr=1e-4", needs=["peft"], evaluated=True
     )
+    yield _training("a mixture of experts", model_type="qwen3_moe", needs_gpu=True)
     yield _training("offloaded and resumed", "parallel.cpu_offload=true", resumed=True)
     yield _training("fp32, offloaded in each pass", "parallel.cpu_offload=true", *saving, dtype="float32")
 

@@ -26,6 +26,9 @@ _REAL_SIZES = {
     "nemotron_h": {"mamba_num_heads": 32, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 128},
     "qwen2": {"layer_types": None, "use_sliding_window": False},
     "qwen3": {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24},
+    "qwen3_moe": {
+        "use_sliding_window": False, "moe_intermediate_size": 768, "num_experts": 4, "num_experts_per_tok": 4,
+    },
     "qwen3_5_text": QWEN35_08B | _FOUR_LAYERS | {"layer_types": None, "vocab_size": VOCAB},
 }  # fmt: skip
 

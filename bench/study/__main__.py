@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench.study import alarms, answers, learning, plan, records, runner, sokoban
+from bench.study import alarms, answers, learning, plan, precision, records, runner, sokoban
 from bench.study.answers import Arms
 from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
@@ -36,15 +36,18 @@ class Study:
         return answers.of_study(results)
 
     def learning(self) -> list[str]:
-        if not (untrained := self.runs / "sokoban_untrained").exists():
-            sokoban.save_untrained(load_config(plan.SOKOBAN), untrained)
-        overrides = (f"model.name={untrained}", *plan.SOKOBAN_SFT.split())
-        runner.warm_start_by_sft(plan.Run("sft", 0, plan.SOKOBAN, overrides, (self.runs / plan.SOKOBAN_MODEL).parent))
+        self._warm_start_on_sokoban()
         self._train(plan.LEARNING)
         arms = self._save("learning_study", {"arms": self._read(plan.LEARNING, learning.record_of)})["arms"]
         (self.output / "docs").mkdir(exist_ok=True)
         plot_learning(arms, self.output / "docs")
         return learning.tables(arms)
+
+    def precision(self) -> list[str]:
+        self._warm_start_on_sokoban()
+        runner.train_all(plan.PRECISION.runs(self.runs), self.jobs)
+        arms = self._read(plan.PRECISION, precision.record_of)
+        return [precision.outcomes(self._save("precision_study", {"arms": arms})["arms"])]
 
     def tuning(self) -> list[str]:
         self._train(plan.TUNING)
@@ -56,6 +59,12 @@ class Study:
         self._train(plan.QUICKSTART)
         arms = self._read(plan.QUICKSTART, records.of_quickstart)
         return answers.of_quickstart(self._save("quickstart_study", {"arms": arms}))
+
+    def _warm_start_on_sokoban(self) -> None:
+        if not (untrained := self.runs / "sokoban_untrained").exists():
+            sokoban.save_untrained(load_config(plan.SOKOBAN), untrained)
+        overrides = (f"model.name={untrained}", *plan.SOKOBAN_SFT.split())
+        runner.warm_start_by_sft(plan.Run("sft", 0, plan.SOKOBAN, overrides, (self.runs / plan.SOKOBAN_MODEL).parent))
 
     def _train(self, *experiments: plan.Experiment) -> None:
         if experiments[0].config == plan.SETTING and not (model := self.runs / plan.MODEL).exists():
@@ -83,7 +92,8 @@ class Study:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("collapse", "learning", "tuning", "quickstart"), default="collapse")
+    parts = "collapse", "learning", "precision", "tuning", "quickstart"
+    parser.add_argument("part", nargs="?", choices=parts, default="collapse")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="where the runs go (runs/study)")
     parser.add_argument("--jobs", type=int, help="runs at a time (one for each core, but two at most for quickstart)")
     parser.add_argument("--record", action="store_true", help="replace the repository's own results and plots")

@@ -237,6 +237,7 @@ class TrainConfig(Section):
     token_budget: Annotated[Count | Literal["auto"], one_of("a whole number from 1 up, or auto")] = "auto"
     fuse_layers: Switch = "auto"
     kernels: Literal["auto", "triton", "torch"] = "auto"
+    flash_attention: Switch = "auto"
     activation_checkpointing: bool | None = None
     early_stop: bool = False
 

@@ -80,6 +80,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
         rule = recomputation_rule(estimate)
         recomputation = None if rule is None else Recomputation(model, rule)
         decoder = decoder_for(model, plan.device)
+        decoder.flash = plan.flash
         return Scorer(decoder, settings.token_budget, config.rollout.temperature, plan.kernels, shards, recomputation)
 
     def weights() -> Iterator[tuple[str, Tensor]]:
@@ -192,5 +193,6 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
     if settings.fuse_layers:
         fuse_layers(twin)
     decoder = decoder_for(twin, policy.decoder.device)
+    decoder.flash = plan.flash
     weights = partial(policy.shards.with_full_weights, twin)
     return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)

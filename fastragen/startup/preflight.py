@@ -15,6 +15,7 @@ from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
 from fastragen.errors import UserError
 from fastragen.model.anatomy import final_softcap
+from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.capturing import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.model.vision.processor import ImageProcessor
@@ -27,6 +28,7 @@ from fastragen.startup.selfcheck import (
     check_attention,
     check_decoding,
     check_fla,
+    check_flash,
     check_kernels,
     check_recurrent_decoding,
 )
@@ -56,6 +58,7 @@ class Plan:
     context: int
     engine: str
     kernels: str
+    flash: Flash | None  # for large rectangles of attention
     sharded: bool
     max_logprob_gap: float
     cuda_graphs: bool  # of the native engine
@@ -103,6 +106,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         context,
         engine,
         kernels,
+        choose_flash(config.train.flash_attention, shape, model, device, dtype, kernels),
         sharded=is_sharded(config, device.type == "cuda", world.size, dtype),
         max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
         cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and captures_on(shape.abilities, device, dtype),
@@ -146,15 +150,18 @@ def _check_mixers(plan: Plan) -> str:
         sizes = size, softcap, (heads[0], heads[1])
         if plan.kernels == "triton":
             check_attention(device, dtype, *sizes, 300 if device.type == "cuda" else 9, has_sinks)
+        if plan.flash is not None and suits_flash(dtype, size, softcap):
+            check_flash(device, dtype, size, (heads[0], heads[1]), has_sinks, plan.flash)
         if decodes:
             check_decoding(device, dtype, *sizes, window, has_sinks)
     scans = {layer for layer in plan.shape.recurrences if layer.heads}
     for layer in scans if decodes else ():
         check_recurrent_decoding(device, dtype, layer)
+    attention = plan.kernels if plan.flash is None else f"{plan.kernels} and {plan.flash.name}"
     if not scans:
-        return plan.kernels
+        return attention
     if not suits_fla(plan.kernels, device, dtype):
-        return f"{plan.kernels}, recurrent layers torch"
+        return f"{attention}, recurrent layers torch"
     routes = set()
     for layer in scans:
         if obstacle := obstacle_to_fla(device, layer.is_delta_rule):
@@ -162,7 +169,7 @@ def _check_mixers(plan: Plan) -> str:
         else:
             check_fla(device, dtype, layer)
             routes.add("fla")
-    return f"{plan.kernels}, recurrent layers {' and '.join(sorted(routes))}"
+    return f"{attention}, recurrent layers {' and '.join(sorted(routes))}"
 
 
 def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:
@@ -182,6 +189,20 @@ def choose_kernels(wanted: str, device: torch.device) -> str:
         return "triton" if uses_triton(wanted, device) else "torch"
     except ValueError as error:
         raise UserError(f"train.kernels: {error}") from None
+
+
+def choose_flash(
+    wanted: bool | str, shape: Shape, model: Any, device: torch.device, dtype: torch.dtype, kernels: str
+) -> Flash | None:
+    softcap = getattr(model, "attn_logit_softcapping", None)
+    is_suited = shape.shares_prefixes and any(suits_flash(dtype, layer.head_size, softcap) for layer in shape.attention)
+    usable = flashes_on(device) if kernels == "triton" and is_suited else []
+    if wanted is True and not usable:
+        raise UserError(
+            "train.flash_attention needs Triton on an NVIDIA GPU, in bf16, and a model that shares prefixes and has "
+            "attention heads of 64, 128 or 256 without a soft cap. Set train.flash_attention=auto."
+        )
+    return next((flash for flash in usable if wanted is True or (wanted and flash.beats_triton)), None)
 
 
 def choose_engine(wanted: str, device: torch.device) -> str:

@@ -19,6 +19,7 @@ from fastragen.model.transfer import upload
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
+_WITHOUT_FLASH = "Set train.flash_attention=false to do without it, and please report this with your GPU and versions."
 _DECODE_IN_TORCH = "Set rollout.cuda_graphs=false and train.kernels=torch to do without it."
 
 
@@ -108,7 +109,15 @@ def check_attention(
             results[f"gradient of the keys and values (window {window})"] = torch.cat(gradients, 1).to(precision)
         return results
 
-    compare("Triton's attention", partial(run, "triton", dtype), run("torch", torch.float64), _USE_TORCH)
+    subject, advice = ("Triton's attention", _USE_TORCH) if flash is None else (flash.name, _WITHOUT_FLASH)
+    compare(subject, partial(run, "triton", dtype), run("torch", torch.float64), advice)
+
+
+def check_flash(
+    device: torch.device, dtype: torch.dtype, head_size: int, heads: tuple[int, int], has_sinks: bool, flash: Flash
+) -> None:
+    """Check causal and whole rectangles, and their merging. Under the window, all pairs stay with our kernels."""
+    check_attention(device, dtype, head_size, None, heads, flash.shortest_side + 7, has_sinks, flash)
 
 
 def check_decoding(

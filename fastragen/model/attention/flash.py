@@ -4,6 +4,7 @@ These are a piece against its trunk, and a long run without a fork against itsel
 """
 
 from dataclasses import replace
+from importlib.metadata import distributions
 from typing import NamedTuple, Protocol
 
 import torch
@@ -19,6 +20,7 @@ class Flash(Protocol):
     """Tensors are [1, tokens, heads, size], and log-sum-exps [1, heads, queries], in nats."""
 
     name: str
+    beats_triton: bool
     shortest_side: int  # of a rectangle that repays a call
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -34,6 +36,7 @@ class PackageFlash:
     """The `flash` extra. Its public function is no use here, as its backward pass cannot take a merged output."""
 
     name = "FlashAttention 4"
+    beats_triton = True
     shortest_side = 1024
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -53,6 +56,7 @@ class TorchFlash:
     """PyTorch's own copy of FlashAttention 2. Its public function returns no log-sum-exp."""
 
     name = "PyTorch's FlashAttention"
+    beats_triton = False
     shortest_side = 1024
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -74,6 +78,7 @@ class TorchFlash:
 
 class CudnnFlash:
     name = "cuDNN's FlashAttention"
+    beats_triton = False
     shortest_side = 1024
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -93,6 +98,14 @@ class CudnnFlash:
             *by_head, normalizers[..., None], no_seed, no_seed, None, *lengths, 0.0, is_causal, scale=scale
         )
         return tuple(gradient.transpose(1, 2) for gradient in gradients)
+
+
+def flashes_on(device: torch.device) -> list[Flash]:
+    """List the implementations that can run on a GPU from Ampere on, the fastest first."""
+    if device.type != "cuda" or torch.version.hip:
+        return []
+    has_package = torch.cuda.get_device_capability(device)[0] in (9, 10) and any(distributions(name="flash-attn-4"))
+    return [PackageFlash(), TorchFlash()] if has_package else [CudnnFlash(), TorchFlash()]
 
 
 def suits_flash(dtype: torch.dtype, head_size: int, softcap: float | None) -> bool:
