@@ -13,6 +13,7 @@ from bench.study import alarms, answers, learning, plan, precision, records, run
 from bench.study.answers import Arms
 from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
+from bench.study.untrained import save_untrained
 from bench.study.warm_start import warm_start
 from fastragen.commands.report.runs import read_run
 from fastragen.config.loading import load_config
@@ -36,7 +37,7 @@ class Study:
         return answers.of_study(results)
 
     def learning(self) -> list[str]:
-        self._warm_start_on_sokoban()
+        self._warm_start(plan.LEARNING, sokoban.phrases(load_config(plan.SOKOBAN)), plan.SOKOBAN_SFT)
         self._train(plan.LEARNING)
         arms = self._save("learning_study", {"arms": self._read(plan.LEARNING, learning.record_of)})["arms"]
         (self.output / "docs").mkdir(exist_ok=True)
@@ -44,7 +45,7 @@ class Study:
         return learning.tables(arms)
 
     def precision(self) -> list[str]:
-        self._warm_start_on_sokoban()
+        self._warm_start(plan.PRECISION, precision.PHRASES, plan.WALKING_SFT)
         runner.train_all(plan.PRECISION.runs(self.runs), self.jobs)
         arms = self._read(plan.PRECISION, precision.record_of)
         return [precision.outcomes(self._save("precision_study", {"arms": arms})["arms"])]
@@ -60,11 +61,13 @@ class Study:
         arms = self._read(plan.QUICKSTART, records.of_quickstart)
         return answers.of_quickstart(self._save("quickstart_study", {"arms": arms}))
 
-    def _warm_start_on_sokoban(self) -> None:
-        if not (untrained := self.runs / "sokoban_untrained").exists():
-            sokoban.save_untrained(load_config(plan.SOKOBAN), untrained)
-        overrides = (f"model.name={untrained}", *plan.SOKOBAN_SFT.split())
-        runner.warm_start_by_sft(plan.Run("sft", 0, plan.SOKOBAN, overrides, (self.runs / plan.SOKOBAN_MODEL).parent))
+    def _warm_start(self, experiment: plan.Experiment, phrases: list[str], sft: str) -> None:
+        if not (untrained := self.runs / f"{experiment.name}_untrained").exists():
+            save_untrained(phrases, untrained)
+        overrides = (f"model.name={untrained}", *sft.split())
+        runner.warm_start_by_sft(
+            plan.Run("sft", 0, experiment.config, overrides, (self.runs / experiment.model).parent)
+        )
 
     def _train(self, *experiments: plan.Experiment) -> None:
         if experiments[0].config == plan.SETTING and not (model := self.runs / plan.MODEL).exists():

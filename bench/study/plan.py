@@ -80,12 +80,13 @@ LEARNING = Experiment(
     REPORTED_SEEDS[:6],
     model=SOKOBAN_MODEL,
 )
-# Meant for a GPU, as most CPUs have no fast bf16.
+# It teaches the replies' form, and nothing of the way.
+WALKING_SFT = "env.name=bench.study.precision:Aimless train.steps=40 train.lr=2e-3 train.lr_warmup=10 eval.every=0"
 PRECISION = Experiment(
     "precision",
-    SOKOBAN,
+    "quickstart",
     {dtype: f"model.dtype={dtype}" for dtype in ("float32", "bfloat16")},
     REPORTED_SEEDS[:6],
-    "collapse.every=0",
-    model=SOKOBAN_MODEL,
+    "train.steps=64 train.lr=4e-4 eval.every=4 collapse.every=0 rollout.save_every=0",
+    model="walking_warm_start/model",
 )

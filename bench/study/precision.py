@@ -1,12 +1,36 @@
-"""The part of the study that compares bf16 with fp32: each run's record, and the table from those."""
+"""The part of the study that compares bf16 with fp32, on the quickstart's task and a smaller model."""
 
+import random
+from itertools import product
 from statistics import fmean
+from typing import Any
 
 from bench.study.answers import Arms, column
 from bench.study.plan import Run
 from bench.study.records import POOLED, Record
 from bench.study.stats import mean, table
 from fastragen.commands.report.runs import read_run
+from fastragen.envs.common.grid import MOVES, NOT_A_MOVE
+from fastragen.envs.navigate import INSTRUCTION, Navigate
+from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK
+from fastragen.rollout.formats.tags import system_prompt
+
+PHRASES = [
+    *(system_prompt(INSTRUCTION, 1), f"{NOT_A_MOVE} ", THINK, END_THINK + ANSWER, END_ANSWER),
+    *("You are at ", *map("".join, product("ABCDEF", "123456")), ". Goal: ", " and ", "here", "Go ", ".", *MOVES),
+]
+
+
+class Aimless(Navigate):
+    """Its expert walks at random."""
+
+    def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._rng = random.Random(seed)
+        return super().reset(seed=seed, options=options)
+
+    def expert(self) -> tuple[str, list[str]]:
+        way = self._rng.choice(list(MOVES))
+        return f"Go {way}.", [way]
 
 
 def record_of(run: Run) -> Record:
