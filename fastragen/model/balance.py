@@ -1,14 +1,20 @@
 """Divide a forest among ranks, so that the busiest has as little to compute as can be."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from fastragen.model.anatomy import decoder_layers, first_set, weights_used
 from fastragen.model.decoder import Decoder
-from fastragen.model.forest import Forest, Indices
+from fastragen.model.forest import Forest, ForestBuilder, Indices
 from fastragen.model.mixers import attention_sizes
+
+_SHORT_BRANCH = 1 / 8  # of the token budget; such branches fill a pass evenly in any order
+_SHORT_STEM = 1 / 200  # of a typical branch; so few tokens may be computed twice for the sake of a better order
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,16 @@ class Prices:
     def of_tokens_at(self, depths: Indices) -> Indices:
         return self.token + self.key * depths + self.windowed_key * np.minimum(depths, self.window)
 
+    def of_rows(self, forest: Forest) -> Indices:
+        return self.of_tokens_at(forest.depths) + self.score * np.bincount(forest.scores.rows, minlength=len(forest))
+
+
+class _Deal(NamedTuple):
+    forest: Forest
+    bounds: list[int]  # the rows at which the busy ranks start, and then the forest's end
+    busiest: int  # that rank's cost
+    total: int
+
 
 def prices_of(decoder: Decoder) -> Prices:
     config = decoder.model.config.get_text_config()
@@ -38,14 +54,25 @@ def prices_of(decoder: Decoder) -> Prices:
     return Prices(weights, decoder.head.weight.numel(), key, windowed_key, first_set(config, "sliding_window") or 0)
 
 
-def share_of(forest: Forest, prices: Prices, rank: int, ranks: int) -> Forest:
+def share_of(forest: Forest, prices: Prices, rank: int, ranks: int, token_budget: int | None = None) -> Forest:
     """Return one rank's range of the rows, with its own copy of the prefix that leads there.
 
     Gradients add up, so each rank takes its own part of that prefix's gradient back through its copy.
+    Given a `token_budget`, branches that are long beside it are first reordered, so that the ranks' shares are alike.
     """
     if not len(forest):
         return forest
-    bounds = _bounds(forest, prices, ranks)
+    deal = _deal(forest, prices, ranks)
+    if token_budget is None or np.median(np.diff(_branch_bounds(forest))) < _SHORT_BRANCH * token_budget:
+        return _range_of(deal, rank)
+    other = _deal(_in_hands(forest, ranks), prices, ranks)
+    is_better = other.busiest < deal.busiest and other.total <= (1 + _SHORT_STEM) * deal.total
+    share = _range_of(other if is_better else deal, rank)
+    return _in_hands(share, 1) if len(share) else share
+
+
+def _range_of(deal: _Deal, rank: int) -> Forest:
+    forest, bounds = deal.forest, deal.bounds
     start = bounds[min(rank, len(bounds) - 1)]
     stop = bounds[min(rank + 1, len(bounds) - 1)]
     rows = forest.with_ancestors(start, stop)
@@ -53,14 +80,74 @@ def share_of(forest: Forest, prices: Prices, rank: int, ranks: int) -> Forest:
     return Forest(forest.tokens[rows], forest.depths[rows], rows.searchsorted(forest.ends[rows]), scores)
 
 
-def _bounds(forest: Forest, prices: Prices, ranks: int) -> list[int]:
-    """Return the rows at which the busy ranks start, and then the forest's end."""
-    costs = prices.of_tokens_at(forest.depths) + prices.score * np.bincount(forest.scores.rows, minlength=len(forest))
+def _branch_bounds(forest: Forest) -> Indices:
+    """Return the rows at which branches start, and then the forest's end. A branch runs down to a leaf."""
+    return np.append(np.flatnonzero(np.diff(forest.depths, prepend=0) != 1), len(forest))
+
+
+def _in_hands(forest: Forest, ranks: int) -> Forest:
+    """Reorder the leaves behind each fork into a hand for each rank that they will span, each from long to short."""
+    bounds = _branch_bounds(forest)
+    forks = _merged(forest.depths[bounds[:-1]], _SHORT_STEM * np.median(np.diff(bounds)))
+    lengths = forest.depths[bounds[1:] - 1] + 1
+    order = np.arange(len(forks))
+    for depth, leaves in _siblings(forks):
+        sizes = lengths[leaves] - depth
+        hands: list[list[int]] = [[] for _ in range(max(1, round(ranks * sizes.sum() / (lengths - forks).sum())))]
+        loads = np.zeros(len(hands), np.int64)
+        for index in np.argsort(-sizes, kind="stable"):
+            hands[lightest := int(loads.argmin())].append(leaves[index])
+            loads[lightest] += sizes[index]
+        order[leaves] = [leaf for hand in hands for leaf in hand]
+    return _reordered(forest, bounds, order, forks)
+
+
+def _merged(forks: Indices, stem: float) -> Indices:
+    """Move each fork up to any that is at most `stem` tokens above it.
+
+    A group's episodes mostly begin with the same few words, which would tie them together in order and in passes.
+    """
+    merged = {}
+    first = 0
+    for depth in np.unique(forks).tolist():
+        merged[depth] = first = depth if depth - first > stem else first
+    return np.array([merged[depth] for depth in forks.tolist()])
+
+
+def _siblings(forks: Indices) -> list[tuple[int, list[int]]]:
+    """Given the depth at which each leaf parts from the one before, return each fork's depth and its own leaves."""
+    leaves = defaultdict(list)
+    path: list[tuple[int, int]] = []  # the forks above a leaf, each as its depth and a leaf that tells it from others
+    for leaf, following in enumerate([*forks[1:].tolist(), 0]):
+        if not path or path[-1][0] < following:
+            path.append((following, leaf))
+        leaves[path[-1]].append(leaf)
+        while path and path[-1][0] > following:
+            path.pop()
+        if not path or path[-1][0] < following:
+            path.append((following, leaf))
+    return [(depth, own) for (depth, _), own in leaves.items()]
+
+
+def _reordered(forest: Forest, bounds: Indices, order: Indices, forks: Indices) -> Forest:
+    """Return the forest with its leaves in this order, each parting from the one before at its depth in `forks`."""
+    sequences = [forest.tokens[: bounds[1]]]
+    for start, stop in pairwise(bounds[1:]):
+        sequences.append(np.concatenate([sequences[-1][: forest.depths[start]], forest.tokens[start:stop]]))
+    builder = ForestBuilder(max(map(len, sequences)))
+    for leaf, fork in zip(order, forks, strict=True):
+        builder.add(fork, sequences[leaf][fork:])
+        scores = forest.scores.between(bounds[leaf], bounds[leaf + 1], first_row=forest.depths[bounds[leaf]])
+        builder.score(scores.rows + 1, scores.labels, scores.slots)
+    return builder.build()
+
+
+def _deal(forest: Forest, prices: Prices, ranks: int) -> _Deal:
     # Within a branch a cut gains nothing, as the later rank would compute the earlier part too.
-    starts = np.flatnonzero(np.diff(forest.depths, prepend=0) != 1)
-    places = np.append(starts, len(forest))
-    spent = _running_sum(costs)[places]
-    prefixes = _running_sum(prices.of_tokens_at(np.arange(forest.depths.max())))[forest.depths[starts]]
+    places = _branch_bounds(forest)
+    starts = places[:-1]
+    spent = running_sum(prices.of_rows(forest))[places]
+    prefixes = running_sum(prices.of_tokens_at(np.arange(forest.depths.max())))[forest.depths[starts]]
 
     def fill_up_to(limit: int) -> list[int]:
         """Give each rank in turn as much as `limit` allows. Return indices into `places`."""
@@ -71,9 +158,10 @@ def _bounds(forest: Forest, prices: Prices, ranks: int) -> list[int]:
         return found
 
     least = bisect_left(range(int(spent[-1]) + 1), True, key=lambda limit: fill_up_to(limit)[-1] == len(starts))
-    return places[fill_up_to(least)].tolist()
+    found = fill_up_to(least)
+    return _Deal(forest, places[found].tolist(), least, spent[-1] + prefixes[found[:-1]].sum())
 
 
-def _running_sum(values: Indices) -> Indices:
+def running_sum(values: Indices) -> Indices:
     """The sum of the values before each index, and then that of all."""
     return np.concatenate([[0], values.cumsum()])

@@ -90,14 +90,18 @@ def cut(forest: Forest, token_budget: int) -> list[Piece]:
 
     A subtree that fits in a piece is never cut. So only the tokens with more descendants than that are in any trunk.
     """
-    rows = np.arange(len(forest))
-    fits = forest.ends - rows <= token_budget
-    whole_until = np.maximum.accumulate(np.where(fits, forest.ends, 0))
-    allowed = 1 + np.flatnonzero(whole_until <= rows + 1)
+    allowed = outside_fitting_subtrees(forest, token_budget)
     bounds = [0]
     while bounds[-1] < len(forest):
         bounds.append(int(allowed[allowed.searchsorted(bounds[-1] + token_budget, "right") - 1]))
-    return _between(forest, bounds)
+    return between(forest, bounds)
+
+
+def outside_fitting_subtrees(forest: Forest, token_budget: int) -> Indices:
+    """Return the rows before which a cut divides no subtree that fits in a piece, from 0 to the forest's end."""
+    rows = np.arange(len(forest))
+    whole_until = np.maximum.accumulate(np.where(forest.ends - rows <= token_budget, forest.ends, 0))
+    return np.append(0, 1 + np.flatnonzero(whole_until <= rows + 1))
 
 
 def padded_batches(forest: Forest, token_budget: int, kind_of: Callable[[int], Hashable]) -> list[Piece]:
@@ -105,7 +109,7 @@ def padded_batches(forest: Forest, token_budget: int, kind_of: Callable[[int], H
 
     Those in a batch have lengths of one kind, and at least half that of the longest.
     """
-    sequences = sorted(_between(forest, [*np.flatnonzero(forest.depths == 0).tolist(), len(forest)]), key=len)
+    sequences = sorted(between(forest, [*np.flatnonzero(forest.depths == 0).tolist(), len(forest)]), key=len)
     batches: list[Piece] = []
     for _, alike in groupby(sequences, lambda sequence: kind_of(len(sequence))):
         left = list(alike)
@@ -128,7 +132,7 @@ def _side_by_side(sequences: list[Piece]) -> PaddedBatch:
     return PaddedBatch(tokens, depths, ends, Scores(*scores), NOTHING)
 
 
-def _between(forest: Forest, bounds: list[int]) -> list[Piece]:
+def between(forest: Forest, bounds: list[int]) -> list[Piece]:
     pieces = []
     for a, b in pairwise(bounds):
         before = forest.tokens[forest.with_ancestors(a, a)] if forest.depths[a] else NOTHING
@@ -168,16 +172,20 @@ def _fill(path: Indices, depth: int, forks: Indices) -> Piece:
     return Fill(path[depth:], np.arange(depth, len(path)), ends, NO_SCORES, path[:depth], forks)
 
 
-def in_step(rounds: list[Round], fills_by_rank: list[list[int]]) -> list[Round]:
+def fill_counts(rounds: Sequence[Round | None]) -> list[int]:
+    return [0 if own is None else len(own.fills) for own in rounds]
+
+
+def in_step(rounds: Sequence[Round | None], fills_by_rank: list[list[int]]) -> list[Round]:
     """Pad one rank's rounds with idle passes, given how many fills each rank has in each of its rounds.
 
     Each pass gathers weights from every rank, and one with gradients also reduces them. So all ranks must make the same
-    kinds of pass in the same order.
+    kinds of pass in the same order. A round that is None is one in which this rank waits.
     """
     idle = idle_piece()
     padded = []
     for index in range(max(map(len, fills_by_rank))):
-        fills, piece = rounds[index] if index < len(rounds) else Round([], idle)
+        fills, piece = (rounds[index] if index < len(rounds) else None) or Round([], idle)
         most = max(counts[index] for counts in fills_by_rank if index < len(counts))
         padded.append(Round(fills + [idle] * (most - len(fills)), piece))
     return padded

@@ -15,12 +15,14 @@ from fastragen.model.costs import Costs
 from fastragen.model.decoder import Decoder
 from fastragen.model.forest import Forest, Indices, Target, crossed_forest, forest_of
 from fastragen.model.head import HeadInputs
+from fastragen.model.lockstep import rounds_in_lockstep
 from fastragen.model.pieces import (
     Load,
     Piece,
     Round,
     backward_rounds,
     cut,
+    fill_counts,
     forward_rounds,
     in_step,
     longest_trunk,
@@ -77,10 +79,10 @@ class Scorer:
         return self._sweep(forest_of(targets, self.decoder.shares_prefixes), represented, head)
 
     def _sweep(self, forest: Forest, represented: int, head: Head[Result]) -> Iterator[tuple[Tensor, Result]]:
-        rounds = self._rounds(forest)
-        computed = sum(piece.computed + sum(map(len, fills)) for fills, piece in rounds)
+        own = self._rounds(forest)
+        computed = sum(piece.computed + sum(map(len, fills)) for fills, piece in filter(None, own))
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
-        rounds = in_step(rounds, self.world.gather([len(fills) for fills, _ in rounds]))
+        rounds = in_step(own, self.world.gather(fill_counts(own)))
         trunk = Trunk(longest_trunk([piece for _, piece in rounds]))
         features = None if self.encoder is None else self.encoder.features
         gradients = None
@@ -98,15 +100,17 @@ class Scorer:
         if self.shards is not None:
             self.shards.finish()
 
-    def _rounds(self, forest: Forest) -> list[Round]:
-        """Plan this rank's passes."""
-        if self.world.size > 1:
-            forest = share_of(forest, self._prices, self.world.rank, self.world.size)
-        if self.decoder.shares_prefixes:
-            pieces = cut(forest, self.token_budget)
+    def _rounds(self, forest: Forest) -> Sequence[Round | None]:
+        """Plan this rank's passes. It waits in a round that is None."""
+        world, budget, with_gradients = self.world, self.token_budget, torch.is_grad_enabled()
+        if not self.decoder.shares_prefixes:
+            share = share_of(forest, self._prices, world.rank, world.size) if world.size > 1 else forest
+            pieces = padded_batches(share, budget, self.decoder.length_kind)
+        elif world.size > 1:
+            return rounds_in_lockstep(forest, self._prices, budget, with_gradients, world)
         else:
-            pieces = padded_batches(forest, self.token_budget, self.decoder.length_kind)
-        return backward_rounds(pieces, self.token_budget) if torch.is_grad_enabled() else forward_rounds(pieces)
+            pieces = cut(forest, budget)
+        return backward_rounds(pieces, budget) if with_gradients else forward_rounds(pieces)
 
     @cached_property
     def _prices(self) -> Prices:
