@@ -24,7 +24,7 @@ from fastragen.run.progress import Progress
 from fastragen.run.saver import Saver
 from fastragen.trainer import Trainer, train
 from tests.support.helpers import read_lines
-from tests.support.jobs import assert_identical, run, running
+from tests.support.jobs import assert_identical, results, run, running
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -281,6 +281,23 @@ def test_if_one_rank_has_no_room_for_a_snapshot_all_wait(named, tmp_path):
     output = run(named("run", 3, every=1), ranks=2, prepare=starve_the_last_rank)
     assert output.count("Training waits while a checkpoint is written") == 1
     assert saved(tmp_path / "run") == ["step_000002", "step_000003"]
+
+
+def write_many_small_files():
+    tensor_files.FILE_BYTES = 4000
+    tensor_files._MAPPED_BYTES = 500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard_size", [1, 2], ids=["replicated", "sharded"])
+def test_ranks_write_many_files_that_one_process_reads(make_config, tmp_path, shard_size):
+    config = make_config(checkpoint={"every": 1}, parallel={"shard_size": shard_size})
+    run(config, ranks=2, prepare=write_many_small_files)
+    path, weights = tmp_path / "run/checkpoints/step_000002", results(config)[1]
+    assert Checkpoints(tmp_path / "run", World()).fault(path) is None
+    assert len(list(path.glob("*.distcp"))) > 10
+    expected = {f"model.{name}": weight for name, weight in weights.items()}
+    torch.testing.assert_close(stored(path, expected), expected, rtol=0, atol=0)
 
 
 def hang_in_step_4s_write():
