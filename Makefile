@@ -6,16 +6,22 @@ READY := $(VENV)/.ready
 VLLM_VENV ?= .venv-vllm
 VLLM_NEWEST_VENV ?= .venv-vllm-newest
 PEERS_VENV ?= .venv-peers
+FLASH_VENV ?= .venv-flash
 CONFIG ?= quickstart
 ARGS ?=
 ONE_THREAD := OMP_NUM_THREADS=1
+# A worker that runs out of tests takes half of the other's.
+TWO_WORKERS := -n 2 --dist worksteal
+# With EXHAUSTIVE=1, a target also runs its tests that are marked `exhaustive`.
+CHOSEN = $(if $(EXHAUSTIVE),,and not exhaustive)
 # Without bytecode, every process that a test starts would compile all that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 # gpu-check takes the GPU machine's own Python, and leaves it as it is.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
-.PHONY: train test test-slow test-vllm test-vllm-newest test-peers test-triton lint bench study gpu-check gpu-wheels
+.PHONY: train environments test test-slow test-vllm test-vllm-newest test-peers test-triton test-flash test-all lint \
+	bench study gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -56,34 +62,55 @@ $(PEERS_VENV)/.ready: $(READY) bench/requirements.txt
 	$(PEERS_VENV)/bin/pip install --quiet --no-compile -c constraints.txt --no-deps verl openenv
 	touch $@
 
+$(FLASH_VENV)/.ready: $(READY)
+	$(call layered_venv,$(FLASH_VENV))
+	$(FLASH_VENV)/bin/pip install --quiet --no-compile -c constraints.txt $$(grep -o 'flash-attn-4==[^"]*' pyproject.toml)
+	touch $@
+
+# The oldest Triton, and fla-core, which transformers would call on a CPU too, are seen only through PYTHONPATH.
+$(VENV)/triton-oldest/.ready: $(READY)
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(@D) triton==3.6.0
+	touch $@
+
+$(VENV)/fla/.ready: $(READY)
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps -c constraints.txt --target $(@D) fla-core einops
+	touch $@
+
+# All that .ci/run needs, so that `make -j` can install it side by side.
+environments: $(addsuffix /.ready,$(VLLM_VENV) $(PEERS_VENV) $(FLASH_VENV) $(VENV)/triton-oldest $(VENV)/fla)
+
 train: $(READY)
 	$(BIN)/fastragen train $(CONFIG) output_dir=runs/$(basename $(notdir $(CONFIG)))-$$(date +%Y%m%d-%H%M%S) $(ARGS)
 
 test: $(READY)
-	$(ONE_THREAD) $(BIN)/pytest -n 2 $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
 test-slow: $(READY)
-	$(ONE_THREAD) $(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) -m '(slow or exhaustive) and not (vllm or peers or fla or flash) $(CHOSEN)' $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
-	$(ONE_THREAD) $(VLLM_VENV)/bin/python -m pytest -n 2 -m vllm tests/rollout/test_vllm.py $(ARGS)
+	$(ONE_THREAD) $(VLLM_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'vllm $(CHOSEN)' tests/rollout/test_vllm.py $(ARGS)
 
 test-vllm-newest: $(VLLM_NEWEST_VENV)/.ready
-	$(ONE_THREAD) $(VLLM_NEWEST_VENV)/bin/pytest -n 2 -m vllm tests/rollout/test_vllm.py $(ARGS)
+	$(ONE_THREAD) $(VLLM_NEWEST_VENV)/bin/pytest $(TWO_WORKERS) -m vllm tests/rollout/test_vllm.py $(ARGS)
 
 test-peers: $(PEERS_VENV)/.ready
-	$(PEERS_VENV)/bin/python -m pytest -m peers $(ARGS)
+	$(ONE_THREAD) $(PEERS_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'peers $(CHOSEN)' $(ARGS)
 
-# Every launch compiled for every chip, on the oldest and the newest Triton. The oldest also runs the kernels' tests.
-# fla-core is kept apart, since transformers would call it on a CPU too.
-test-triton: $(READY)
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-oldest triton==3.6.0
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/triton-newest triton
-	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest -n 2 tests/kernels tests/rollout/test_graphs.py \
-		-m 'not peers' -k 'not inductor' $(ARGS)
-	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest -n 2 tests/kernels/test_compile.py -m '' $(ARGS)
-	$(BIN)/pip install --quiet --upgrade --no-deps -c constraints.txt --target $(VENV)/fla fla-core einops
-	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest -n 2 -m fla tests/model/test_fla.py $(ARGS)
+test-triton: $(VENV)/triton-oldest/.ready $(VENV)/fla/.ready
+	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest $(TWO_WORKERS) tests/kernels tests/rollout/test_graphs.py \
+		-m 'not peers $(CHOSEN)' -k 'not inductor' $(ARGS)
+	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest $(TWO_WORKERS) -m 'fla $(CHOSEN)' tests/model/test_fla.py $(ARGS)
+
+test-flash: $(FLASH_VENV)/.ready
+	$(ONE_THREAD) FASTRAGEN_TEST_FLASH=$$(echo $(FLASH_VENV)/lib/python*/site-packages) $(BIN)/pytest $(TWO_WORKERS) \
+		-m 'flash $(CHOSEN)' tests/model/test_flash_package.py $(ARGS)
+
+# Every target in full, and then every launch compiled for every chip on the newest Triton.
+test-all: $(READY)
+	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-vllm test-vllm-newest
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/triton-newest triton
+	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest $(TWO_WORKERS) tests/kernels/test_compile.py -m '' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
