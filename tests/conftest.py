@@ -11,21 +11,32 @@ import pytest
 from hypothesis import Phase, settings
 
 from fastragen.config import Config
-from tests.support import interpreter
 from tests.support.servers import Server
-from tests.support.synthetic import random_model, save_model
 
 # So that a failed assertion in these shows its values, as one in a test does.
 pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("generation", "helpers", "scoring", "training")))
-interpreter.mend()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, phases=[Phase.generate]
 )
 settings.load_profile("seeded")
 
 
+def pytest_collection():
+    """Import torch only here, so that xdist's controller, which collects nothing, starts its workers without it."""
+    gc.disable()  # imports make many objects and little garbage
+    from tests.support import interpreter
+
+    interpreter.mend()
+
+
+def pytest_collection_modifyitems(items):
+    """Start the quickstart first, since it keeps one worker busy for minutes."""
+    items.sort(key=lambda item: item.path.name != "test_end_to_end.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or else every full collection would go through all that torch and transformers have imported
+    gc.enable()
 
 
 def pytest_unconfigure():
@@ -35,6 +46,8 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A folder with a random Qwen2, whose tied vocabulary is padded past its tokenizer's."""
+    from tests.support.synthetic import random_model, save_model
+
     return save_model(tmp_path_factory.mktemp("model"), random_model(tie_word_embeddings=True, attention_dropout=0.5))
 
 
