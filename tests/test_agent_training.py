@@ -14,6 +14,7 @@ from fastragen.errors import UserError
 from tests.support.agents import QUESTION, assert_trained_on_what_it_sent, client_of
 from tests.support.helpers import assert_same_gradients, read_lines
 from tests.support.jobs import results, run, running
+from tests.support.tiers import slow_case
 from tests.support.training import assert_really_trained, make_trainer, spy, train
 
 TRIMMING = {"name": "agent", "run": "tests.support.agents:trimming"}
@@ -54,7 +55,7 @@ def test_a_whole_history_gives_the_tokens_and_gradients_of_the_built_in_loop(mak
     assert_same_gradients(found[1][1], found[0][1], 1e-6)
 
 
-@pytest.mark.parametrize(("ranks", "algorithm"), [(1, "ppo"), (2, "grpo")])
+@pytest.mark.parametrize(("ranks", "algorithm"), [(1, "ppo"), slow_case(2, "grpo")])
 def test_a_trimmed_history_is_trained_on_as_it_was_sent(make_config, tiny_model, tmp_path, ranks, algorithm):
     changes = {"algorithm": {"name": algorithm}, "collapse": {"every": 1}, "eval": {"every": 2}}
     config = make_config(env=TRIMMING, rollout=FREELY, filter={"strategy": "none"}, **changes)
@@ -75,6 +76,7 @@ def test_a_trimmed_history_is_trained_on_as_it_was_sent(make_config, tiny_model,
     assert row["tokens/update_computed"] < row["tokens/update_represented"] / 2
 
 
+@pytest.mark.slow
 def test_resuming_eval_show_report_and_sft(make_config, tmp_path, capsys):
     env = {"name": "agent", "run": "tests.test_agent_training:chatting"}
     whole, parted = (

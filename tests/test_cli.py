@@ -74,6 +74,7 @@ def refusal(capsys, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_from_any_folder(tiny_model):
     small = f" model.name={tiny_model} train.steps=2 eval.episodes=4 filter.strategy=none"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -318,6 +319,7 @@ def test_a_preset_for_each_task_and_algorithm():
         assert load_config(name) == load_config(task, [f"algorithm.name={algorithm}", f"output_dir=runs/{name}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("installed", "is_blamed"), [("5.9.0", True), ("5.16.0.dev0", False)])
 def test_a_crash_names_a_downgraded_transformers(installed, is_blamed, tmp_path):
     package = tmp_path / "site/transformers"

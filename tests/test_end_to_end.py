@@ -12,6 +12,8 @@ from fastragen.config.loading import load_config
 from fastragen.rollout.formats.tag_template import tag_template
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
+from tests.support.synthetic import random_model, save_model
+from tests.support.tiers import exhaustive_case
 from tests.support.training import assert_really_trained, train
 
 pytestmark = pytest.mark.slow
@@ -36,7 +38,7 @@ def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_mode
     clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
     as_a_user = {"cwd": work, "env": clean | {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}}
 
-    run(venv / "bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", f"git+file://{source}")
+    run(venv / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", f"git+file://{source}")
     run("sh", "-c", readme_commands(), **as_a_user)
     rows = read_lines(work / "runs/quickstart/metrics.jsonl")
     assert rows[-1]["val/success"] - rows[0]["val/success"] >= 0.4
@@ -50,6 +52,7 @@ def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_mode
     assert read_lines(work / "wheel/metrics.jsonl")[1]["train/updates"] > 0
 
 
+@pytest.mark.parametrize("model", ["tiny", exhaustive_case(SMOLLM)])
 @pytest.mark.parametrize(
     ("task", "file"),
     [
@@ -62,12 +65,14 @@ def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_mode
         ("code", "humaneval/HumanEval.jsonl.gz"),
     ],
 )
-def test_a_pretrained_model_trains_on_each_preset(task, file, request, tmp_path):
+def test_each_preset_trains(task, file, model, request, tmp_path):
     """Unfiltered: so small a model seldom earns a reward here, and then the entropy term makes the update."""
+    if model == "tiny":  # its tokens are nearly bytes, so it needs a long context
+        model = save_model(tmp_path / "tiny", random_model(max_position_embeddings=32768))
     overrides = [
         *(
-            f"model.name={SMOLLM}",
-            f"output_dir={tmp_path}",
+            f"model.name={model}",
+            f"output_dir={tmp_path / 'run'}",
             "filter.strategy=none",
             "eval.every=0",
             "collapse.samples=4",

@@ -87,6 +87,7 @@ def test_the_readmes_task(train_briefly, tmp_path, monkeypatch):
     train_briefly(*re.search(r"^fastragen train (quickstart env.name=parity.*)$", readme, re.M)[1].split())
 
 
+@pytest.mark.slow
 def test_the_calculator(tiny_model, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     small = {"model.name": tiny_model, "train.steps": 1, "rollout.prompts": 2, "eval.episodes": 2}

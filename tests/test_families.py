@@ -10,6 +10,7 @@ from tests.support.families import TODAYS, WHOLE_LOOP, make_model
 from tests.support.helpers import read_lines
 from tests.support.jobs import run
 from tests.support.synthetic import save_model
+from tests.support.tiers import tiered
 from tests.support.training import train
 
 PHASES = "rollout", "update", "collapse"
@@ -42,19 +43,16 @@ def tokens_computed(make_config, tmp_path, monkeypatch):
     return count
 
 
-@pytest.mark.parametrize(
-    "family", [name if name == "qwen3_5" else pytest.param(name, marks=pytest.mark.slow) for name in TODAYS]
-)
+@pytest.mark.parametrize("family", tiered(TODAYS, slow=["qwen3_5", "gemma4"]))
 def test_each_phase_computes_about_as_many_tokens_as_llama(family, tokens_computed):
     (computed, represented), (llamas, same_episodes) = tokens_computed(family), tokens_computed("llama")
     assert represented == same_episodes
     assert all(0 < own <= 1.2 * llama for own, llama in zip(computed, llamas, strict=True))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("method", [{"lora": {"rank": 4}}, {"algorithm": {"name": "ppo"}}], ids=["LoRA", "PPO"])
-@pytest.mark.parametrize("family", WHOLE_LOOP)
+@pytest.mark.parametrize("family", tiered(WHOLE_LOOP, slow=["qwen3_5_moe"]))
 def test_two_ranks_train_resume_and_export_what_one_process_trains(family, method, make_config, tmp_path):
     original = make_model(family)
     folder = save_model(tmp_path / "model", original)

@@ -28,6 +28,7 @@ from fastragen.startup import assembly
 from tests.support.chat import END, TEMPLATE, call, play_chat
 from tests.support.helpers import ROOT, read_lines, write_rows
 from tests.support.jobs import results, run
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import train
 from tests.support.vision import Gallery, Reference, file_of, noise, vision_folder
 
@@ -57,7 +58,7 @@ def pixels_of(config, episode):
     return [Image.open(f"{config.output_dir}/rollouts/{image['file']}").convert("RGB") for image in episode["images"]]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", slow_case("idefics3")])
 def test_each_image_is_encoded_once_for_every_model_and_saved_once(seeing, family, tmp_path):
     config = seeing(family, **PPO, train={"steps": 1, "token_budget": 50})
     (row,) = train(config)
@@ -91,10 +92,10 @@ def test_old_turns_leave_the_context_with_their_whole_images(seeing):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(family, method, marks=[pytest.mark.slow] * (index > 0), id=f"{family}-{'-'.join(method)}")
-        for index, (family, method) in enumerate(
-            [("qwen2_5_vl", TRAINED), ("qwen3_vl", LORA), ("qwen3_5", PPO), ("idefics3", TRAINED | LORA)]
-        )
+        slow_case("qwen2_5_vl", TRAINED, id="qwen2_5_vl, encoder trained"),
+        exhaustive_case("qwen3_vl", LORA, id="qwen3_vl, LoRA"),
+        exhaustive_case("qwen3_5", PPO, id="qwen3_5, PPO"),
+        slow_case("idefics3", TRAINED | LORA, id="idefics3, LoRA on the encoder too"),
     ],
 )
 def test_two_ranks_train_resume_and_export_what_one_process_trains(seeing, family, method, tmp_path):
@@ -125,7 +126,7 @@ def test_two_ranks_train_resume_and_export_what_one_process_trains(seeing, famil
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [exhaustive_case("float32"), slow_case("bfloat16")])
 def test_a_resumed_run_that_trains_its_encoder_is_identical(seeing, tmp_path, dtype):
     whole, parted = (seeing(**TRAINED, output_dir=str(tmp_path / name)) for name in ("whole", "parted"))
     run(whole, f"model.dtype={dtype}")
@@ -156,6 +157,7 @@ class Faulty(Gallery):
         return faults[self.fault]() if self.seed % 3 == 0 else image, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("cut", "truncated"), ("huge", "5,000 × 5,000"), ("thin", "1000 × 2"), ("many", "vision.max_images is 8")],
@@ -313,6 +315,7 @@ def test_the_endpoint_fetches_nothing(seeing, tmp_path, kind):
         assert not select.select([listener], [], [], 0)[0]
 
 
+@pytest.mark.slow
 def test_saved_rollouts_are_read_back_from_a_moved_folder(seeing, tmp_path, capsys):
     config = seeing(train={"steps": 1}, collapse={"every": 1, "samples": 12})
     (row,) = train(config)
@@ -338,6 +341,7 @@ def test_a_warm_start_names_its_own_column_of_images(seeing, tmp_path):
         fastragen.sft(config, overrides={"sft.image_column": "scan", "output_dir": str(tmp_path / "other")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sokoban", "frozen_lake", "navigate"])
 def test_a_built_in_task_is_imitated_from_its_drawings(seeing, name):
     settings = {

@@ -12,6 +12,7 @@ from fastragen.startup.preflight import check_ranks
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, run
 from tests.support.synthetic import Lottery
+from tests.support.tiers import exhaustive_case, slow_case, tiered
 from tests.support.training import train
 
 ROLLOUT = {"prompts": 4, "group_size": 5}
@@ -43,7 +44,9 @@ def screened(make_config):
     return make
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo", "dapo", "dr_grpo", "rloo"])
+@pytest.mark.parametrize(
+    "algorithm", tiered(["grpo", "ppo", "dapo", "dr_grpo", "rloo"], quick=["grpo"], slow=["ppo", "dapo"])
+)
 def test_every_episode_is_saved_and_counted_and_only_whole_groups_are_trained_on(screened, algorithm, tmp_path):
     rows = train(
         screened(env={"name": Uneven, "live": 16}, algorithm={"name": algorithm}, collapse={"every": 1, "samples": 64})
@@ -71,7 +74,7 @@ def test_an_epoch_is_as_long_as_without_it(screened):
     assert len(train(screened(train={"epochs": 0.5}))) == 3
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive_case(1), slow_case(2)])
 def test_a_resumed_run_is_identical(screened, tmp_path, ranks):
     whole, parted = (screened(train={"steps": 5}, output_dir=str(tmp_path / name)) for name in ("whole", "parted"))
     run(whole, ranks=ranks)

@@ -15,6 +15,7 @@ from fastragen.config.purposes import for_warm_start
 from fastragen.errors import RunError, UserError
 from tests.support.helpers import assert_same_gradients, read_lines, take_gradients, write_rows
 from tests.support.synthetic import CHATML, Lottery, byte_tokenizer, random_model
+from tests.support.tiers import slow_case
 from tests.support.training import make_trainer, spy
 
 TOKENIZER = byte_tokenizer()
@@ -66,7 +67,7 @@ def test_loss_gradients_and_weights_are_those_of_a_plain_transformers_loop(make_
     assert observations[:6] != observations[6:]
 
 
-@pytest.mark.parametrize("rollout", [{}, {"context_turns": 1}, {"think": False}], ids=str)
+@pytest.mark.parametrize("rollout", [{}, slow_case({"context_turns": 1}), slow_case({"think": False})], ids=str)
 def test_a_model_that_has_learnt_the_lesson_plays_the_very_same_tokens(rollout, make_config, tmp_path):
     class Fixed(Lottery):
         def reset(self, *, seed, options):
@@ -160,6 +161,7 @@ def test_the_built_in_experts_succeed(env, make_config):
     assert len({episode.turns[0].observation for episode in episodes}) > 3
 
 
+@pytest.mark.slow
 def test_one_config_serves_a_resumed_warm_start_with_lora_and_then_rl(make_config, tmp_path, capsys):
     config = make_config(
         env={"name": "navigate"}, algorithm={"name": "ppo", "kl_coef": 0.1}, lora={"rank": 2}, eval={"every": 2}

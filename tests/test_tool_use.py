@@ -79,6 +79,7 @@ def test_the_model_samples_the_very_tokens_that_it_was_taught(taught, trained):
     assert row["train/updates"] == 1 and row["rollout/logprob_gap"] < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{"algorithm.name": "ppo", "lora.rank": 2}, {"algorithm.advantage": "gigpo"}], ids=str
 )
@@ -87,6 +88,7 @@ def test_it_works_with_other_algorithms(taught, tmp_path, changes):
     assert (row["train/tools/add/calls"], row["train/success"], row["train/updates"]) == (1, 1, 1)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_rewards_of_one_and_resume(taught, trained, tmp_path):
     config = taught[0].model_copy(update={"output_dir": str(tmp_path / "run")})
     run(config, "train.steps=1", ranks=2)

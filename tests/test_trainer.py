@@ -22,6 +22,7 @@ from fastragen.startup import preflight
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines, take_gradients
 from tests.support.reference import cell_by_cell, sequence_logprobs
 from tests.support.synthetic import Lottery, random_model, save_model
+from tests.support.tiers import exhaustive_case, slow_case, tiered
 from tests.support.training import assert_really_trained, make_trainer, train
 
 
@@ -77,7 +78,7 @@ def test_mi_is_measured_on_the_unfiltered_batch_under_the_policy_that_sampled_it
     assert row["collapse_first_turn_sample/mi_estimate"] == pytest.approx(metrics["mi_estimate"], abs=1e-4)
 
 
-@pytest.mark.parametrize("budget", [1, 100, 4096])
+@pytest.mark.parametrize("budget", [exhaustive_case(1), slow_case(7), 100, 4096])
 def test_the_update_is_plain_grpo_on_the_kept_groups_at_any_micro_batch_size(make_config, tmp_path, budget):
     """Written out episode by episode, on transformers' own forward pass, over two mini-batches."""
     config = make_config(
@@ -113,16 +114,16 @@ def test_the_update_is_plain_grpo_on_the_kept_groups_at_any_micro_batch_size(mak
     assert trainer.record.progress.history[0]["train/clip_fraction"] > 0
 
 
+@pytest.mark.slow
 def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make_config, monkeypatch, tmp_path):
     launched, run = set(), InterpretedFunction.run
     monkeypatch.setattr(
         InterpretedFunction, "run", lambda self, *a, **k: (launched.add(self.fn.__name__), run(self, *a, **k))
     )
+    small = {"rollout": {"prompts": 2, "group_size": 2, "max_tokens": 3, "think_budget": 2}, "collapse": {"every": 1}}
     results = {}
     for backend in ("torch", "triton"):
-        trainer = make_trainer(
-            make_config(train={"kernels": backend}, collapse={"every": 1}, output_dir=str(tmp_path / backend))
-        )
+        trainer = make_trainer(make_config(**small, train={"kernels": backend}, output_dir=str(tmp_path / backend)))
         trainer.record.folder.claim(resume=False)
         launched.clear()  # of the start-up check
         gradients, row = record_gradients(trainer), trainer.step(1)
@@ -138,6 +139,7 @@ def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make
         "query_gradients_kernel",
         "key_gradients_kernel",
         "decode_attention_kernel",
+        "merge_splits_kernel",
     }
     assert_same_gradients(results["triton"][0], results["torch"][0], 1e-4)
     assert results["triton"][1] == pytest.approx(results["torch"][1], rel=1e-4, abs=1e-5)
@@ -188,7 +190,9 @@ def test_a_group_that_fails_is_left_out_and_the_run_goes_on(make_config):
     assert [row["train/failed_episodes"] for row in rows] == [4, 4]
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "gpt_neox", "mixtral", "mamba"])
+@pytest.mark.parametrize(
+    "model_type", tiered(["gpt2", "gemma2", "gpt_neox", "mixtral", "mamba"], slow=["gpt2", "mixtral", "mamba"])
+)
 @pytest.mark.parametrize("sharded", [False, True])
 def test_other_architectures_train(make_config, tmp_path, model_type, sharded):
     model = {"name": save_model(tmp_path / "m", random_model(model_type))}
@@ -198,7 +202,7 @@ def test_other_architectures_train(make_config, tmp_path, model_type, sharded):
     assert_really_trained(config, train(config))
 
 
-@pytest.mark.parametrize("task", ["navigate", "sokoban", "frozen_lake", "math"])
+@pytest.mark.parametrize("task", ["navigate", slow_case("sokoban"), slow_case("frozen_lake"), "math"])
 def test_each_task_trains(make_config, task, request):
     """A random model rarely earns unequal returns, so every group is kept, and the entropy term moves the weights."""
     options = {"data": str(request.getfixturevalue("data") / "gsm8k/train_1000.jsonl")} if task == "math" else {}

@@ -40,6 +40,7 @@ def test_grounding_needs_the_reasonings_own_lake():
     assert grounding(boards, [f"</think>{reply}" for reply in true]) == 0
 
 
+@pytest.mark.slow
 def test_intervals():
     assert stats.mean([1, 2, 3, 4, 5]) == "3.00 [1.04, 4.96]"  # t = 2.776, and the error is 0.7071
     assert stats.share([True] * 8 + [False] * 2) == "8 of 10 [49%, 94%]"
@@ -50,6 +51,7 @@ def test_intervals():
     assert stats.rank_correlation(first.repeat(6, 1), second.repeat(6, 1)) == stats.rank_correlation(first, second)
 
 
+@pytest.mark.slow
 def test_each_draw_of_seeds_takes_off_its_own_means():
     arms, seeds = np.array([0, 10]), np.arange(8.0)[:, None]
     assert stats.rank_correlation(arms + seeds, arms - seeds).startswith("+")
@@ -80,6 +82,7 @@ def test_the_slope_is_the_power_of_the_variance():
     assert [float(row.split(" | ")[-1].split()[0].replace("−", "-")) for row in rows] == [0.5, 0, 1]
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_results():
     page, second_trial = (ROOT / "docs/study.md").read_text(), results("collapse_study_avx512")["arms"]
     tables = [
@@ -122,7 +125,7 @@ def test_a_rerun_leaves_the_committed_results_alone(tmp_path, monkeypatch):
     assert outputs == [tmp_path, ROOT]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_learning_part_is_rehearsed(tmp_path, monkeypatch):
     small = "train.steps=2 rollout.prompts=2 rollout.group_size=6 eval.episodes=8 eval.every=1"
     experiment = replace(plan.LEARNING, arms={"screened": plan.LEARNING.arms["screened"]}, seeds=range(1), shared=small)
@@ -162,7 +165,7 @@ def test_a_failed_run_names_its_log(tmp_path):
     assert "warm_start" in (tmp_path / "filters/none-100.log").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_small_study_from_start_to_end_and_again(tmp_path, monkeypatch, capsys):
     small = "train.steps=20 rollout.prompts=6 eval.episodes=64"
     arms = {arm: plan.ARMS[arm] for arm in ("none", "top_p")}

@@ -64,6 +64,7 @@ def test_each_task_is_judged_alone_and_later_turns_serve_if_first_ones_are_alike
     assert alarm.Alarm(3, history([row] * 3)).metrics() == {"alarm/collapsed": 0, "alarm/signal": pytest.approx(0.7)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "steps", "warnings"), [("none", 3, 0), ("warn", 3, 1), ("stop", 2, 1)])
 def test_in_training(mode, steps, warnings, make_config, monkeypatch, caplog):
     signals = iter([0.9, 0, 0])

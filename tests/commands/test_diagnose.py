@@ -18,6 +18,7 @@ from fastragen.commands.diagnose.tokens import tokenize
 from tests.support.helpers import write_rows
 from tests.support.reference import cell_by_cell
 from tests.support.synthetic import byte_tokenizer
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import train
 
 
@@ -51,7 +52,7 @@ def logged_as(form, topical, folder):
     return [folder]
 
 
-@pytest.mark.parametrize("form", ["verl", "messages", "own fields", "TRL"])
+@pytest.mark.parametrize("form", ["verl", slow_case("messages"), slow_case("own fields"), slow_case("TRL")])
 def test_every_format_gives_the_metrics_of_the_true_tokens(form, topical, tmp_path, diagnose):
     result = diagnose(*logged_as(form, topical, tmp_path), "--model", topical.folder)
     reasonings = [topical.tokenizer.encode(text) for text in topical.reasonings]
@@ -68,6 +69,7 @@ def test_every_format_gives_the_metrics_of_the_true_tokens(form, topical, tmp_pa
     assert "the model that sampled" in result["notes"][0]
 
 
+@pytest.mark.slow
 def test_shuffled_reasonings_are_collapse_and_the_latest_step_is_the_one_judged(topical, tmp_path, diagnose, capsys):
     write_rows(tmp_path, verl_rows(topical, step=9), "9.jsonl")
     write_rows(tmp_path, verl_rows(topical, shuffled=True, step=10), "10.jsonl")
@@ -206,8 +208,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("suffix", [slow_case("jsonl"), exhaustive_case("parquet")])
 def test_a_hundred_thousand_rollouts_are_streamed(suffix, topical, tmp_path):
     """They hold 1.2 GB of text."""
 

@@ -35,6 +35,7 @@ def plotted(page, selector):
     return page.eval_on_selector_all(f"{selector} .js-plotly-plot", "charts => charts.map(chart => chart.data)")
 
 
+@pytest.mark.slow
 def test_a_finished_and_a_growing_run_side_by_side(page, make_config, tmp_path):
     run, growing = tmp_path / "run", tmp_path / "<img src=x onerror=window.broken=1>"
     rows = train(
@@ -96,6 +97,7 @@ class Measured(Lottery):
         return *result, info | {"metrics": {MARKUP: len(action)}}
 
 
+@pytest.mark.slow
 def test_the_update_the_tasks_metrics_and_what_differs(page, make_config, tmp_path):
     env = {"name": "tests.commands.test_report:Measured"}
     changes = {"algorithm": {"kl_coef": 0.1}, "train": {"lr_schedule": "linear"}, "collapse": {"every": 1}}
@@ -144,6 +146,7 @@ def shout(text: str) -> str:
     return MARKUP
 
 
+@pytest.mark.slow
 def test_tool_calls_and_each_reward_are_shown_as_text(page, make_config, tmp_path):
     env = {"tools": [shout], "reward": {"short": lambda answer, row: len(answer) < 3, "long": lambda answer, row: 1}}
     config = make_config(model={"chat_template": str(TEMPLATE)}, env=env, train={"steps": 1})
@@ -160,6 +163,7 @@ def test_tool_calls_and_each_reward_are_shown_as_text(page, make_config, tmp_pat
     assert (page.locator(".failed").count(), page.evaluate("window.broken")) == (1, None)
 
 
+@pytest.mark.slow
 def test_images_are_shown_and_held_once(page, make_config, tmp_path, tmp_path_factory):
     model = {"name": vision_folder(tmp_path_factory, "qwen3_vl")}
     train(make_config(model=model, env={"name": Gallery, "seeds": 1}, train={"steps": 1}))

@@ -21,6 +21,7 @@ from tests.support.published import (
     publish_mxfp4,
     tensors_of,
 )
+from tests.support.tiers import exhaustive_case, slow_case
 
 
 def publish_in_small_files(folder):
@@ -46,9 +47,9 @@ CASES = {
 @pytest.mark.parametrize(
     ("ranks", "shards", "names"),
     [
-        (2, 2, ["tied", "experts", "composite", "lora"]),
-        pytest.param(3, 3, list(CASES), marks=pytest.mark.slow),  # the third has none of four experts
-        pytest.param(4, 2, ["tied", "experts"], marks=pytest.mark.slow),
+        slow_case(2, 2, ["tied", "experts", "composite", "lora"]),
+        exhaustive_case(3, 3, list(CASES)),  # the third has none of four experts
+        exhaustive_case(4, 2, ["tied", "experts"]),
     ],
     ids=["two", "uneven shards", "sharded and replicated"],
 )
@@ -85,8 +86,9 @@ def test_ranks_hold_what_transformers_loads_and_none_holds_it_all(ranks, shards,
         assert each["export"] < 0.25 * in_fp32
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, {"lora": {"rank": 3, "export": "merged"}}], ids=["all", "lora"])
+@pytest.mark.parametrize(
+    "changes", [exhaustive_case({}), slow_case({"lora": {"rank": 3, "export": "merged"}})], ids=["all", "lora"]
+)
 def test_two_ranks_train_a_composite_as_one_does(changes, make_config, tmp_path):
     settings = PPO | changes | {"model": {"name": publish(tmp_path / "m", "gemma4")}, "train": {"lr": 1e-4}}
     together, alone = (make_config(output_dir=str(tmp_path / name), **settings) for name in "ab")
@@ -111,6 +113,7 @@ def fill_the_disk_during_the_export():
     SafetensorsWriter.write = write_some
 
 
+@pytest.mark.slow
 def test_an_export_that_fails_midway_ends_every_rank_with_its_cause(make_config):
     config = make_config(train={"steps": 1}, parallel={"timeout": 20})
     output = run(config, ranks=2, prepare=fill_the_disk_during_the_export, status=1)

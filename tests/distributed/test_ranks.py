@@ -18,6 +18,7 @@ from tests.support import api_worker, gradient_worker
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines
 from tests.support.jobs import PYTHON, assert_identical, nodes, results, run, running, torchrun
 from tests.support.synthetic import Lottery
+from tests.support.tiers import exhaustive_case, slow_case
 
 # At 0.5 and at 0.6, a draw lies within 3e-7 of the border between two tokens, and so rounding decides it.
 FULL = {
@@ -45,7 +46,7 @@ def assert_same_run(config, expected_config):
     ("ranks", "changes", "share"),
     [
         (2, {}, 0.5),
-        (
+        slow_case(
             2,
             {
                 "algorithm": {"name": "ppo"},
@@ -54,12 +55,12 @@ def assert_same_run(config, expected_config):
             },
             0.5,
         ),
-        pytest.param(2, FUSED_PPO | {"lora": {"rank": 4}}, 0.5, marks=pytest.mark.slow),
-        pytest.param(2, FUSED_PPO, 0.5, marks=pytest.mark.slow),
-        pytest.param(2, {"parallel": {"cpu_offload": True, "keep_gathered": False}}, 0.5, marks=pytest.mark.slow),
-        pytest.param(2, {"parallel": {"shard_size": 1}, "lora": {"rank": 4}}, 1, marks=pytest.mark.slow),
-        pytest.param(4, {"parallel": {"shard_size": 2}}, 0.5, marks=pytest.mark.slow),
-        pytest.param(3, {}, 0.34, marks=pytest.mark.slow),
+        slow_case(2, FUSED_PPO | {"lora": {"rank": 4}}, 0.5),
+        exhaustive_case(2, FUSED_PPO, 0.5),
+        slow_case(2, {"parallel": {"cpu_offload": True, "keep_gathered": False}}, 0.5),
+        slow_case(2, {"parallel": {"shard_size": 1}, "lora": {"rank": 4}}, 1),
+        slow_case(4, {"parallel": {"shard_size": 2}}, 0.5),
+        slow_case(3, {}, 0.34),
     ],
     ids=[
         "sharded",
@@ -96,8 +97,8 @@ PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "critic": {"lr": 1e-3}, "gr
 @pytest.mark.parametrize(
     ("changes", "flags", "start"),
     [
-        pytest.param(PPO, ["--nproc", "2"], {"launcher": PYTHON}, marks=pytest.mark.slow),
-        (PPO | {"lora": {"rank": 3, "export": "merged", "alpha": 3}}, [], {"ranks": 2}),
+        exhaustive_case(PPO, ["--nproc", "2"], {"launcher": PYTHON}),
+        slow_case(PPO | {"lora": {"rank": 3, "export": "merged", "alpha": 3}}, [], {"ranks": 2}),
     ],
     ids=["ppo by --nproc", "ppo and lora"],
 )
@@ -115,7 +116,7 @@ def test_two_ranks_train_as_one_does_and_resume_on_other_numbers(make_config, tm
 
 
 @pytest.mark.parametrize(
-    "start", [{"ranks": 2}, pytest.param({"launcher": torchrun(2)}, marks=pytest.mark.slow)], ids=["forked", "torchrun"]
+    "start", [slow_case({"ranks": 2}), exhaustive_case({"launcher": torchrun(2)})], ids=["forked", "torchrun"]
 )
 def test_a_script_makes_several_runs_on_two_ranks_as_on_one(start, make_config, tmp_path):
     """Its loss is over whole episodes, whose turns are sequences of their own, and so go to different ranks."""
@@ -143,7 +144,7 @@ def test_nproc_reports_a_mistake_once(make_config):
     assert output == "error: parallel.shard_size is 3, which must divide the number of ranks, 2. See --nproc.\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_nodes_train_together(make_config, tmp_path):
     together, alone = (make_config(output_dir=str(tmp_path / name), train={"lr": 1e-4}, **FULL) for name in "ab")
     with ExitStack() as stack:
@@ -156,10 +157,10 @@ def test_two_nodes_train_together(make_config, tmp_path):
 @pytest.mark.parametrize(
     ("victim", "fate", "ranks_each"),
     [
-        (1, signal.SIGKILL, 1),
-        pytest.param(0, signal.SIGKILL, 1, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, 1, marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, 2, marks=pytest.mark.slow),
+        slow_case(1, signal.SIGKILL, 1),
+        exhaustive_case(0, signal.SIGKILL, 1),
+        slow_case(1, signal.SIGSTOP, 1),
+        exhaustive_case(1, signal.SIGSTOP, 2),
     ],
 )
 def test_when_a_rank_dies_or_hangs_the_other_node_exits(make_config, victim, fate, ranks_each):
@@ -188,6 +189,7 @@ def break_rank_1s_engine_in_its_third_batch():
         Driver.play = lambda *arguments: torch.empty(2**60) if next(batches) == 3 else play(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "prepare", "message"),
     [
@@ -203,6 +205,7 @@ def test_a_rollout_that_fails_saves_on_every_rank(make_config, tmp_path, task, p
     assert len(train(make_config(env={"name": task}, train={"steps": 2}), resume=True)) == 2
 
 
+@pytest.mark.slow
 def test_ranks_start_from_a_checkpoint(make_config, tmp_path):
     train(first := make_config(output_dir=str(tmp_path / "first")))
     config = make_config(model={"name": str(tmp_path / "first/checkpoints/step_000002")}, train={"steps": 1, "lr": 0})
@@ -241,7 +244,9 @@ def is_alive(pid):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("signals", "status"), [([signal.SIGKILL], -9), ([signal.SIGINT] * 2, 130)], ids=["killed", "Ctrl-C twice"]
+    ("signals", "status"),
+    [([signal.SIGKILL], -9), exhaustive_case([signal.SIGINT] * 2, 130)],
+    ids=["killed", "Ctrl-C twice"],
 )
 def test_a_launcher_that_is_ended_at_once_takes_its_ranks_along(make_config, signals, status):
     with running(

@@ -11,6 +11,7 @@ from fastragen.envs.code.sandbox import Sandbox
 from fastragen.errors import UserError
 from tests.support.code import task
 from tests.support.helpers import start, write_rows
+from tests.support.tiers import exhaustive_case, slow_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -165,14 +166,15 @@ def test_one_odd_row_does_not_spoil_a_large_data_set(tmp_path):
     assert len(env.train + env.val) == 100
 
 
-@pytest.mark.slow
-def test_every_humaneval_reference_solution_passes_and_a_wrong_one_does_not(data):
+@pytest.mark.parametrize("stride", [slow_case(10), exhaustive_case(1)])
+def test_every_humaneval_reference_solution_passes_and_a_wrong_one_does_not(stride, data):
     file = data / "humaneval/HumanEval.jsonl.gz"
     rows = {row["prompt"].strip(): row for row in map(json.loads, gzip.decompress(file.read_bytes()).splitlines())}
     env = Code(str(file))
     for split, problems in (("train", env.train), ("val", env.val)):
         for seed in range(len(problems)):
             row = rows.pop(start(env, seed, split).problem.preamble.strip())
-            assert env.step(row["prompt"] + row["canonical_solution"])[1] == 1, row["task_id"]
-            assert start(env, seed, split).step(row["prompt"] + "    return None")[1] < 1, row["task_id"]
+            if seed % stride == 0:
+                assert env.step(row["prompt"] + row["canonical_solution"])[1] == 1, row["task_id"]
+                assert start(env, seed, split).step(row["prompt"] + "    return None")[1] < 1, row["task_id"]
     assert not rows

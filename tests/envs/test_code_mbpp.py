@@ -12,6 +12,7 @@ from fastragen.envs.code.sandbox import Sandbox
 from fastragen.envs.code.script import Assertions
 from tests.support.code import task
 from tests.support.helpers import read_lines, write_rows
+from tests.support.tiers import exhaustive_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -67,7 +68,7 @@ def judge_together(submissions):
     return verdicts
 
 
-@pytest.mark.parametrize("stride", [20, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [20, exhaustive_case(1)])
 def test_references_pass_and_a_constant_passes_only_the_tests_that_expect_it(stride, rows, tmp_path):
     assert len(rows) == 974
     chosen = {row["task_id"]: row for row in rows if row["task_id"] % stride == 0 or row["task_id"] in HARD}

@@ -6,9 +6,10 @@ from fastragen.envs.countdown import Countdown
 from fastragen.errors import UserError
 from tests.support.experts import countdown_expression
 from tests.support.helpers import start, write_rows
+from tests.support.tiers import exhaustive_case
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, exhaustive_case(1000)])
 def test_an_expert_solves_every_puzzle_and_a_wrong_answer_does_not(count):
     env = Countdown()
     for seed in range(count):

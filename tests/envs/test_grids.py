@@ -123,6 +123,7 @@ def test_the_lake_slips_at_the_given_rate():
     assert outcomes[True] / 300 == pytest.approx(0.7, abs=0.08)
 
 
+@pytest.mark.slow
 def test_an_expert_solves_a_thousand_sokoban_puzzles_and_a_wrong_plan_does_not():
     for seed in range(1000):
         plan = sokoban_plan(start(Sokoban(view="grid"), seed)._observe())

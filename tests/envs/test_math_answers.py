@@ -12,6 +12,7 @@ from fastragen.envs.math.answers import same_answer
 from fastragen.rollout.env_calls import EnvCalls
 from tests.support import math_fuzz
 from tests.support.math_answers import DATA_SETS, in_prose, misjudged
+from tests.support.tiers import exhaustive_case, slow_case
 
 SIZES = [
     (r"\frac{1}{2^{70}}", ["2^{-70}", "8.47033e-22"], [r"\frac{1}{3^{80}}", "0", "2^{-71}", "8e-22"]),
@@ -251,7 +252,7 @@ def verdict(expected, given):
     return calls.collect(wait=True)[0][1]
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [10, exhaustive_case(120)])
 def test_no_answer_makes_the_judge_raise_or_hang(count):
     rng = random.Random(count)
     for _ in range(count):
@@ -308,7 +309,7 @@ def test_typed_arithmetic_has_its_exact_value():
 
 
 @pytest.mark.parametrize("name", DATA_SETS)
-@pytest.mark.parametrize("sample", [4, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sample", [4, slow_case(20), exhaustive_case(None)])
 def test_real_results_are_right_when_rewritten_and_wrong_when_changed(name, sample, data):
     counts = Counter()
     assert list(misjudged(data, name, counts, sample)) == []

@@ -119,6 +119,7 @@ def test_a_class_without_step_can_be_the_tasks_name(data):
         load_task(EnvConfig(name=Quiet))
 
 
+@pytest.mark.slow
 def test_check_env_takes_one():
     check_env("trl", ["step(by=2)"], {"factory": "tests.envs.test_trl_environments:Tally"})
 

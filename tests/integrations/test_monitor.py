@@ -35,7 +35,7 @@ def response_logprobs(model, batch):
     return logprobs.gather(2, batch["responses"][..., None])[..., 0]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def expected(topical):
     reasonings = [topical.tokenizer.encode(text) for text in topical.reasonings]
     scores = cell_by_cell(topical.model, topical.contexts, reasonings)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.helpers import ROOT
+from tests.support.tiers import tiered
 
 COMPILED = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 SHARED_MEMORY = {"sm80": 166912, "sm89": 101376, "sm90": 232448, "sm100": 232448, "sm120": 101376, "gfx942": 65536}
@@ -24,9 +25,7 @@ def run_python(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    "chip", [chip if chip == "sm90" else pytest.param(chip, marks=pytest.mark.slow) for chip in SHARED_MEMORY]
-)
+@pytest.mark.parametrize("chip", tiered(SHARED_MEMORY, slow=["sm90"]))
 def test_every_launch_compiles_well(chip):
     binaries = json.loads(run_python("-m", "tests.kernels.compile_offline", chip))
     assert {binary["kernel"] for binary in binaries} == MATMUL_KERNELS | ATTENTION_KERNELS | OTHER_KERNELS
@@ -50,6 +49,7 @@ def test_every_launch_compiles_well(chip):
             assert binary["pipelined"] or chip != "sm90", binary
 
 
+@pytest.mark.slow
 def test_the_kernels_need_only_torch():
     script = """
 import sys
@@ -67,6 +67,7 @@ except ValueError as error:
     assert "needs the triton package" in refusal
 
 
+@pytest.mark.slow
 def test_triton_on_a_cpu_is_refused():
     script = """
 import pytest, torch, fastragen_kernels as kernels

@@ -12,10 +12,11 @@ from fastragen_kernels import _torch_head, cross_scores, linear_logprobs, linear
 from fastragen_kernels._triton import head as triton_head
 from fastragen_kernels._triton import tiles
 from fastragen_kernels._triton.head_kernels import _logits
-from tests.support.heads import GRADIENT_ERROR, both_backends, make_inputs
+from tests.support.heads import GRADIENT_ERROR, both_backends, both_backends_triton_slow, make_inputs
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
 from tests.support.reference import full_logits
+from tests.support.tiers import slow_case, tiered
 
 # A gradient is rounded twice to its dtype, once as a logit's and once as an input's.
 
@@ -75,18 +76,19 @@ def test_any_shape_and_mask(backend, shape, width, vocab, ignored, seed):
     compare(backend, hidden, weight, labels.where(torch.rand(shape) >= ignored, 3), ignore_index=3, gradients=1e-4)
 
 
-@pytest.mark.parametrize("chip", tiles.TILES)
+@pytest.mark.parametrize("chip", tiered(tiles.TILES, quick=["sm90"], slow=tiles.TILES))
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, None), (torch.bfloat16, 4.0), (torch.float32, None)])
 def test_every_shipped_tile(chip, dtype, softcap, monkeypatch):
     monkeypatch.setattr(tiles, "chip_of", lambda _: chip)
     compare("triton", *make_inputs((130,), 72, 300, dtype), softcap=softcap)
 
 
+@pytest.mark.slow
 def test_programs_cover_several_bands_of_rows():
     compare("triton", *make_inputs((64 * 19 + 5,), 8, 130))
 
 
-@both_backends
+@both_backends_triton_slow
 @given(
     dtype=st.sampled_from(list(GRADIENT_ERROR)),
     steps=st.tuples(*[st.integers(1, 3)] * 3),
@@ -140,7 +142,7 @@ def test_pointer_loads_reach_past_two_to_the_31(tmp_path):
     assert_near(out, tail @ tail.T, 1e-6)
 
 
-@both_backends
+@both_backends_triton_slow
 def test_many_tiles_in_each_slice_of_the_vocabulary(backend):
     compare(backend, *make_inputs((130,), 64, 2500))
 
@@ -171,7 +173,7 @@ def test_strided_inputs_and_upstream_gradients(backend):
     )
 
 
-@both_backends
+@both_backends_triton_slow
 def test_gradients_are_summed_across_tiles_in_fp32(backend, monkeypatch):
     """300 equal terms: a bf16 sum stalls at 256 of them."""
     monkeypatch.setattr(_torch_head, "_CPU_TILE", (1, 64))
@@ -219,7 +221,7 @@ def test_autocast(backend):
     assert hidden.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), ("triton", 128, 3072)])
+@pytest.mark.parametrize(("backend", "tokens", "vocab"), [("torch", 3000, 20000), slow_case("triton", 128, 3072)])
 def test_never_holds_tokens_by_vocabulary(backend, tokens, vocab, monkeypatch):
     monkeypatch.setattr(triton_head, "backward_tile", lambda _: (128, 256))
     logit_grads = triton_head.logit_grads  # the interpreter leaves its arguments in reference cycles

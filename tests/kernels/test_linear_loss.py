@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastragen_kernels import _torch_head, linear_logprobs, linear_loss
 from fastragen_kernels._triton import head as triton_head
-from tests.support.heads import both_backends, make_inputs
+from tests.support.heads import both_backends, both_backends_triton_slow, make_inputs
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
 from tests.support.reference import full_logits
@@ -70,7 +70,7 @@ def test_the_number_of_passes():
     assert [passes(separate), passes(separate, frozen=True), passes(separate, ignored=32)] == [4, 3, 2]
 
 
-@both_backends
+@both_backends_triton_slow
 def test_workspace_does_not_grow_with_the_tokens(backend, monkeypatch):
     for module in (_torch_head, triton_head):
         monkeypatch.setattr(module, "rows_to_keep", lambda *_: 64)

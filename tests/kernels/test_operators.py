@@ -7,7 +7,8 @@ import torch
 from torch.profiler import profile
 
 from fastragen_kernels import cross_scores, linear_logprobs, linear_loss, logits_logprobs
-from tests.support.heads import both_backends, make_inputs
+from tests.support.heads import both_backends, both_backends_triton_slow, make_inputs
+from tests.support.tiers import exhaustive_case, slow_case
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,7 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("triton", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [exhaustive_case(torch.float32), slow_case(torch.bfloat16)])
 def test_opcheck(triton, dtype):
     hidden, weight, labels = make_inputs((5,), 16, 40, dtype)
     bias, logits, terms, ops = torch.randn(40), (hidden @ weight.T)[None], torch.rand(5, 5), torch.ops.fastragen
@@ -40,7 +41,7 @@ def everything(hidden, weight, labels, backend):
 
 @pytest.mark.parametrize(
     ("backend", "compiler"),
-    [("torch", "aot_eager"), ("triton", "aot_eager"), pytest.param("torch", "inductor", marks=pytest.mark.slow)],
+    [exhaustive_case("torch", "aot_eager"), slow_case("triton", "aot_eager"), exhaustive_case("torch", "inductor")],
 )
 def test_one_full_graph_serves_every_token_count(backend, compiler):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=compiler)
@@ -90,7 +91,7 @@ def test_the_host_waits_once_for_the_labels_and_never_again(backend, monkeypatch
     assert (len(reads), ours) == (4, [])
 
 
-@both_backends
+@both_backends_triton_slow
 def test_every_run_gives_the_same_bits(backend):
     hidden, weight, labels = make_inputs((150,), 24, 700, torch.bfloat16)
     leaves = hidden.requires_grad_(), weight.requires_grad_()

@@ -25,13 +25,11 @@ from tests.support.published import (
     tensors_of,
 )
 from tests.support.reference import sequence_logprobs
+from tests.support.tiers import tiered
 from tests.support.training import make_trainer
 
 TARGET = Target(list(range(20, 40)), range(5, 20))
-QUICK = ("qwen3_5", "gemma4")
-each_composite = pytest.mark.parametrize(
-    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL_COMPOSITES]
-)
+each_composite = pytest.mark.parametrize("model_type", tiered(ALL_COMPOSITES, quick=["qwen3_5"], slow=["gemma4"]))
 
 
 def scores(model):
@@ -117,6 +115,7 @@ def test_lora_goes_on_the_language_model_and_loads_on_the_whole(model_type, make
         assert_near(scores(from_pretrained(merged)), policy, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"use_rslora": True}, {"modules_to_save": ["lm_head"]}])
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 def test_adapters_that_are_not_plain_lora_merge_as_peft_computes_them(settings, tmp_path):

@@ -22,6 +22,7 @@ from tests.support.helpers import ROOT
 from tests.support.jobs import run
 from tests.support.scoring import check_against_plain_scoring
 from tests.support.synthetic import random_model, save_model
+from tests.support.tiers import tiered
 from tests.support.training import make_trainer, train
 
 ALL_THREE = {"norm", "rotary embedding", "gated activation"}
@@ -70,10 +71,7 @@ def fused_copy(model):
     return fused
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [name if name == "qwen2" else pytest.param(name, marks=pytest.mark.slow) for name in TEXT],
-)
+@pytest.mark.parametrize("model_type", tiered(TEXT, slow=["qwen2"]))
 def test_values_gradients_and_decoding_are_the_unfused_models(model_type, calls):
     model = with_trained_norms(make_model(model_type))
     fused = fused_copy(model)
@@ -93,6 +91,7 @@ def test_other_models_in_the_process_are_left_alone(calls):
     assert modeling_qwen2.apply_rotary_pos_emb is original
 
 
+@pytest.mark.slow
 def test_a_new_token_count_never_recompiles_and_scoring_uses_the_training_graphs():
     scorer, graphs = Scorer(decoder_for(fused_copy(random_model())), 10**4), []
     for tokens in (32, 1, 2, 8, 16, 48, 129, 2000):  # some equal a width, which a compiler might take for a rule
@@ -105,6 +104,7 @@ def test_a_new_token_count_never_recompiles_and_scoring_uses_the_training_graphs
     assert {*graphs, counters["stats"]["unique_graphs"]} == {graphs[0]}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_graphs")
 def test_neither_a_single_key_head_nor_a_late_import_recompiles(monkeypatch):
     """One head leaves an odd stride behind Gemma's key norm, and importing a model registers a type with PyTorch."""
@@ -138,6 +138,7 @@ def test_inductors_triton_kernels_at_the_papers_shape():
     assert result.stdout.count("compiled for sm90") == found["kernels"]
 
 
+@pytest.mark.slow
 def test_a_fused_run_equals_an_unfused_one(make_config, tmp_path, calls):
     settings = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "collapse": {"every": 1}, "eval": {"every": 2}}
     settings["parallel"] = {"cpu_offload": True}  # so that the engine has a copy of its own

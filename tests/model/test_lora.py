@@ -10,6 +10,7 @@ from fastragen.model.forest import Target
 from tests.support.helpers import assert_near
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model, save_model
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import make_trainer, train
 
 TARGET = Target(list(range(20, 40)), range(5, 20))
@@ -21,7 +22,13 @@ def scores(model):
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(
-    ("model_type", "export"), [("qwen2", "adapter"), ("qwen2", "merged"), ("gpt2", "merged"), ("qwen3_moe", "adapter")]
+    ("model_type", "export"),
+    [
+        ("qwen2", "adapter"),
+        exhaustive_case("qwen2", "merged"),
+        slow_case("gpt2", "merged"),
+        slow_case("qwen3_moe", "adapter"),
+    ],
 )
 def test_the_engine_and_the_export_have_the_adapter_once_and_the_reference_has_none(
     make_config, tmp_path, monkeypatch, sharded, model_type, export

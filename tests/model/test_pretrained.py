@@ -30,6 +30,7 @@ from tests.support.published import (
     store,
     tensors_of,
 )
+from tests.support.tiers import tiered
 from tests.support.training import train
 
 
@@ -58,8 +59,10 @@ def assert_writes_what_it_is_given(folder, copy):
     assert all(config_of(copy)[key] == config_of(folder)[key] for key in ("architectures", "model_type"))
 
 
-# The last splits one stored tensor into several.
-@pytest.mark.parametrize("model_type", [*TEXT, *ALL_COMPOSITES, "hrm_text"])
+FAMILIES = [*TEXT, *ALL_COMPOSITES, "hrm_text"]  # the last splits one stored tensor into several
+
+
+@pytest.mark.parametrize("model_type", tiered(FAMILIES, quick=["qwen2", "mixtral", "gemma4"], slow=FAMILIES))
 def test_every_family_is_read_and_written_in_its_published_form(model_type, tmp_path):
     folder = publish(tmp_path / "m", model_type)
     assert_reads_as_transformers_does(folder)

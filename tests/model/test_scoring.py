@@ -11,9 +11,12 @@ from tests.support.memory import workspace
 from tests.support.reference import cell_by_cell
 from tests.support.scoring import MAIN_MODELS, check_against_plain_scoring
 from tests.support.synthetic import random_model
+from tests.support.tiers import slow_case, tiered
+
+FAMILIES = [*TEXT, *COMPOSITE]
 
 
-@pytest.mark.parametrize("model_type", [*TEXT, *COMPOSITE])
+@pytest.mark.parametrize("model_type", tiered(FAMILIES, quick=["qwen2", "qwen3_5"], slow=FAMILIES))
 def test_equals_scoring_each_sequence_however_the_forest_is_cut(model_type):
     model = make_model(model_type)
     assert decoder_for(model).shares_prefixes
@@ -27,7 +30,7 @@ REASONINGS = [[40, 41, 42], [43], [40, 41, 44, 45, 46], [], [43]]
 
 
 @pytest.mark.parametrize("model_type", [*MAIN_MODELS, *RECURRENT, "gemma4", "gpt_oss"])
-@pytest.mark.parametrize("budget", [1, 9, 4096])
+@pytest.mark.parametrize("budget", [slow_case(1), 9, 4096])
 def test_cross_score(model_type, budget):
     model = make_model(model_type)
     scores = cross_score(model, PROMPTS, REASONINGS, temperature=1.2, token_budget=budget)

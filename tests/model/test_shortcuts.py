@@ -49,6 +49,7 @@ def test_repacked_weights_last_for_one_rollout(through_onednn):
     assert set(through_onednn) == {True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"parallel": {"cpu_offload": True}}, {"lora": {"rank": 4}}], ids=["FSDP", "LoRA"])
 def test_onednn_in_training(changes, through_onednn, make_config, tmp_path, monkeypatch):
     settings = changes | {"train": {"activation_checkpointing": True}}

@@ -26,6 +26,7 @@ from fastragen.rollout.formats import Brief
 from fastragen.rollout.formats.choice import Formats
 from tests.support.generation import generate, request
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
+from tests.support.tiers import exhaustive_case, slow_case, tiered
 from tests.support.vision import VISION_FAMILIES, Reference, noise, vision_folder
 
 CPU = torch.device("cpu")
@@ -94,9 +95,7 @@ def test_every_type_that_sees_is_tested():
 
 
 @pytest.mark.parametrize("is_trained", [False, True], ids=["frozen", "trained"])
-@pytest.mark.parametrize(
-    "family", [name if name in MAIN else pytest.param(name, marks=pytest.mark.slow) for name in VISION_FAMILIES]
-)
+@pytest.mark.parametrize("family", tiered(VISION_FAMILIES, quick=["qwen3_vl", "idefics3"], slow=VISION_FAMILIES))
 def test_tokens_values_and_gradients_are_transformers_own(folder_of, family, is_trained):
     ours = Seeing(folder_of(family), is_trained)
     reference = Reference(folder_of(family))
@@ -162,7 +161,8 @@ def test_mi_scores_each_reasoning_under_the_other_prompts_images(folder_of, fami
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [*((family, "torch") for family in MAIN), ("qwen3_vl", "triton"), ("qwen3_5", "triton")]
+    ("family", "backend"),
+    [*((family, "torch") for family in MAIN), slow_case("qwen3_vl", "triton"), exhaustive_case("qwen3_5", "triton")],
 )
 def test_the_native_engine_samples_from_the_models_distribution(folder_of, family, backend):
     ours = Seeing(folder_of(family))
@@ -248,7 +248,7 @@ def test_the_processors_options_are_followed_and_checked(folder_of):
         Seeing(folder, do_splitting=False).processor.check()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_real_smolvlm():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     options = {"size": {"longest_edge": 512}}

@@ -15,12 +15,13 @@ from fastragen.run.tensor_files import TensorFiles
 from tests.release.test_stored_files import checkpoint_tensors
 from tests.support.helpers import assert_near
 from tests.support.published import TOKENS, assert_same_bits, config_of, from_pretrained, is_text, tensors_of
+from tests.support.tiers import slow_case
 
 pytestmark = [pytest.mark.usefixtures("model_type"), pytest.mark.filterwarnings("error:Found missing adapter keys")]
 each_run = pytest.mark.parametrize("run", ["grpo", "ppo_lora"])
 
 
-@pytest.fixture(params=["qwen3_5", "gemma3"])
+@pytest.fixture(params=["qwen3_5", slow_case("gemma3")])
 def model_type(request, release, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(release / "composite" / request.param, tmp_path / "release"))
     return request.param

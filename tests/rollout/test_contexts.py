@@ -42,6 +42,7 @@ def test_a_window_lets_an_episode_outlast_the_context():
     assert (whole.out_of_context, windowed.out_of_context, len(windowed.turns)) == (True, False, 9)
 
 
+@pytest.mark.slow
 def test_training_and_mi_under_a_window(make_config, tmp_path):
     rollout = {"max_turns": 4, "context_turns": 2, "max_context": 230}
     config = make_config(

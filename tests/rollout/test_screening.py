@@ -13,6 +13,7 @@ from fastragen.rollout.screening import completed, evened_out, representative
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.summary import summarize
 from tests.support.screening import Coins, Dice, Run, beta_rate
+from tests.support.tiers import exhaustive_case, slow_case
 
 
 def outline(episodes):
@@ -22,11 +23,9 @@ def outline(episodes):
 @pytest.mark.parametrize(
     ("env", "after", "steps", "goal"),
     [
-        pytest.param({}, 0, 150, 1.3, marks=pytest.mark.slow, id="never recur"),
-        pytest.param({"count": 128}, 48, 64, 1.8, marks=pytest.mark.slow, id="after three epochs"),
-        pytest.param(
-            {"count": 128, "scale": 30.0, "noise": 0.003}, 48, 64, 1.8, marks=pytest.mark.slow, id="dense rewards"
-        ),
+        exhaustive_case({}, 0, 150, 1.3, id="never recur"),
+        slow_case({"count": 128}, 48, 64, 1.8, id="after three epochs"),
+        exhaustive_case({"count": 128, "scale": 30.0, "noise": 0.003}, 48, 64, 1.8, id="dense rewards"),
     ],
 )
 def test_more_reward_variance_is_trained_on_for_each_episode_played(env, after, steps, goal):
@@ -47,6 +46,7 @@ def test_the_first_promising_groups_are_completed_and_all_is_counted():
     }
 
 
+@pytest.mark.slow
 def test_the_order_in_which_episodes_end_changes_nothing():
     runs = [Run({"count": 48}, Dice(20, timing), {"max_active": active}) for timing, active in ((0, 128), (1, 7))]
     for _ in range(8):
@@ -67,6 +67,7 @@ def test_groups_are_completed_while_other_pilots_still_run():
     assert run.driver.costs.take()["decoding_steps"] == len(engine.batches) >= 50
 
 
+@pytest.mark.slow
 def test_what_is_logged_is_a_part_of_what_the_unscreened_run_plays():
     """Most tasks here are never solved, so the completed groups alone would show several times the success."""
     env = {"count": 64, "rate": lambda task: 0.5 * (task % 5 == 0)}
@@ -86,6 +87,7 @@ def test_what_is_logged_is_a_part_of_what_the_unscreened_run_plays():
     assert fmean(episode.success for episode in completed(played)) > 2 * metrics["train/success"]
 
 
+@pytest.mark.slow
 def test_a_hopeless_task_is_skipped_and_is_found_once_it_can_be_learnt():
     rates = {task: 0.5 * (task < 12) for task in range(48)}
     run = Run({"count": 48, "rate": lambda task: rates[task]})
@@ -183,6 +185,7 @@ class Server:
             raise self.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [10, 40, 60])
 def test_an_outage_changes_nothing(monkeypatch, after):
     server = Server(monkeypatch, after, ConnectionResetError)
@@ -204,6 +207,7 @@ def test_a_server_that_stays_down_is_waited_for_once(monkeypatch):
     assert sum(episode.error is not None for episode in played) == len(played) == 32
 
 
+@pytest.mark.slow
 def test_a_small_data_set_of_hard_tasks_is_not_starved():
     run = Run({"count": 48, "rate": lambda _: 0.03})
     steps = [run.step() for _ in range(16)]

@@ -22,6 +22,7 @@ from tests.support.helpers import write_rows
 from tests.support.jobs import assert_identical, results, run
 from tests.support.servers import hosting
 from tests.support.synthetic import Lottery
+from tests.support.tiers import slow_case
 from tests.support.training import make_trainer
 
 
@@ -60,6 +61,7 @@ def dying(serve, at_step, afterwards=lambda server: None):
     return server
 
 
+@pytest.mark.slow
 def test_a_server_that_restarts_in_a_step_changes_nothing(named, serve, caplog):
     def restart(server):
         time.sleep(0.5)
@@ -75,6 +77,7 @@ def test_a_server_that_restarts_in_a_step_changes_nothing(named, serve, caplog):
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=interrupted.train.lr / 2)
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_ends_the_run_which_resumes_on_another(named, serve, caplog):
     config = named("run", env=http(dying(serve, 50)), rollout={"outage_wait": 0.3})
     with pytest.raises(RunError, match="did not answer"):
@@ -115,7 +118,12 @@ def fail_at_call(owner, method, number):
 
 @pytest.mark.parametrize(
     ("part", "method", "call"),
-    [("driver", "play", 4), ("collector", "validation", 2), ("meter", "measure", 3), ("learner", "prepare", 3)],
+    [
+        ("driver", "play", 4),
+        slow_case("collector", "validation", 2),
+        slow_case("meter", "measure", 3),
+        slow_case("learner", "prepare", 3),
+    ],
 )
 def test_any_failure_saves_the_finished_steps(named, part, method, call):
     failed, whole = (named(name, 3, eval={"every": 2}, collapse={"every": 1}) for name in ("failed", "whole"))
@@ -139,6 +147,7 @@ def test_a_failure_between_two_mini_batches_saves_and_says_what(named, caplog):
     assert "some of step 3's update" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_engine_that_goes_wrong_is_stopped_before_it_is_trained_on(named):
     failed, whole = (named(name, 3, algorithm={"name": "ppo"}, train={"mini_batch": 4}) for name in ("failed", "whole"))
     trainer = make_trainer(failed)
@@ -213,6 +222,7 @@ def length_reward(answer, row):
     return len(answer)
 
 
+@pytest.mark.slow
 def test_resuming_on_other_data_is_refused_unless_asked_for(named, tmp_path, caplog):
     def config(steps, data, **changes):
         env = {"name": "dataset", "data": data, "reward": "tests.run.test_failures:length_reward"}
@@ -241,6 +251,7 @@ def test_a_task_of_a_mixture_may_move_to_another_server_but_not_change(named, se
         train(config(3, max_actions=2), resume=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["", "[]", '{"step": 1}'])
 def test_a_damaged_record_of_the_ending_is_named(named, tmp_path, content, capsys):
     train(named("run", 1))
@@ -250,6 +261,7 @@ def test_a_damaged_record_of_the_ending_is_named(named, tmp_path, content, capsy
         assert "fastragen.json" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "lora"), [("checkpoints/step_000002", {}), ("model", {"rank": 2})])
 def test_a_run_starts_from_a_checkpoint_or_an_adapter_and_outlives_it(named, tiny_model, tmp_path, source, lora):
     train(named("first", 2, lora=lora))

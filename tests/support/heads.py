@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from tests.support.tiers import slow_case
+
 both_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+both_backends_triton_slow = pytest.mark.parametrize("backend", ["torch", slow_case("triton")])
 GRADIENT_ERROR = {torch.float32: 2e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 

@@ -12,6 +12,7 @@ from tests.support.helpers import assert_same_gradients, read_lines, take_gradie
 from tests.support.jobs import results
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model, save_model
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import assert_really_trained, make_trainer, spy, train
 
 WORDS = ["up", "down", "left", "right"]
@@ -37,9 +38,10 @@ NO_PENALTY = {"invalid_penalty": 0}
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"algorithm": {"name": name}} for name in ("grpo", "dr_grpo", "dapo", "rloo")),
-        {"algorithm": {"name": "ppo"}, "critic": {"lr": 3e-3}},
-        {"lora": {"rank": 8, "alpha": 16}},
+        {"algorithm": {"name": "grpo"}},
+        *(exhaustive_case({"algorithm": {"name": name}}) for name in ("dr_grpo", "dapo", "rloo")),
+        slow_case({"algorithm": {"name": "ppo"}, "critic": {"lr": 3e-3}}),
+        slow_case({"lora": {"rank": 8, "alpha": 16}}),
     ],
     ids=["grpo", "dr_grpo", "dapo", "rloo", "ppo", "lora"],
 )
@@ -174,6 +176,7 @@ def test_dapo_refills_its_batch_with_new_tasks_within_a_bound(make_config, tmp_p
     assert all(e["seed"] % period == 0 for e in episodes if e["kept"])
 
 
+@pytest.mark.slow
 def test_the_critic_warms_up_alone_and_then_each_learning_rate_does(make_config):
     config = make_config(
         algorithm={"name": "ppo"}, critic={"warmup": 2, "lr": 3e-3}, train={"steps": 6, "lr_warmup": 3}
@@ -220,6 +223,7 @@ def test_a_critic_whose_values_are_near_0_on_a_model_that_cannot_share_prefixes(
     assert all(row["critic/updates"] for row in rows)
 
 
+@pytest.mark.slow
 def test_no_early_stop_before_the_policy_has_been_trained(make_config):
     stuck = {
         "env": {"name": "tests.support.tasks:Flat", "period": 0},

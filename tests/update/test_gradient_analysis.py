@@ -7,9 +7,11 @@ import torch
 from tests.support.helpers import read_lines
 from tests.support.jobs import results
 from tests.support.reference import sequence_logprobs
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import make_trainer, spy, train
 
 
+@pytest.mark.slow
 def test_each_terms_norm_in_each_bucket_of_the_unfiltered_batch(make_config, tmp_path):
     trainer = make_trainer(
         make_config(
@@ -58,7 +60,7 @@ def test_buckets_are_of_one_size_and_a_kl_penalty_is_no_task_signal(make_config)
     assert row["gradients/1/task"] == 0 < row["gradients/1/kl"]
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [exhaustive_case(False), slow_case(True)])
 def test_training_is_bit_for_bit_the_same_with_it(make_config, tmp_path, sharded):
     found = []
     for every in (0, 1):

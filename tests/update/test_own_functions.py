@@ -43,6 +43,7 @@ def plain_cispo(logprobs, old, advantages, _entropy):
     return -(logprobs - old).exp().clamp(0.9, 1.1).detach() * advantages * logprobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "plain", "advantage"),
     [
@@ -111,6 +112,7 @@ def test_gigpo_on_a_case_worked_by_hand():
     assert scaled[2] == pytest.approx([-2 / 3 / stdev(door) - 0.5625 / stdev(hall), -2 / stdev(door)], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gigpo_trains_with_lora_kl_and_the_gradient_analysis(make_config):
     algorithm = {"advantage": "gigpo", "loss": "gspo", "kl_coef": 0.1, "importance_cap": 2}
     config = make_config(
@@ -156,6 +158,7 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "mistake", "cause"), MISTAKES, ids=[case[2][:20] for case in MISTAKES])
 def test_a_mistake_names_the_function_and_the_cause_and_the_run_is_saved(key, mistake, cause, make_config):
     steps = []

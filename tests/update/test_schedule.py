@@ -37,6 +37,7 @@ def test_each_model_decays_over_its_own_steps(make_config):
     assert [row["train/lr"] for row in rows[2:]] == pytest.approx([1e-3, 5e-4])
 
 
+@pytest.mark.slow
 def test_epochs_go_over_each_question_as_often(make_config, tmp_path, capsys):
     rows = write_rows(tmp_path, [{"question": f"{number}?"} for number in range(10)])
     config = make_config(

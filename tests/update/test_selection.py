@@ -117,6 +117,7 @@ def test_the_hint_comes_once_and_only_after_enough_evidence():
     assert steps_with_a_hint([0.1] * 9, groups=2) == []
 
 
+@pytest.mark.slow
 def test_a_run_gives_the_hint(make_config, caplog):
     train(make_config(rollout={"prompts": 4, "group_size": 16, "max_turns": 1}, train={"steps": 6}))
     assert caplog.text.count("unlikely to help") == 1
