@@ -124,6 +124,7 @@ def test_a_script_makes_several_runs_on_two_ranks_as_on_one(start, make_config, 
         "train": {"token_budget": 32, "lr": 1e-4},
         "rollout": {"context_turns": 1},
         "filter": {"strategy": "none"},
+        "eval": {"temperature": FULL["eval"]["temperature"]},
     }
     expected = api_worker.script(make_config(**changes, output_dir=str(tmp_path / "alone")))
     run(make_config(**changes), module=["tests.support.api_worker"], **start)
