@@ -15,6 +15,7 @@ from bench.gpu_check.rig import Rig
 from bench.gpu_check.table import table
 from bench.paper import reply_length
 from tests.support.helpers import ROOT
+from tests.support.tiers import exhaustive_case
 
 
 def test_the_headline_figures_come_first():
@@ -61,12 +62,13 @@ def test_a_part_that_runs_too_long_is_stopped(tmp_path, monkeypatch, capsys):
     assert "paper was stopped" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_starts_without_pydantic():
     script = "import sys; sys.modules['pydantic'] = sys.modules['gymnasium'] = None; import bench.gpu_check.__main__"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wheels_fetched_here_serve_a_machine_without_a_network(tmp_path, monkeypatch):
     monkeypatch.setattr(packages, "WHEELS", tmp_path / "wheels")
     packages.download()
@@ -87,7 +89,12 @@ assert all(map(importlib.util.find_spec, ["trl", "verl", "liger_kernel", "fla"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
-    [["essentials", "paper", "layers"], ["long", "runs", "kernels", "tiles"], ["models", "qwen3.5"], ["images"]],
+    [
+        exhaustive_case(["essentials", "paper", "layers"]),
+        exhaustive_case(["long", "runs", "kernels", "tiles"]),
+        exhaustive_case(["models", "qwen3.5"]),
+        ["images"],
+    ],
     ids=" ".join,
 )
 def test_rehearsal(tmp_path, parts):

@@ -19,6 +19,7 @@ from tests.support.forests import scored_throughout, sequences
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
 from tests.support.scoring import check_against_plain_scoring
+from tests.support.tiers import slow_case
 
 CPU = torch.device("cpu")
 LAYER = torch.nn.Identity()
@@ -84,6 +85,7 @@ def test_the_torch_route(token_sequences, budget, window, softcap, call_cost):
         check(token_sequences, budget, Options(0.5, window, softcap), "torch", torch.float64, 1e-12)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     token_sequences=sequences(lengths=(1, 3, 20, 70), most=4),
@@ -99,8 +101,8 @@ def test_the_triton_route(token_sequences, budget, window, softcap):
     ("backend", "dtype", "heads", "size", "limit"),
     [
         ("triton", torch.bfloat16, (4, 2), 64, 1e-2),
-        ("triton", torch.float16, (3, 1), 80, 2e-3),
-        ("triton", torch.bfloat16, (1, 1), 256, 1e-2),
+        slow_case("triton", torch.float16, (3, 1), 80, 2e-3),
+        slow_case("triton", torch.bfloat16, (1, 1), 256, 1e-2),
         ("torch", torch.bfloat16, (4, 2), 64, 1e-2),
     ],
 )
@@ -151,6 +153,7 @@ def test_large_rectangles_go_to_flash_attention(budget, options, least_share):
     assert flash.pairs >= least_share * pairs if least_share else not flash.pairs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma2"])
 def test_a_model_through_the_triton_route(model_type):
     check_against_plain_scoring(make_model(model_type), [50], backend="triton")

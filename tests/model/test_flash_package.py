@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.helpers import ROOT
+from tests.support.tiers import exhaustive_case, tiered
 
 SCRIPT = """
 import os, site, sys
@@ -30,8 +31,8 @@ with FakeTensorMode():
 
 
 @pytest.mark.flash
-@pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize(("chip", "multiprocessors"), [("sm_90a", 132), ("sm_100a", 148)])
+@pytest.mark.parametrize("size", tiered([64, 128, 256], quick=[128]))
+@pytest.mark.parametrize(("chip", "multiprocessors"), [("sm_90a", 132), exhaustive_case("sm_100a", 148)])
 def test_its_kernels_compile_as_they_are_called(chip, multiprocessors, size):
     target = {"CUTE_DSL_ARCH": chip, "FLASH_ATTENTION_ARCH": chip, "FLASH_ATTENTION_NUM_SMS": str(multiprocessors)}
     command = [sys.executable, "-c", SCRIPT, str(size)]

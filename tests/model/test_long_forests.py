@@ -21,6 +21,7 @@ from tests.support.helpers import assert_same_gradients, take_gradients
 from tests.support.memory import workspace, workspace_with_arrays
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model
+from tests.support.tiers import tiered
 
 
 def backward(scorer, targets, weights=None):
@@ -43,7 +44,14 @@ def record_passes(model):
 
 
 # Plain; with a window; with a soft cap; with keys that layers share; with sinks; and with states.
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma2", "gemma4_text", "gpt_oss", *RECURRENT])
+@pytest.mark.parametrize(
+    "model_type",
+    tiered(
+        ["llama", "qwen2", "gemma2", "gemma4_text", "gpt_oss", *RECURRENT],
+        quick=["qwen2"],
+        slow=["gemma4_text", "gpt_oss", "qwen3_5_text"],
+    ),
+)
 @settings(max_examples=25)
 @given(
     token_sequences=sequences(),
@@ -83,6 +91,7 @@ def test_replies_behind_a_long_prompt_share_it():
     assert sum(tokens for tokens, has_gradients in passes if not has_gradients) == 420
 
 
+@pytest.mark.slow
 def test_within_one_sequence_only_keys_values_and_their_gradients_grow():
     model = random_model(max_position_embeddings=4096)
     scorer = Scorer(decoder_for(model), 256)
@@ -97,6 +106,7 @@ def test_within_one_sequence_only_keys_values_and_their_gradients_grow():
     assert (peak(3072) - peak(1024)) / 2048 <= (2 * config.num_hidden_layers + 1) * one_layer
 
 
+@pytest.mark.slow
 def test_the_matrix_takes_no_memory_for_each_cells_copy_of_the_prefix():
     model = random_model(max_position_embeddings=4096)
 

@@ -51,6 +51,7 @@ def test_a_model_whose_tokens_mix_outside_attention_fails_the_probe_and_is_score
         check_against_plain_scoring(model, [1000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "planner"),
     [*((name, "plan_windows") for name in RECURRENT), ("nemotron_h", "plan_scan"), ("qwen3_5_text", "plan_scan")],
@@ -71,6 +72,7 @@ def test_a_leak_between_branches_is_caught_by_the_comparison_and_by_the_probe(mo
     assert "changed the results" in abilities_of(model).obstacle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [

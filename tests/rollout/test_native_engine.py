@@ -169,6 +169,7 @@ def test_prompts_that_begin_alike_take_room_for_that_once():
         assert engine.tokens_computed <= engine._runner.cache.allocated <= 2 * engine.tokens_computed
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(prompts=sequences(), budget=st.sampled_from([2, 5, 13, 1000]), seed=st.integers(0, 99))
 def test_recurrent_states_are_right_whenever_requests_arrive_and_however_few_are_kept(prompts, budget, seed):

@@ -15,6 +15,7 @@ from tests.support.helpers import read_lines, require
 from tests.support.jobs import PYTHON, results, run, running, torchrun
 from tests.support.peers_rewards import assert_rewarded_as_by_the_peer, trl_env, verl_env
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
+from tests.support.tiers import exhaustive_case, tiered
 from tests.support.training import assert_really_trained
 from tests.support.vision import save_vision_model
 from tests.support.vllm_families import FAMILIES, PLAIN
@@ -45,7 +46,7 @@ def with_vllm(make_config, tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "ranks", "team", "tied"),
-    [("one rank", 1, 1, True), ("two ranks", 2, 1, True), ("tensor parallel", 2, 2, False)],
+    [("one rank", 1, 1, True), exhaustive_case("two ranks", 2, 1, True), ("tensor parallel", 2, 2, False)],
 )
 def test_multi_turn_training(with_vllm, tmp_path, layout, ranks, team, tied):
     config = with_vllm(PLAIN[layout], tied, {"tensor_parallel": team})
@@ -79,6 +80,7 @@ def test_staying_awake_with_a_cache_smaller_than_the_models_context(with_vllm, t
     assert_really_trained(config, read_lines(tmp_path / "run/metrics.jsonl"))
 
 
+@pytest.mark.exhaustive
 def test_the_main_job(with_vllm, tmp_path, data):
     """GSM8K's rows, the Triton kernels, fused layers, FSDP2 in bf16 on two ranks, and vLLM, all at once."""
     model, tokenizer = random_model(**SHAPE), byte_tokenizer()
@@ -113,7 +115,7 @@ def test_the_main_job(with_vllm, tmp_path, data):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive_case(1), 2])
 def test_without_the_sync_the_run_stops_and_says_why(with_vllm, tmp_path, ranks):
     # One rank gets a new interpreter, which also runs vLLM's exit handlers.
     start = {"launcher": PYTHON, "module": ["tests.support.vllm_on_cpu", *MODULE]}
@@ -155,6 +157,7 @@ def test_greedy_episodes_equal_the_native_engines(with_vllm, tmp_path):
     assert played["vllm"] == played["native"]
 
 
+@pytest.mark.exhaustive
 def test_a_signal_and_a_resume_under_tensor_parallelism(with_vllm):
     config = with_vllm(rollout={"tensor_parallel": 2}, train={"steps": 6}, eval={"every": 0})
     with running(config, ranks=2, module=MODULE) as job:
@@ -167,7 +170,7 @@ def test_a_signal_and_a_resume_under_tensor_parallelism(with_vllm):
     assert_really_trained(config, rows)
 
 
-@pytest.mark.parametrize("lora", [{}, {"rank": 4, "export": "merged"}], ids=["all weights", "lora"])
+@pytest.mark.parametrize("lora", [exhaustive_case({}), {"rank": 4, "export": "merged"}], ids=["all weights", "lora"])
 def test_ppo_on_two_ranks_and_then_resumed_on_one(with_vllm, lora):
     settings = {
         "algorithm": {"name": "ppo", "kl_coef": 0.1},
@@ -184,6 +187,7 @@ def test_ppo_on_two_ranks_and_then_resumed_on_one(with_vllm, lora):
     assert all(row["train/kl"] > 1e-2 for row in rows[1:])  # so an engine with the starting weights would have shown
 
 
+@pytest.mark.exhaustive
 def test_a_script_makes_several_runs(with_vllm, tmp_path):
     config = with_vllm(filter={"strategy": "none"}, train={"steps": 2})
     run(config, module=["tests.support.api_worker"])
@@ -193,6 +197,7 @@ def test_a_script_makes_several_runs(with_vllm, tmp_path):
     assert all(row["rollout/logprob_gap"] < 1e-3 for row in found["rl"][1:])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("peer", "ranks"), [("verl", 1), ("trl", 2)])
 def test_the_peers_data_and_rewards_in_the_chat_format(with_vllm, data, tmp_path, peer, ranks):
     config = with_vllm(rollout={"max_tokens": 16, "think_budget": None}, train={"steps": 1}, eval={"every": 0})
@@ -202,7 +207,7 @@ def test_the_peers_data_and_rewards_in_the_chat_format(with_vllm, data, tmp_path
     assert_rewarded_as_by_the_peer(config, peer)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, exhaustive_case(2)])
 def test_an_agent_that_trims_its_history(with_vllm, tmp_path, ranks):
     config = with_vllm(rollout={"max_turns": 5, "think_budget": None}, train={"steps": 2}, eval={"every": 0})
     config = config.model_copy(update={"env": EnvConfig(name="agent", run="tests.support.agents:trimming")})
@@ -265,17 +270,19 @@ def train_in_sync(config, *arguments, ranks=1):
     return rows
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiered(FAMILIES, quick=["gemma4", "qwen3_5_moe"]))
 def test_a_family_stays_in_sync(with_family, family):
     """No folder has a processor's files, and a tower that vLLM had built would be reported as not loaded."""
     train_in_sync(with_family(family))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
 def test_experts_under_tensor_parallelism(with_family, family):
     train_in_sync(with_family(family, {"tensor_parallel": 2}), ranks=2)
 
 
+@pytest.mark.exhaustive
 def test_a_hybrid_with_lora_and_ppo_is_resumed_on_two_ranks(with_family):
     settings = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "lora": {"rank": 4}, "train": {"steps": 3, "lr": 1e-2}}
     config = with_family("qwen3_5", {"prompts": 2, "group_size": 2}, **settings)
@@ -286,6 +293,7 @@ def test_a_hybrid_with_lora_and_ppo_is_resumed_on_two_ranks(with_family):
     assert all(row["train/kl"] > 1e-2 for row in rows[1:])  # so an engine with the starting weights would have shown
 
 
+@pytest.mark.exhaustive
 def test_a_hybrids_stale_prefix_cache_stops_the_run(with_family):
     config = with_family("qwen3_5", {"vllm_sleep": False})
     output = run(config, module=MODULE, environment={"KEEP_PREFIX_CACHE": "1"}, status=1)
@@ -296,10 +304,10 @@ def test_a_hybrids_stale_prefix_cache_stops_the_run(with_family):
     ("family", "ranks", "is_trained"),
     [
         ("qwen2_5_vl", 1, True),
-        ("qwen3_vl", 2, False),
-        ("qwen3_vl_moe", 1, False),
-        ("qwen3_5", 1, False),
-        ("idefics3", 1, False),
+        exhaustive_case("qwen3_vl", 2, False),
+        exhaustive_case("qwen3_vl_moe", 1, False),
+        exhaustive_case("qwen3_5", 1, False),
+        exhaustive_case("idefics3", 1, False),
     ],
 )
 def test_images_of_several_sizes_over_turns(make_config, tmp_path, family, ranks, is_trained):
@@ -320,6 +328,7 @@ def test_images_of_several_sizes_over_turns(make_config, tmp_path, family, ranks
     assert is_trained or ranks > 1 or second["images/encoded"] <= second["images/distinct"] - 4
 
 
+@pytest.mark.exhaustive
 def test_screening_under_tensor_parallelism(with_vllm, tmp_path):
     config = with_vllm(rollout={"tensor_parallel": 2}, filter={"screen": True, "pilots": 2}, eval={"every": 0})
     run(config, ranks=2, module=MODULE)

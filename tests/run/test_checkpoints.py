@@ -19,6 +19,7 @@ from fastragen.trainer import Trainer, train
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, results, run, running
 from tests.support.synthetic import Lottery
+from tests.support.tiers import exhaustive_case, slow_case
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def saved(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [exhaustive_case(1), 2])
 def test_killed_at_random_moments_the_run_ends_bit_for_bit_the_same(named, tmp_path, ranks):
     whole, killed, rng = named("whole", 24, every=2), named("killed", 24, every=2), random.Random(0)
     during_a_save = 0
@@ -83,7 +84,11 @@ class Signaller(Lottery):
 
 @pytest.mark.parametrize(
     ("resets", "number", "checkpoints"),
-    [(2, signal.SIGTERM, []), (20, signal.SIGINT, ["step_000001"]), (30, signal.SIGTERM, ["step_000002"])],
+    [
+        slow_case(2, signal.SIGTERM, []),
+        (20, signal.SIGINT, ["step_000001"]),
+        slow_case(30, signal.SIGTERM, ["step_000002"]),
+    ],
     ids=["in the first validation", "in a rollout", "between an update and its validation"],
 )
 def test_a_signal_saves_and_the_resumed_run_is_identical(named, tmp_path, resets, number, checkpoints):
@@ -100,6 +105,7 @@ def test_a_signal_saves_and_the_resumed_run_is_identical(named, tmp_path, resets
     assert_identical(stopped, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -132,6 +138,7 @@ def test_a_checkpoint_from_before_any_update_resumes_exactly(named):
     assert {int(state["step"]) for state in trainer.learner.optimizer.state.values()} == {0}
 
 
+@pytest.mark.slow
 def test_the_last_few_and_the_best_are_kept(named, tmp_path):
     trainer = Trainer(named("run", 11, checkpoint={"every": 3, "keep": 2}), World())
     trainer.validate = lambda step: {"val/success": {0: 1.0, 2: 0.3, 4: 0.6, 8: 0.6}.get(step, 0.1), "val/reward": 0}
@@ -149,10 +156,10 @@ def flip_a_bit(folder):
 @pytest.mark.parametrize(
     "damage",
     [
-        flip_a_bit,
-        lambda folder: (folder / ".metadata").unlink(),
-        lambda folder: (folder / "progress.json").write_text("{"),
-        lambda folder: (folder / "manifest.json").write_text(""),
+        slow_case(flip_a_bit),
+        exhaustive_case(lambda folder: (folder / ".metadata").unlink()),
+        exhaustive_case(lambda folder: (folder / "progress.json").write_text("{")),
+        slow_case(lambda folder: (folder / "manifest.json").write_text("")),
     ],
 )
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(named, tmp_path, damage, caplog):
@@ -166,6 +173,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(named, tmp_path
     assert_identical(named("a"), named("b"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_the_earlier_checkpoint_still_works(named, tmp_path):
     train(named("a", 2))
     small_files_only = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -187,6 +195,7 @@ def test_a_full_disk_at_the_export_is_reported(named, tmp_path):
     assert not list(tmp_path.glob("a/model*"))
 
 
+@pytest.mark.slow
 def test_what_resume_refuses_it_leaves_untouched(named, tmp_path, caplog):
     def refusal(config):
         before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -23,12 +23,13 @@ from fastragen.startup import preflight, selfcheck
 from fastragen_kernels._triton import attention as triton_attention
 from fastragen_kernels._triton import head as triton_head
 from tests.support.synthetic import TINY, random_model, save_model
+from tests.support.tiers import slow_case
 from tests.support.training import make_trainer, train
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [slow_case(torch.float32), torch.bfloat16])
 def test_the_start_up_check_passes_good_kernels_and_stops_a_wrong_one(dtype, monkeypatch):
     selfcheck.check_kernels(CPU, dtype, 48, None)
     original = triton_head.logit_grads
@@ -46,6 +47,7 @@ def test_the_start_up_check_stops_attention_that_ignores_its_window(monkeypatch)
         check()
 
 
+@pytest.mark.slow
 def test_the_start_up_checks_compile_every_binary_that_the_run_uses(make_config, tmp_path, monkeypatch):
     """Triton specializes on constants, and on which arguments 16 divides. This model has a head with a bias."""
     backend, launched, run = make_backend(GPUTarget("cuda", 90, 32)), [], InterpretedFunction.run

@@ -27,6 +27,7 @@ from fastragen.startup.trial import trial_pass
 from tests.support.families import RECURRENT, TEXT, make_model
 from tests.support.generation import PROMPT, generate, request
 from tests.support.synthetic import QWEN25_05B, QWEN25_3B, QWEN35_08B, TINY, random_model
+from tests.support.tiers import slow_case
 from tests.support.training import make_trainer, train
 
 LLAMA_8B = {
@@ -60,7 +61,7 @@ def test_parameters_are_counted_as_published():
     assert estimate("3B", "lora.rank=16").shape.whole.trained == 29_933_568
 
 
-@pytest.mark.parametrize(("model_type", "fused"), [*((name, False) for name in TEXT), ("qwen2", True)])
+@pytest.mark.parametrize(("model_type", "fused"), [*((name, False) for name in TEXT), slow_case("qwen2", True)])
 def test_the_activations_are_those_that_autograd_saves(model_type, fused):
     """The tiny models' odd proportions make this harder than real ones do. Too low an estimate is the worse error."""
     ungrouped = {"num_key_value_heads": 4}  # these have no such option, and ignore the tiny models' value
@@ -142,6 +143,7 @@ def test_a_run_that_recomputes_some_passes_has_the_same_gradients(make_config, t
     assert 0 < len(recomputed) == 2 * sum(decisions) < 2 * len(decisions)
 
 
+@pytest.mark.slow
 def test_the_presets_fit_where_they_say():
     card = {"memory": 24 * GIB, "available": int(23.1 * GIB), "preset": "sokoban-24gb"}
     assert estimate("3B", engine="vllm", **card).fits
@@ -167,6 +169,7 @@ def test_a_run_prints_its_estimate_and_goes_on_if_that_is_too_much(make_config, 
     assert "may not fit in memory. `fastragen plan`" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [{"name": "ppo", "kl_coef": 0.1, "credit": "turn"}, {"name": "rloo"}])
 def test_the_trial_pass_fills_the_budget_and_leaves_no_trace(make_config, tmp_path, algorithm):
     expected = train(make_config(algorithm=algorithm, output_dir=str(tmp_path / "plain")))
@@ -239,6 +242,7 @@ def test_plan_for_one_h100(plan):
     assert found["host_gib"] == pytest.approx(2 * 4 * 151936 * 2048 / GIB, abs=0.05)  # two copies of the embeddings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "preset", "arguments", "first"),
     [
