@@ -1,8 +1,10 @@
 """The results as the Markdown table of docs/performance.md."""
 
+from fastragen.model.attention.flash import PackageFlash, TorchFlash
+
 NOT_MEASURED = "Not measured"
 _HEAD_GOALS = {"Qwen2.5-0.5B": (1.4, 1.25, 1.3), "Qwen2.5-7B": (1.15, 1.1, 1.2)}
-_STEP_GOALS = {"native": 10, "vLLM": 7}
+_STEP_GOALS = {"native": 7, "vLLM": 7}
 _PEERS = "TRL", "verl", "verl, Triton", "Liger"
 
 
@@ -25,7 +27,24 @@ def table(device, checks):
             "≥ 5",
             _ratio(checks.get("Qwen3.5's update", {}), ["a sequence at a time"], "shared"),
         ),
-        ("Attention's time, over PyTorch's flash attention", "", _ratio(attention, ["ours"], "PyTorch")),
+    ]
+    for case in ("one sequence", "behind a trunk"):
+        rows += [
+            (
+                f"Attention, {case}: speed with {flash.name}, over Triton alone",
+                "",
+                _ratio(attention, [f"{case}: Triton"], f"{case}: {flash.name}"),
+            )
+            for flash in (PackageFlash, TorchFlash)
+        ]
+    decoding = checks.get("the decoding kernel's speed", {})
+    rows += [
+        (
+            f"The decoding kernel's speed over PyTorch's, {case} tokens",
+            "",
+            _ratio(decoding, [f"{case}: PyTorch"], f"{case}: Triton"),
+        )
+        for case in ("128 of 1,000", "4 of 20,000")
     ]
     for model, (forward, both, peers) in _HEAD_GOALS.items():
         figures = checks.get(f"head's speed, {model}", {})

@@ -1,15 +1,18 @@
 """`make gpu-check` itself: its order, its limits and its table."""
 
 import json
+import os
+import pickle
 import subprocess
 import sys
-from argparse import Namespace
+import time
+from functools import partial
 from statistics import fmean, pstdev
 
 import pytest
+import torch
 
-from bench.gpu_check import __main__ as runner
-from bench.gpu_check import packages
+from bench.gpu_check import packages, workers
 from bench.gpu_check.parts import PARTS, Check
 from bench.gpu_check.rig import Rig
 from bench.gpu_check.table import table
@@ -18,15 +21,9 @@ from tests.support.helpers import ROOT
 from tests.support.tiers import exhaustive_case
 
 
-def test_the_headline_figures_come_first():
-    names = [check.name for part in PARTS.values() for check in part(Rig(rehearse=False))]
-    assert len(set(names)) == len(names)
-    assert names[5:9] == [
-        "two steps, bf16",
-        "head's speed, Qwen2.5-0.5B",
-        "head's speed, Qwen2.5-7B",
-        "the paper's workload, native",
-    ]
+def test_every_check_has_its_own_name_and_can_be_sent_to_a_process():
+    checks = [check for part in PARTS.values() for check in part(Rig(rehearse=False))]
+    assert len({check.name for check in pickle.loads(pickle.dumps(checks))}) == len(checks)
 
 
 def test_the_papers_replies_vary_about_their_mean():
@@ -35,31 +32,48 @@ def test_the_papers_replies_vary_about_their_mean():
     assert pstdev(lengths) > 50
 
 
+def test_the_page_shows_what_has_been_measured():
+    recorded = json.loads((ROOT / "bench/results/gpu_check.json").read_text())
+    assert table(recorded["device"], recorded["checks"]) in (ROOT / "docs/performance.md").read_text()
+
+
 def test_the_table():
-    assert table("H100", {}) in (ROOT / "docs/performance.md").read_text()
     both = {"four bare passes": 40, "linear_logprobs": 44, "linear_loss": 32, "TRL": 80, "Liger": 48}
     figures = {f"forward and backward: {name}": {"ms": ms, "workspace MiB": 300} for name, ms in both.items()}
     text = table("H100", {"head's speed, Qwen2.5-7B": figures | {"forward and backward: verl": "not run"}})
     assert [line.split(" | ")[-1] for line in text.splitlines()[-4:]] == ["Not measured |", "1.10 |", "1.50 |", "300 |"]
 
 
-def test_a_missing_package_or_a_failure_is_recorded_and_the_rest_still_run(tmp_path):
-    (path := tmp_path / "results.json").write_text('{"checks": {}}')
-    checks = [Check("a", dict, needs=("no_such_package",)), Check("b", lambda _: 1 / 0), Check("c", lambda _: {"x": 1})]
-    runner._work(Rig(rehearse=True), checks, path)
-    runner.faulthandler.cancel_dump_traceback_later()
-    assert [check["status"] for check in json.loads(path.read_text())["checks"].values()] == [
-        "skipped",
-        "failed",
-        "passed",
+def misbehave(rig, how, marks=None):
+    if how == "raises":
+        raise ZeroDivisionError
+    if how == "dies":
+        os._exit(3)
+    if how == "hangs":
+        time.sleep(600)
+    if how == "is crowded" and not (marks / "tried").exists():
+        (marks / "tried").touch()
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return {"how": how}
+
+
+@pytest.mark.slow
+def test_no_check_keeps_the_others_from_running_and_timed_ones_run_last(tmp_path, monkeypatch):
+    kinds = "is timed", "raises", "dies", "is crowded", "passes"
+    checks = [Check(how, partial(misbehave, how=how, marks=tmp_path), is_timed=how == "is timed") for how in kinds]
+    checks.append(Check("lacks a package", dict, needs=("no_such_package",)))
+    results = {check.name: result for check, result in workers.results_of(Rig(rehearse=True), checks, jobs=2)}
+    assert list(results)[-2:] == ["is crowded", "is timed"]
+    assert [results[check.name]["status"] for check in checks] == [
+        *("passed", "failed", "failed", "passed", "passed", "skipped")
     ]
+    assert "ZeroDivisionError" in results["raises"]["error"]
+    assert "status 3" in results["dies"]["error"]
 
-
-def test_a_part_that_runs_too_long_is_stopped(tmp_path, monkeypatch, capsys):
-    assert runner.PART_SECONDS < 8 * 60
-    monkeypatch.setattr(runner, "PART_SECONDS", 0.01)
-    runner._run_part("paper", Namespace(rehearse=True, output=tmp_path / "results.json", only=""))
-    assert "paper was stopped" in capsys.readouterr().out
+    assert workers.CHECK_SECONDS < 8 * 60
+    monkeypatch.setattr(workers, "CHECK_SECONDS", 0.1)
+    ((_, result),) = workers.results_of(Rig(rehearse=True), [Check("hangs", partial(misbehave, how="hangs"))], jobs=1)
+    assert "was stopped" in result["error"]
 
 
 @pytest.mark.slow
