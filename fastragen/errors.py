@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from importlib.metadata import version
 
 OLDEST_TRANSFORMERS = (5, 16)
+NEWEST_TRANSFORMERS = (5, 27)
 
 # By their packages, so that the command works however fastragen itself was installed.
 _EXTRAS = {
@@ -64,11 +65,16 @@ def missing_extra(what: str, extra: str) -> UserError:
     return UserError(f"{what} needs the `{extra}` extra: run `pip install {_EXTRAS[extra]}`.")
 
 
+def requirement(package: str, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
+    """Return what pip takes for these minor releases of a package and those between them."""
+    return f"{package}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}"
+
+
 def blame_old_transformers(error: Exception) -> None:
     """Add the likely cause to a traceback, if transformers has been downgraded, as installing verl does."""
     installed = version("transformers")
     if tuple(map(int, installed.split(".")[:2])) < OLDEST_TRANSFORMERS:
-        needed = "transformers>={}.{}".format(*OLDEST_TRANSFORMERS)
+        needed = requirement("transformers", OLDEST_TRANSFORMERS, NEWEST_TRANSFORMERS)
         error.add_note(f"transformers is {installed}, which is too old for fastragen. Run `pip install '{needed}'`.")
 
 

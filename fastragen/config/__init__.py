@@ -56,6 +56,7 @@ Period = Annotated[Integer, Field(ge=0)]  # in steps; 0 is off
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
 Discount = Annotated[Number, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Importable = Annotated[Name | Callable[..., Any], one_of("a name, or in Python a function or a class")]
@@ -112,7 +113,7 @@ class RolloutConfig(Section):
     max_logprob_gap: Positive | None = None
     cuda_graphs: bool = True
     tensor_parallel: Count = 1
-    gpu_memory: Annotated[Number, Field(gt=0, lt=1)] = 0.35
+    gpu_memory: Annotated[Share | Literal["auto"], one_of("a share above 0 and below 1, or auto")] = "auto"
     vllm_sleep: Switch = "auto"
     vllm: dict[str, Any] = {}
 

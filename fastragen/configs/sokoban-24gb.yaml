@@ -18,7 +18,6 @@ rollout:
   max_tokens: 400  # sampled in one turn
   max_context: 4096
   max_active: 32   # episodes in play at once
-  gpu_memory: 0.5  # vLLM's share
 
 filter:
   strategy: top_p  # train on the groups that hold...

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from fastragen.errors import RunError, first_line
 
 _SHARD_MORE = "use more GPUs or LoRA, or set parallel.cpu_offload=true, which is several times slower"
+_SHRINK_VLLM = "set rollout.gpu_memory below the share that it had, or raise rollout.tensor_parallel"
 _SAVE_MEMORY = "train.activation_checkpointing=true, parallel.keep_gathered=false and rollout.vllm_sleep=true"
 _ADVICE = {
-    "loading": f"Lower rollout.gpu_memory if vLLM was starting; otherwise {_SHARD_MORE}.",
+    "loading": f"If vLLM was starting, {_SHRINK_VLLM}; otherwise {_SHARD_MORE}.",
     "trial": f"Lower train.token_budget, or set {_SAVE_MEMORY}. Failing those, {_SHARD_MORE}.",
     "native": "Lower rollout.max_active or train.token_budget.",
-    "vllm": f"vLLM wakes beside the optimizer's state. Lower rollout.gpu_memory, {_SHARD_MORE}.",
+    "vllm": f"vLLM wakes beside the optimizer's state, so {_SHRINK_VLLM}. Failing that, {_SHARD_MORE}.",
     "export": "The export gathers one weight at a time. `fastragen export` makes it from a checkpoint, on the CPU.",
     "collapse": "Lower train.token_budget.",
     "diagnose": "The model must fit on one device. To use the CPU, set CUDA_VISIBLE_DEVICES to nothing.",

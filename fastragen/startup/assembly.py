@@ -83,8 +83,8 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
         decoder.flash = plan.flash
         return Scorer(decoder, settings.token_budget, config.rollout.temperature, plan.kernels, shards, recomputation)
 
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        return weights_for_vllm(policy.decoder.model, plan.device, plan.dtype)
+    def weights(stacked: bool) -> Iterator[tuple[str, Tensor]]:
+        return weights_for_vllm(policy.decoder.model, plan.device, plan.dtype, stacked)
 
     engine: Engine | None = None
     vllm = None
@@ -92,15 +92,17 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     context = plan.context
     if plan.engine == "vllm":  # first, while the GPU is empty: it sizes its cache from what is free
         limit = None if plan.shape.context and config.rollout.max_context is None else plan.context
-        vllm = VllmEngine(config, world, plan.device, plan.dtype, limit, weights, settings.vllm_sleeps, sees)
+        share = settings.vllm_share
+        vllm = VllmEngine(config, world, plan.device, plan.dtype, limit, weights, share, settings.vllm_sleeps, sees)
         engine = vllm
         context = min(context, vllm.context)
         if context < plan.context:
             logger.warning(
                 "vLLM's cache holds %d tokens, of the model's context of %d, so an episode ends there. For longer "
-                "ones, raise rollout.gpu_memory.",
+                "ones, raise rollout.gpu_memory from %g, or rollout.tensor_parallel.",
                 context,
                 plan.context,
+                share,
             )
     placement = _placement(config, plan, settings, world) if plan.sharded else None
     policy = load(adapt_policy)

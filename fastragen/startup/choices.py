@@ -1,13 +1,15 @@
 """Decide what each `auto` in a config means: the fastest settings that the memory estimate allows."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, TypeVar
 
 from fastragen.config import Config
 from fastragen.errors import UserError
 from fastragen.model.pieces import Load
 from fastragen.startup.machine import GIB, Machine
-from fastragen.startup.memory import Estimate, Settings, is_sharded
+from fastragen.startup.memory import USABLE_SHARE, Estimate, Settings, is_sharded
 from fastragen.startup.shape import Shape
 
 Value = TypeVar("Value")
@@ -17,6 +19,7 @@ Value = TypeVar("Value")
 _FULL_BUDGETS = (16384, 8192, 4096)
 _SMALL_BUDGETS = (2048, 1024, 512)
 _CPU_BUDGET = 4096
+_CPU_VLLM_SHARE = 0.35  # of the host's memory
 
 
 def choose(config: Config, shape: Shape, machine: Machine) -> Estimate:
@@ -25,6 +28,8 @@ def choose(config: Config, shape: Shape, machine: Machine) -> Estimate:
     On a CPU the choice does not depend on memory, so that a run gives the same bits on any machine.
     """
     estimates = [Estimate(config, shape, machine, settings) for settings in _candidates(config, shape, machine)]
+    if machine.engine == "vllm":
+        estimates = list(_with_vllm_shares(estimates))
     if not machine.is_gpu:
         return estimates[0]
 
@@ -55,7 +60,8 @@ def describe_settings(estimate: Estimate) -> str:
     if settings.keep_gathered:
         words.append("weights kept gathered")
     if estimate.machine.engine == "vllm":
-        words.append("vLLM sleeps between rollouts" if settings.vllm_sleeps else "vLLM stays awake")
+        between_rollouts = "sleeps between rollouts" if settings.vllm_sleeps else "stays awake"
+        words.append(f"vLLM has {settings.vllm_share:g} of the memory and {between_rollouts}")
     return ", ".join(words)
 
 
@@ -63,6 +69,40 @@ def describe_memory(estimate: Estimate) -> str:
     peaks = [f"{sum(parts.values()) / GIB:.1f} GiB in the {name}" for name, parts in estimate.phases.items()]
     where = "GPU" if estimate.machine.is_gpu else "process"
     return f"Estimated memory for each {where}: {' and '.join(peaks)}, of {estimate.machine.available / GIB:.1f} GiB"
+
+
+def describe_cache(estimate: Estimate) -> str:
+    """Compare vLLM's cache with what is played at once, and say what follows if it starves."""
+    held, needed = estimate.cache_tokens
+    text = f"vLLM's cache holds about {held:,} tokens, and the episodes that it plays at once can reach {needed:,}."
+    if estimate.cache_starves:
+        text += " If they do, it starves: it evicts episodes and computes them again, which slows the rollout."
+    return text
+
+
+def _with_vllm_shares(estimates: list[Estimate]) -> Iterator[Estimate]:
+    """Give vLLM its share in each of these estimates, in which it has none so far."""
+    rollout = estimates[0].config.rollout
+    update = 0
+    if rollout.vllm_sleep is False and estimates[0].shape.whole.trained:
+        # It cannot make way, so it leaves room for the leanest update that needs no small passes.
+        full = [estimate for estimate in estimates if estimate.settings.token_budget not in _SMALL_BUDGETS]
+        update = min(sum(estimate.phases["update"].values()) for estimate in full or estimates)
+    for estimate in estimates:
+        share = _automatic_share(estimate, update) if rollout.gpu_memory == "auto" else rollout.gpu_memory
+        yield replace(estimate, settings=replace(estimate.settings, vllm_share=share))
+
+
+def _automatic_share(estimate: Estimate, update: int) -> float:
+    """Return the share that vLLM wants, within what the trainer leaves in the rollout and in an `update` beside it."""
+    needs = estimate.vllm
+    if needs is None:
+        return _CPU_VLLM_SHARE
+    percent = estimate.machine.memory / 100
+    room = estimate.usable - max(update, sum(estimate.phases["rollout"].values()))
+    share = min(math.ceil(needs.wanted / percent), math.floor(room / percent))
+    # With less it could not start. The estimate then shows by how much the run is over.
+    return min(max(share, math.ceil(needs.least / percent)) / 100, USABLE_SHARE)
 
 
 def _candidates(config: Config, shape: Shape, machine: Machine) -> Iterator[Settings]:

@@ -14,6 +14,7 @@ from fastragen.rollout.engines.native.prefix_cache import GROWTH
 from fastragen.rollout.engines.native.state_cache import state_capacity
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape, Weights
+from fastragen.startup.vllm_memory import SLEEPING, VllmNeeds
 
 # The share of a device that a run may plan to fill. The rest is for fragmentation and for errors of this estimate.
 USABLE_SHARE = 0.92
@@ -21,7 +22,6 @@ USABLE_SHARE = 0.92
 OBSERVATION_TOKENS = 256
 
 _GPU_RUNTIME = 2 * GIB  # CUDA's context, NCCL, cuBLAS and graphs
-_SLEEPING_VLLM = 3 * GIB // 2  # its graphs and workspaces
 _CPU_RUNTIME = GIB // 2  # Python, torch and transformers
 _KEPT_LOGITS = {"triton": 1280 << 20, "torch on a GPU": GIB, "torch": 224 << 20}  # the fused head's limits
 
@@ -37,6 +37,7 @@ class Settings:
     fuse_layers: bool
     keep_gathered: bool
     vllm_sleeps: bool
+    vllm_share: float = 0.0  # of the device's memory; 0 with the native engine
 
     @property
     def prefill_tokens(self) -> int:
@@ -89,12 +90,28 @@ class Estimate:
         return self.episode_tokens * math.ceil(episodes / self.machine.ranks)
 
     @property
+    def vllm(self) -> VllmNeeds | None:
+        """What vLLM needs, if it runs on a GPU."""
+        if self.machine.engine != "vllm" or not self.machine.is_gpu:
+            return None
+        return VllmNeeds(self.config, self.shape, self.machine, self.episode_tokens)
+
+    @property
     def vllm_shortfall(self) -> int:
         """What vLLM's share lacks for its weights, a pass and one episode's keys and values."""
-        if self.machine.engine != "vllm" or not self.machine.is_gpu:
-            return 0
-        needed = self.shape.whole.total * self._size + self.episode_tokens * self._cache_per_token
-        return max(0, needed // self.config.rollout.tensor_parallel + _SLEEPING_VLLM - self._vllm_share)
+        return 0 if self.vllm is None else max(0, self.vllm.least - self._vllm_share)
+
+    @property
+    def cache_tokens(self) -> tuple[int, int]:
+        """The tokens that vLLM's cache holds, and those of the episodes that it plays at once. Without it, zeros."""
+        vllm = self.vllm
+        return (0, 0) if vllm is None else (vllm.tokens_held(self._vllm_share), vllm.main_play.tokens)
+
+    @property
+    def cache_starves(self) -> bool:
+        """Whether vLLM would evict episodes that are still playing, and so compute their tokens again."""
+        held, needed = self.cache_tokens
+        return held < needed
 
     @property
     def host_memory(self) -> int:
@@ -120,9 +137,9 @@ class Estimate:
 
     def rollout(self) -> Parts:
         parts = {"runtime": self._runtime(), "weights and optimizer": self._resident_state()}
-        if self.machine.engine == "vllm" and self.machine.is_gpu:
+        if self.vllm is not None:
             # After a sleep the weights are synced before the cache is mapped, and so within vLLM's share.
-            sync = 0 if self.settings.vllm_sleeps else 4 * self.shape.head.total
+            sync = 0 if self.settings.vllm_sleeps else self.vllm.sync
             return parts | {"vLLM": self._vllm_share, "weight sync": sync}
         rollout = self.config.rollout
         shape = self.shape
@@ -182,7 +199,7 @@ class Estimate:
 
     @property
     def _vllm_share(self) -> int:
-        return int(self.config.rollout.gpu_memory * self.machine.memory)
+        return int(self.settings.vllm_share * self.machine.memory)
 
     def _encoders(self) -> int:
         """The whole copies that each rank keeps. What the encoder computes, and its cache on the host, are left out."""
@@ -198,9 +215,9 @@ class Estimate:
         return 0 if self.machine.is_gpu else min(tensors // 4, GIB)
 
     def _idle_vllm(self) -> int:
-        if self.machine.engine != "vllm" or not self.machine.is_gpu:
+        if self.vllm is None:
             return 0
-        return _SLEEPING_VLLM if self.settings.vllm_sleeps else self._vllm_share
+        return SLEEPING if self.settings.vllm_sleeps else self._vllm_share
 
     def _state(self) -> int:
         """All models' state: fp32 weights and AdamW's two moments, and frozen weights in the compute dtype."""

@@ -13,7 +13,7 @@ from fastragen.distributed.world import World
 from fastragen.envs import Task, load_task
 from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
-from fastragen.errors import UserError
+from fastragen.errors import UserError, requirement
 from fastragen.model.anatomy import final_softcap
 from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.capturing import captures_on
@@ -21,7 +21,7 @@ from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
 from fastragen.rollout.formats.choice import Formats
-from fastragen.startup.choices import choose
+from fastragen.startup.choices import choose, describe_cache
 from fastragen.startup.machine import Machine, device_memory
 from fastragen.startup.memory import Estimate, is_sharded
 from fastragen.startup.selfcheck import (
@@ -41,7 +41,8 @@ from fastragen_kernels.devices import uses_triton
 logger = logging.getLogger(__name__)
 
 _OLDEST_VLLM = (0, 32)
-_NEWEST_VLLM = (0, 35)
+_NEWEST_VLLM = (0, 36)
+VLLM_REQUIREMENT = requirement("vllm", _OLDEST_VLLM, _NEWEST_VLLM)
 _CONTEXT_IF_UNBOUNDED = 32768
 
 
@@ -181,6 +182,8 @@ def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:
     estimate = choose(config, plan.shape, machine)
     if not estimate.fits:
         logger.warning("By its estimate this run may not fit in memory. `fastragen plan` says what to change.")
+    elif estimate.cache_starves:
+        logger.warning("%s `fastragen plan` says what to change.", describe_cache(estimate))
     return estimate
 
 
@@ -206,21 +209,20 @@ def choose_flash(
 
 
 def choose_engine(wanted: str, device: torch.device) -> str:
+    remedy = f"Run `pip install '{VLLM_REQUIREMENT}'`, or set rollout.engine=native."
     try:
         installed = version("vllm")
     except PackageNotFoundError:
         if wanted == "vllm":
-            raise UserError(
-                "vLLM is not installed. Run `pip install 'vllm>=0.32,<0.36'`, or set rollout.engine=native."
-            ) from None
+            raise UserError(f"vLLM is not installed. {remedy}") from None
         return "native"
     if wanted == "native" or (wanted == "auto" and device.type != "cuda"):
         return "native"
     release = tuple(int(part) for part in installed.split(".")[:2])
     if release < _OLDEST_VLLM:
-        raise UserError(f"vLLM {installed} is too old. Install 0.32 to 0.35, or set rollout.engine=native.")
+        raise UserError(f"vLLM {installed} is too old. {remedy}")
     if release > _NEWEST_VLLM:
-        logger.warning("vLLM %s is newer than the supported 0.32 to 0.35.", installed)
+        logger.warning("vLLM %s is newer than any that fastragen was tested with. If it fails: %s", installed, remedy)
     return "vllm"
 
 

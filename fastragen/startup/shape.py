@@ -49,6 +49,7 @@ class Shape:
     is_tied: bool
     layers: int
     context: int | None
+    window: int | None  # of the layers that have one
     vocab: int
     width: int
     attention: tuple[AttentionSizes, ...]  # one for each layer that has it
@@ -66,6 +67,12 @@ class Shape:
     @property
     def shares_prefixes(self) -> bool:
         return self.abilities.obstacle is None
+
+    def splits_among(self, ranks: int) -> bool:
+        """Whether tensor parallelism can deal every layer's heads out to so many ranks."""
+        heads = [layer.heads for layer in self.attention] + [layer.heads for layer in self.recurrences]
+        keys_split = all(layer.key_heads % ranks == 0 or ranks % layer.key_heads == 0 for layer in self.attention)
+        return keys_split and all(count % ranks == 0 for count in heads)
 
     @property
     def query_width(self) -> int:
@@ -121,6 +128,7 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
         is_tied=head.weight is model.get_input_embeddings().weight,
         layers=len(layers),
         context=_size(text, "max_position_embeddings") or None,
+        window=_size(text, "sliding_window") or None,
         vocab=len(head.weight),
         width=width,
         attention=attention,

@@ -19,7 +19,7 @@ from tests.support.tiers import exhaustive_case, tiered
 from tests.support.training import assert_really_trained
 from tests.support.vision import save_vision_model
 from tests.support.vllm_families import FAMILIES, PLAIN
-from tests.support.vllm_on_cpu import OPTIONS
+from tests.support.vllm_on_cpu import OPTIONS, is_oldest
 
 pytestmark = pytest.mark.vllm
 MODULE = ["tests.support.vllm_worker"]
@@ -232,6 +232,13 @@ CHANGES = {
 }
 
 
+# A tensor for each projection of each layer, however many experts that has. gpt-oss has two, and their biases.
+STACKS = {
+    "gemma4_text": 4 * 3, "gpt_oss": 2 * 4, "mixtral": 2 * 3, "qwen3_5_moe": 3 * 3, "qwen3_5_moe_text": 3 * 3,
+    "qwen3_moe": 2 * 3, "qwen3_next": 3 * 3, "qwen3_vl_moe": 2 * 3,
+}  # fmt: skip
+
+
 @pytest.fixture
 def with_family(make_config, tmp_path):
     require("vllm", "test-vllm")
@@ -256,9 +263,16 @@ def with_family(make_config, tmp_path):
     return make
 
 
-def train_in_sync(config, *arguments, ranks=1):
-    """Train with vLLM's weights discarded at each sleep, check the log-probs of every step, and return the metrics."""
-    output = run(config, *arguments, ranks=ranks, module=MODULE, environment={"DISCARD_WEIGHTS": "1"})
+def train_in_sync(config, *arguments, ranks=1, experts=None, **environment):
+    """Train with vLLM's weights discarded at each sleep, check the log-probs of every step, and return the metrics.
+
+    Each sync must send so many tensors of `experts`. Up to 0.35 vLLM loads each twice, the first time to count it.
+    """
+    environment |= {"DISCARD_WEIGHTS": "1"} | ({"COUNT_EXPERTS": "1"} if experts else {})
+    output = run(config, *arguments, ranks=ranks, module=MODULE, environment=environment)
+    if experts:
+        loads = experts * (2 if is_oldest() else 1)
+        assert set(re.findall("experts: (.*)", output)) == {f"{experts} tensors, {loads} loads"}
     rows = read_lines(f"{config.output_dir}/metrics.jsonl")
     assert len(rows) >= 2
     assert all(row["train/grad_norm"] > 0 for row in rows)
@@ -273,13 +287,18 @@ def train_in_sync(config, *arguments, ranks=1):
 @pytest.mark.parametrize("family", tiered(FAMILIES, quick=["gemma4", "qwen3_5_moe"]))
 def test_a_family_stays_in_sync(with_family, family):
     """No folder has a processor's files, and a tower that vLLM had built would be reported as not loaded."""
-    train_in_sync(with_family(family))
+    train_in_sync(with_family(family), experts=STACKS.get(family))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
 def test_experts_under_tensor_parallelism(with_family, family):
-    train_in_sync(with_family(family, {"tensor_parallel": 2}), ranks=2)
+    train_in_sync(with_family(family, {"tensor_parallel": 2}), ranks=2, experts=STACKS[family])
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_experts_are_sent_one_by_one_to_a_model_that_takes_no_stacks(with_family, family):
+    train_in_sync(with_family(family), experts=4 * STACKS[family], EXPERTS_ONE_BY_ONE="1")
 
 
 @pytest.mark.exhaustive
@@ -323,7 +342,7 @@ def test_images_of_several_sizes_over_turns(make_config, tmp_path, family, ranks
         train={"steps": 2, "lr": 1e-2},
         vision={"train": is_trained},
     )
-    first, second = train_in_sync(config, ranks=ranks)
+    first, second = train_in_sync(config, ranks=ranks, experts=STACKS.get(family))
     assert first["images/distinct"] >= 6
     assert is_trained or ranks > 1 or second["images/encoded"] <= second["images/distinct"] - 4
 

@@ -114,7 +114,7 @@ class GpuOnlyVllm:
     """What vLLM 0.34 does to its process on a GPU alone, by its source. test_vllm.py has the real one, on a CPU."""
 
     llm_engine = types.SimpleNamespace(
-        apply_model=id,
+        apply_model=lambda _: [False],
         model_config=types.SimpleNamespace(max_model_len=99),
         engine_core=types.SimpleNamespace(shutdown=None),
     )
@@ -147,7 +147,9 @@ def test_the_trainer_gets_its_memory_and_threads_back_from_vllm(make_config, mon
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
-    engine = vllm.VllmEngine(make_config(), World(), torch.device("cuda"), torch.bfloat16, 99, list, sleeps)
+    engine = vllm.VllmEngine(
+        make_config(), World(), torch.device("cuda"), torch.bfloat16, 99, lambda _: [], 0.5, sleeps
+    )
     assert (limits[-1], torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]) == (0.9, 2, "2")
     with engine.awake():
         assert (limits[-1], torch.get_num_threads()) == (0.65, 1)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -35,11 +36,20 @@ LLAMA_8B = {
     "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072,
 }  # fmt: skip
 QWEN3_17B = {"intermediate_size": 6144, "num_hidden_layers": 28, "num_key_value_heads": 8}
+QWEN3_LARGE = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
+QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+QWEN3_30B = {
+    "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+    "num_hidden_layers": 48, "num_key_value_heads": 4,
+}  # fmt: skip
 MODELS = {
     "0.5B": AutoConfig.for_model("qwen2", **TINY | QWEN25_05B),
     "3B": AutoConfig.for_model("qwen2", **TINY | QWEN25_3B),
     "8B": AutoConfig.for_model("llama", **LLAMA_8B),
     "Qwen3": AutoConfig.for_model("qwen3", **TINY | QWEN25_3B | QWEN3_17B),
+    "Qwen3-8B": AutoConfig.for_model("qwen3", **QWEN3_LARGE | QWEN3_8B),
+    "Qwen3-30B-A3B": AutoConfig.for_model("qwen3_moe", **QWEN3_LARGE | QWEN3_30B),
+    "windowed": AutoConfig.for_model("mistral", **LLAMA_8B, sliding_window=1024),
     "Qwen3.5": AutoConfig.for_model(
         "qwen3_5_text", **TINY | QWEN35_08B | {"hidden_size": 2048, "intermediate_size": 6144}
     ),
@@ -47,6 +57,10 @@ MODELS = {
 }
 H100 = Machine(True, 1, 1, 79 * GIB, 79 * GIB, torch.bfloat16, "native", "triton")
 CPU = Machine(False, 1, 1, GIB, GIB, torch.float32, "native", "torch")
+
+# 20 calls behind a prompt of 16,000 tokens. With 400 tokens a call, an engine's 16 episodes reach 144,000.
+AGENT = ["rollout.max_turns=20", "rollout.max_tokens=144", "rollout.max_context=24000", "rollout.engine=vllm"]
+NODE = {"ranks": 8, "shards": 8, "engine": "vllm"}
 
 
 def estimate(model, *overrides, preset="sokoban", machine=H100, frozen=False, **changes):
@@ -58,6 +72,7 @@ def test_parameters_are_counted_as_published():
     shape = estimate("3B").shape
     assert (shape.whole.trained, shape.head.total, shape.mlp_width) == (3_085_938_688, 151936 * 2048, 11008)
     assert estimate("8B").shape.whole.total == 8_030_261_248
+    assert estimate("Qwen3-30B-A3B").shape.whole.total == 30_532_122_624
     assert estimate("3B", "lora.rank=16").shape.whole.trained == 29_933_568
 
 
@@ -110,6 +125,69 @@ def test_auto_takes_the_fastest_settings_that_fit(found, budget, recompute, keep
     assert (settings.token_budget, settings.recompute) == (budget, recompute)
     assert (settings.keep_gathered, settings.vllm_sleeps, settings.fuse_layers) == (keep, sleeps, True)
     assert sum(found.update().values()) <= 0.92 * found.machine.available
+
+
+def test_vllms_share_holds_the_episodes_of_an_agent_where_a_fixed_one_starved():
+    fixed = estimate("Qwen3-8B", *AGENT, "rollout.gpu_memory=0.35", **NODE)
+    assert (fixed.settings.vllm_share, fixed.fits, fixed.cache_starves) == (0.35, True, True)
+    assert fixed.cache_tokens[0] < 78_000
+    found = estimate("Qwen3-8B", *AGENT, "eval.every=0", **NODE)
+    held, needed = found.cache_tokens
+    assert (needed, found.fits, found.cache_starves) == (16_000 + 16 * 20 * 400, True, False)
+    assert held == pytest.approx(1.5 * needed, rel=0.03)
+    # What is left of the share after the weights and a cache of 144 KiB a token is for vLLM's own work.
+    assert 2 * GIB < found.rollout()["vLLM"] - 2 * 8_190_735_360 - held * 144 * 1024 < 5 * GIB
+
+
+@pytest.mark.parametrize(
+    ("change", "needed"),
+    [
+        ("rollout.max_active=4", 16_000 + 4 * 8000),
+        ("rollout.tensor_parallel=2", 2 * 16_000 + 32 * 8000),
+        ("rollout.group_size=4", 16_000 + 4 * 8000),
+        ("rollout.max_context=null", 16 * 8000),
+        ("filter.screen=true", 4 * 16_000 + (16 + 3 * 4) * 8000),
+        ("sft.data=expert", 64 * 24_000),  # it only validates, and 512 episodes have a prompt each
+    ],
+)
+def test_the_cache_is_for_what_one_engine_plays_at_once(change, needed):
+    assert estimate("Qwen3-8B", *AGENT, change, **NODE).cache_tokens[1] == needed
+
+
+def test_a_token_takes_less_of_the_cache_outside_a_window_and_on_more_gpus():
+    def per_token(model, *changes):
+        needs = estimate(model, *changes, **NODE).vllm
+        return needs.cache_bytes(needs.main_play) / needs.main_play.tokens
+
+    assert per_token("8B") == 32 * 2 * 8 * 128 * 2
+    assert per_token("windowed") == pytest.approx(per_token("8B") * 1024 / 3280)
+    by_ranks = [per_token("Qwen3-30B-A3B", f"rollout.tensor_parallel={ranks}") for ranks in (1, 4, 8)]
+    assert by_ranks == [96 * 1024, 24 * 1024, 24 * 1024]  # it has four key heads
+
+
+@pytest.mark.parametrize("sleep", ["auto", "true", "false"])
+@pytest.mark.parametrize("free", [72, 79])
+def test_vllms_share_ends_at_what_the_trainer_and_other_processes_leave(sleep, free):
+    found = estimate("3B", "rollout.max_turns=32", f"rollout.vllm_sleep={sleep}", engine="vllm", available=free * GIB)
+    assert (found.fits, found.cache_starves, found.settings.vllm_sleeps) == (True, True, sleep != "false")
+    assert found.settings.token_budget >= 4096
+    beside_vllm = found.phases["rollout" if found.settings.vllm_sleeps else "update"]
+    assert 0 <= 0.92 * free - sum(beside_vllm.values()) / GIB < 0.79  # a share is a whole number of percent
+
+
+def test_a_small_rollout_still_leaves_an_episode_the_models_whole_context():
+    found = estimate("8B", "rollout.max_turns=1", "eval.every=0", **NODE)
+    assert found.cache_tokens[1] < 131072 < found.cache_tokens[0]
+
+
+@pytest.mark.parametrize(("share", "warns"), [(0.35, True), ("auto", False)])
+def test_a_run_says_when_vllms_cache_would_starve(monkeypatch, caplog, share, warns):
+    config = load_config("sokoban", [*AGENT, f"rollout.gpu_memory={share}"])
+    monkeypatch.setattr(preflight, "device_memory", lambda *_: (79 * GIB, 79 * GIB))
+    node = SimpleNamespace(size=8, local_size=8, gather=lambda value: [value] * 8)
+    on_a_gpu = {"device": torch.device("cuda"), "dtype": torch.bfloat16, "engine": "vllm", "kernels": "triton"}
+    preflight.fit_to_memory(config, SimpleNamespace(shape=model_shape(config, MODELS["Qwen3-8B"]), **on_a_gpu), node)
+    assert ("can reach 144,000. If they do, it starves" in caplog.text) == warns
 
 
 def test_a_cpu_chooses_alike_whatever_its_memory():
@@ -249,7 +327,15 @@ def test_plan_for_one_h100(plan):
         ("3B", "sokoban-ppo", ["--gpus=1"], ["--gpus=2"]),
         ("3B", "sokoban", ["--gpu-memory=24", "rollout.max_active=32"], ["--gpus=8"]),
         ("3B", "sokoban", ["--gpus=1", "train.token_budget=200000"], ["train.token_budget=auto"]),
-        ("8B", "sokoban", ["--gpus=8", "rollout.engine=vllm", "rollout.gpu_memory=0.15"], ["rollout.gpu_memory=0.25"]),
+        ("8B", "sokoban", ["--gpus=8", "rollout.engine=vllm", "rollout.gpu_memory=0.15"], ["rollout.gpu_memory=auto"]),
+        ("Qwen3-30B-A3B", "sokoban", ["--gpus=8", "rollout.engine=vllm"], ["rollout.tensor_parallel=4"]),
+        ("Qwen3-30B-A3B", "sokoban", ["--gpus=8"], ["rollout.engine=vllm", "rollout.tensor_parallel=4"]),
+        (
+            "Qwen3-30B-A3B",
+            "sokoban-ppo",
+            ["--gpus=32", "rollout.engine=vllm", "rollout.tensor_parallel=4"],
+            ["parallel.shard_size=16"],
+        ),
         (
             "8B",
             "sokoban-ppo",
@@ -268,6 +354,30 @@ def test_each_remedy_makes_the_run_fit(plan, model, preset, arguments, first):
         assert (changed["fits"], changed["peak_gib"]) == (True, remedy["peak_gib"])
 
 
+def test_plan_combines_tensor_parallelism_and_sharding_in_sizes_that_the_gpus_allow(plan):
+    def changes(*arguments):
+        found = plan("Qwen3-30B-A3B", "rollout.engine=vllm", *arguments, "--json", preset="sokoban-ppo")
+        return [remedy["change"] for remedy in found["remedies"]]
+
+    assert ["rollout.tensor_parallel=4", "parallel.shard_size=16"] in changes("--gpus=16")
+    assert ["rollout.tensor_parallel=2", "parallel.shard_size=30"] in changes("--gpus=30")  # 4 would not divide them
+    assert [estimate("0.5B").shape.splits_among(ranks) for ranks in (2, 4)] == [True, False]  # it has 14 heads
+
+
+def test_plan_says_when_the_cache_would_starve_and_what_would_feed_it(plan):
+    arguments = ["Qwen3-8B", "--gpus=8", *AGENT, "rollout.gpu_memory=0.35"]
+    found = plan(*arguments, "--json")
+    cache = found["vllm_cache"]
+    assert (found["fits"], found["remedies"], cache["starves"], cache["needed_tokens"]) == (True, [], True, 144_000)
+    assert "would starve. It would not with any one of these:\n  rollout.gpu_memory=auto  (" in plan(*arguments)
+    for remedy in cache["remedies"]:
+        changed = plan(*arguments, *remedy["change"], "--json")
+        assert changed["fits"]
+        assert changed["vllm_cache"]["tokens"] >= changed["vllm_cache"]["needed_tokens"]
+    assert "starve" not in plan(*arguments[:-1])
+    assert "vllm_cache" not in plan("3B", "--gpus=1", "--json")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -277,6 +387,7 @@ def test_each_remedy_makes_the_run_fit(plan, model, preset, arguments, first):
         (["--gpus=2", "model.device=cpu"], "would use no GPU"),
         (["--gpus=4", "parallel.shard_size=3"], "must divide the number of ranks"),
         (["train.token_budget=0"], "train.token_budget: it should be a whole number from 1 up, or auto, not 0."),
+        (["rollout.gpu_memory=35"], "rollout.gpu_memory: it should be a share above 0 and below 1, or auto, not 35."),
         (["train.token_budget=true"], "or auto, not True"),
         (["train.fuse_layers=maybe"], "train.fuse_layers: it should be true, false or auto, not 'maybe'."),
     ],

@@ -5,14 +5,42 @@ import sys
 
 import torch
 from vllm import LLM
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from fastragen.cli import main
+from fastragen.rollout.engines import vllm
 
 
 def discard_weights(model):
     """Do what sleeping does on a GPU and not on a CPU, so that a parameter that no sync restores shows."""
     for parameter in (*model.parameters(), *getattr(model, "deepstack_input_embeds", ())):
         parameter.data.fill_(torch.nan)
+
+
+def counting_experts(reload):
+    """Make a sync print the experts' tensors that it sends, and how often vLLM's loader for experts runs."""
+
+    def method(self, name, kwargs):
+        counts = {"tensors": 0, "loads": 0}
+
+        def weights():
+            for key, tensor in kwargs["weights_iterator"]:
+                counts["tensors"] += ".experts." in key
+                yield key, tensor
+
+        def profile(frame, event, _):
+            code = frame.f_code
+            if event == "call" and code.co_name == "weight_loader" != frame.f_back.f_code.co_name:
+                counts["loads"] += isinstance(frame.f_locals[code.co_varnames[0]], RoutedExperts)
+
+        sys.setprofile(profile)  # a wrapper would not be the loader that the engine looks for
+        try:
+            return reload(self, name, kwargs={"weights_iterator": weights()})
+        finally:
+            sys.setprofile(None)
+            print("experts: {tensors} tensors, {loads} loads\n".format(**counts), end="", flush=True)
+
+    return method
 
 
 def watch(name):
@@ -33,6 +61,10 @@ def watch(name):
     setattr(LLM, name, method)
 
 
+if "COUNT_EXPERTS" in os.environ:
+    LLM.collective_rpc = counting_experts(LLM.collective_rpc)
+if "EXPERTS_ONE_BY_ONE" in os.environ:
+    vllm.takes_stacks = lambda _: False
 for name in ("sleep", "wake_up", "collective_rpc", "reset_prefix_cache"):
     watch(name)
 torch.compiler.set_stance("force_eager")  # or vLLM would take seconds in every job to compile its sampler

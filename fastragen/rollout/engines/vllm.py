@@ -19,12 +19,13 @@ from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.model.vision.encoder import ImageEncoder
 from fastragen.rollout.engines import Completion, Reentrant, Request, finish_reason
+from fastragen.rollout.engines.vllm_experts import load_gpt_oss_stacks, takes_stacks
 from fastragen.rollout.engines.vllm_images import Prompt, clear_deep_features, keeping_deep_features, options_for_images
 from fastragen.rollout.engines.vllm_weights import reload_sinks_in_place
 
 logger = logging.getLogger(__name__)
 
-Weights = Callable[[], Iterator[tuple[str, Tensor]]]
+Weights = Callable[[bool], Iterator[tuple[str, Tensor]]]  # given whether experts are to stay stacked
 Orders = tuple[list[str], list[tuple[str, Prompt, dict[str, Any]]]]  # requests to abort, and requests to add
 # These modules hold only constants, and vLLM would warn at every sync that they got no weights.
 _NOTHING_TO_LOAD = re.compile(r"(RotaryEmbedding|Gemma4Model|Gemma4SelfDecoderLayers): Failed to load weights")
@@ -52,12 +53,13 @@ class VllmEngine:
         dtype: torch.dtype,
         context: int | None,
         weights: Weights,
+        share: float,
         sleeps: bool = True,
         sees: bool = False,
     ) -> None:
         """With no `context`, vLLM takes the model's, or as much of it as its cache holds.
 
-        Unless it `sleeps`, it keeps its share of the GPU between rollouts. If it `sees`, it needs an `encoder`.
+        Unless it `sleeps`, it keeps its `share` of the GPU between rollouts. If it `sees`, it needs an `encoder`.
         """
         self.device = device
         self.weights = weights
@@ -68,7 +70,7 @@ class VllmEngine:
         self._trainer_threads = torch.get_num_threads()
         with _keeping_the_memory_limit(device):
             with _starting_environment(device):
-                self.llm = _start(config, world, device, dtype, context, sleeps, sees)
+                self.llm = _start(config, world, device, dtype, context, share, sleeps, sees)
             if sleeps:
                 self.llm.sleep(level=2)
         # Left to the end of the process, its shutdown would fail on groups that are gone.
@@ -76,6 +78,7 @@ class VllmEngine:
         self._engine_threads = torch.get_num_threads()
         torch.set_num_threads(self._trainer_threads)
         self.context = min(world.gather(self.llm.llm_engine.model_config.max_model_len))
+        (self._takes_stacks,) = self.llm.llm_engine.apply_model(takes_stacks)
         self.loaded = Reentrant(self._loaded)
         self._tp_group = None
         if config.rollout.tensor_parallel > 1:
@@ -173,7 +176,7 @@ class VllmEngine:
         self._has_cached = False
 
     def _sync_weights(self) -> None:
-        weights = self.weights()
+        weights = self.weights(self._takes_stacks)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if unread := [name for name, _ in weights]:
             raise RunError(f"vLLM stopped reading the weights at {unread[0]}. Set rollout.engine=native.")
@@ -243,6 +246,7 @@ def _start(
     device: torch.device,
     dtype: torch.dtype,
     context: int | None,
+    share: float,
     sleeps: bool,
     sees: bool,
 ) -> Any:
@@ -252,6 +256,7 @@ def _start(
     from vllm import LLM
 
     reload_sinks_in_place()
+    load_gpt_oss_stacks()
     logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
         lambda record: not _NOTHING_TO_LOAD.search(record.getMessage())
     )
@@ -266,7 +271,7 @@ def _start(
         "dtype": str(dtype).removeprefix("torch."),
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tensor_parallel,
-        "gpu_memory_utilization": rollout.gpu_memory,
+        "gpu_memory_utilization": share,
         "max_model_len": context or -1,
         "enable_sleep_mode": sleeps and device.type == "cuda",
         "logprobs_mode": "processed_logprobs",  # after temperature, like the trainer's
@@ -293,8 +298,8 @@ def _start(
             return LLM(**fixed | defaults | rollout.vllm)
     except (ValueError, TypeError) as error:
         raise UserError(
-            f"vLLM would not start: {first_line(error)}\nIts share of the GPU is rollout.gpu_memory, its longest "
-            "sequence rollout.max_context, and its other options rollout.vllm."
+            f"vLLM would not start: {first_line(error)}\nIts share of the GPU, now {share:g}, is rollout.gpu_memory, "
+            "its longest sequence rollout.max_context, and its other options rollout.vllm."
         ) from error
 
 

@@ -1,0 +1,99 @@
+"""What one vLLM engine needs on each of its GPUs. All sizes are in bytes."""
+
+import math
+from dataclasses import dataclass
+
+from fastragen.config import Config
+from fastragen.startup.machine import GIB, Machine
+from fastragen.startup.shape import Shape
+
+SLEEPING = 3 * GIB // 2  # its graphs and workspaces, which it never frees
+
+_HEADROOM = 1.5  # for prompts and observations that are longer than the config shows
+_LEAST_CACHE = 4 * GIB  # so that a cache is left if vLLM needs more for itself than is estimated here
+_LOGIT_COPIES = 4  # in fp32, while it samples
+
+
+@dataclass(frozen=True)
+class Play:
+    """The episodes that one engine plays at once."""
+
+    episodes: int
+    tokens: int  # the distinct ones, when all have reached their end
+
+
+@dataclass(frozen=True)
+class VllmNeeds:
+    config: Config
+    shape: Shape
+    machine: Machine
+    episode_tokens: int  # without the prompt
+
+    @property
+    def without_cache(self) -> int:
+        """Its weights, its graphs and a pass."""
+        shape = self.shape
+        rollout = self.config.rollout
+        size = self.machine.dtype.itemsize
+        tokens = 16384 if self.machine.memory >= 70 * GIB else 8192  # vLLM's own limits for a pass
+        widths = 3 * shape.mlp_width // rollout.tensor_parallel + (4 + shape.visited_experts) * shape.width
+        logits = _LOGIT_COPIES * 4 * rollout.max_active * shape.vocab
+        return shape.whole.total * size // rollout.tensor_parallel + SLEEPING + tokens * widths * size + logits
+
+    @property
+    def sync(self) -> int:
+        """The largest layer on its way from the trainer, and the copy that vLLM loads it into."""
+        return 2 * self.machine.dtype.itemsize * max(self.shape.head.total, self.shape.layer.total)
+
+    @property
+    def least(self) -> int:
+        """The share below which it cannot play a single episode, or be synced in the room of its unmapped cache."""
+        episode = self.cache_bytes(Play(1, self.config.rollout.max_context or self.episode_tokens))
+        return self.without_cache + max(episode, self.sync)
+
+    @property
+    def wanted(self) -> int:
+        """The share with which no episode is evicted, in training or validation, and none is cut short."""
+        config = self.config
+        plays = [self.main_play, self._validation()] if config.eval.every else [self.main_play]
+        longest = Play(1, config.rollout.max_context or self.shape.context or self.episode_tokens)
+        cache = max(map(self.cache_bytes, [*plays, longest]))
+        return self.without_cache + max(int(_HEADROOM * cache), _LEAST_CACHE)
+
+    @property
+    def main_play(self) -> Play:
+        """A step's rollout, or the validation of a run that plays nothing else."""
+        config = self.config
+        if config.is_supervised or not self.shape.whole.trained:
+            return self._validation()
+        prompts = config.rollout.prompts
+        further = (config.filter.candidates - 1) * prompts if config.filter.screen else 0
+        return self._play(prompts * config.rollout.group_size + further * config.filter.pilots, prompts + further)
+
+    def cache_bytes(self, play: Play) -> int:
+        """Return the size of these episodes' keys, values and recurrent states."""
+        ranks = self.config.rollout.tensor_parallel
+        size = self.machine.dtype.itemsize
+        in_windows = min(play.tokens, play.episodes * (self.shape.window or play.tokens))
+        total = 0
+        for layer in self.shape.attention:
+            heads = math.ceil(layer.key_heads / ranks)  # with fewer heads than ranks, each rank has a copy of one
+            total += 2 * heads * layer.head_size * size * (in_windows if layer.is_windowed else play.tokens)
+        # An episode has the state that it is at, and the cached one from which its next turn goes on.
+        return total + 2 * play.episodes * sum(layer.state_bytes(size) for layer in self.shape.recurrences) // ranks
+
+    def tokens_held(self, share: int) -> int:
+        """Return how many tokens of episodes like those of the `main_play` fit in the cache that a `share` leaves."""
+        play = self.main_play
+        return max(0, share - self.without_cache) * play.tokens // max(1, self.cache_bytes(play))
+
+    def _validation(self) -> Play:
+        return self._play(self.config.eval.episodes, self.config.eval.episodes)
+
+    def _play(self, episodes: int, prompts: int) -> Play:
+        """Return one engine's part of a batch. A group's episodes play side by side, and share their prompt."""
+        rollout = self.config.rollout
+        engines = self.machine.ranks // rollout.tensor_parallel
+        active = min(rollout.max_active, math.ceil(episodes / engines))
+        prompt_tokens = max(0, (rollout.max_context or 0) - self.episode_tokens)  # the only sign of long prompts
+        return Play(active, active * self.episode_tokens + math.ceil(active * prompts / episodes) * prompt_tokens)
