@@ -1,4 +1,4 @@
-"""Run the official CUDA wheel of vLLM 0.32 or 0.35 on a CPU: `python -m tests.support.vllm_on_cpu MODULE ...`.
+"""Run the official CUDA wheel of vLLM 0.32 or 0.36 on a CPU: `python -m tests.support.vllm_on_cpu MODULE ...`.
 
 The wheel has all of the CPU back end's Python but none of its C++ operators, so vllm_operators.py has those in
 PyTorch. The scheduler, the cache, the models and the loading of weights are vLLM's own.
@@ -61,7 +61,7 @@ def use_cpu_runner():
 
 
 def use_gpu_runner():
-    """0.35 takes the GPU's model runner on a CPU too. Its Triton kernels are interpreted, except for two."""
+    """0.36 takes the GPU's model runner on a CPU too. Its Triton kernels are interpreted, except for two."""
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")  # vLLM then accepts Triton without a driver
 
     def sample(logits, requests, temperatures, seeds, positions, apply_temperature, **_):
@@ -76,6 +76,7 @@ def use_gpu_runner():
 
     mamba_utils._TEMPORAL_TILES = 1  # the programs that copy one recurrent state, which the interpreter runs in turn
     topk_topp_sampler.HAS_TRITON = False  # the interpreter fails on this kernel, and vLLM has it in PyTorch too
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     sampler.gumbel_sample = sample  # interpreted, it takes as long as all the others, and more with a real vocabulary
 
 
