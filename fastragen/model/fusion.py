@@ -32,8 +32,8 @@ def fuse_layers(model: Any, compiles: bool = True) -> None:
             module.forward = partial(_norm, _fused_norm(fuse, kind, *_norm_settings(module)), module)
         elif is_gated_mlp(module) and (activation := _activation_name(module)):
             module.forward = partial(_gated_mlp, _fused_gate(fuse, activation), module)
-        elif _has_fusable_rotary(type(module).forward):
-            module.forward = MethodType(_with_fused_rotary(fuse, type(module).forward), module)
+        elif _has_fusable_rotary(forward := inspect.unwrap(type(module).forward)):
+            module.forward = MethodType(_with_fused_rotary(fuse, forward), module)
 
 
 def _uncompiled(_: str, function: Function) -> Fused:
