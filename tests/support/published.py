@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from tests.support.families import COMPOSITE, EXPERTS, make_model
 from tests.support.synthetic import TINY, save_model
@@ -111,7 +111,10 @@ def configure(folder, **changes):
 def from_pretrained(folder):
     """Load with transformers alone, in fp32."""
     kind = AutoModelForImageTextToText if config_of(folder)["model_type"] in ALL_COMPOSITES else AutoModelForCausalLM
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    # Unless told to dequantize MXFP4, transformers 5.27 fetches kernels for it from the Hub.
+    is_mxfp4 = config_of(folder).get("quantization_config", {}).get("quant_method") == "mxfp4"
+    options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not any(report.values())
     return model.float()  # it dequantizes MXFP4 to bf16
 

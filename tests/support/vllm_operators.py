@@ -108,9 +108,9 @@ def delta_rule_step(A_log, dt_bias, query, key, value, a, b, states, slots, star
     return out.transpose(0, 1)
 
 
-def mamba_scan(out, states, x, dt, A, B, C, D, z, starts):
+def mamba_scan(out, states, x, dt, A, B, C, D, z, starts, chunk_states=None, _chunk_starts=None):
     """Mamba2's recurrence. `x` is [tokens, heads, dim], and `states` [sequences, heads, dim, state size]."""
-    assert z is None
+    assert z is None and chunk_states is None
     B, C = (groups.repeat_interleave(x.shape[1] // groups.shape[1], 1) for groups in (B, C))
     for sequences, tokens in _time_steps(starts):
         state = states[sequences] * (dt[tokens] * A).exp()[:, :, None, None]
