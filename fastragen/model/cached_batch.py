@@ -25,6 +25,7 @@ class CachedBatch:
     def __init__(self, decoder: Decoder, prompts: Sequence[Sequence[int]]) -> None:
         self._decoder = decoder
         self._takes_positions = "position_ids" in inspect.signature(decoder.model.forward).parameters
+        self._attends = hasattr(decoder.model.config.get_text_config(), "num_attention_heads")
         self._cache: dict[str, Any] = {}
         longest = max(map(len, prompts))
         self._padding = np.array([longest - len(prompt) for prompt in prompts])
@@ -43,7 +44,7 @@ class CachedBatch:
         self._length += tokens.shape[1]
         positions = np.arange(self._length) - self._padding[:, None]
         arrays = {"input_ids": tokens}
-        if self._padding.any() and "cache_params" not in self._cache:  # a pure recurrence masks only its prompts
+        if self._padding.any() and (self._attends or not self._cache):  # a pure recurrence masks only its prompts
             arrays["attention_mask"] = (positions >= 0).astype(np.int64)
         if self._takes_positions:
             arrays["position_ids"] = positions[:, -tokens.shape[1] :].clip(0)
