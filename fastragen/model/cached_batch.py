@@ -25,7 +25,7 @@ class CachedBatch:
     def __init__(self, decoder: Decoder, prompts: Sequence[Sequence[int]]) -> None:
         self._decoder = decoder
         self._takes_positions = "position_ids" in inspect.signature(decoder.model.forward).parameters
-        self._attends = hasattr(decoder.model.config.get_text_config(), "num_attention_heads")
+        self._attends = set(getattr(decoder.model.config, "layer_types", None) or ()) != {"linear_attention"}
         self._cache: dict[str, Any] = {}
         longest = max(map(len, prompts))
         self._padding = np.array([longest - len(prompt) for prompt in prompts])

@@ -115,13 +115,21 @@ def _has_fusable_rotary(forward: Any) -> bool:
     """Whether this calls the usual function, which rotates queries and keys together."""
     if _ROTARY not in forward.__code__.co_names:
         return False
-    return list(inspect.signature(forward.__globals__[_ROTARY]).parameters)[:4] == ["q", "k", "cos", "sin"]
+    return list(inspect.signature(_rotary_of(forward)).parameters)[:4] == ["q", "k", "cos", "sin"]
+
+
+def _rotary_of(forward: Any) -> Any:
+    """Return the rotary function that an attention layer calls. The `kernels` package wraps it in a module."""
+    rotary = forward.__globals__[_ROTARY]
+    if isinstance(rotary, nn.Module):
+        return inspect.getclosurevars(type(rotary).forward).nonlocals.get("func", rotary)
+    return rotary
 
 
 @cache
 def _with_fused_rotary(fuse: Fuse, forward: Any) -> Callable[..., Any]:
     """A copy of an attention layer's `forward` that calls a fused rotary function."""
-    original = forward.__globals__[_ROTARY]
+    original = _rotary_of(forward)
 
     def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         rotated = original(_heads_first(query), _heads_first(key), cos[None], sin[None])
