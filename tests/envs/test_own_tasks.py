@@ -128,11 +128,12 @@ def test_gymnasium_with_a_rendering_and_named_actions():
         "word_ladder",
     ],
 )
-def test_reasoning_gym(name, tmp_path):
+def test_reasoning_gym(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a scorer would take the digits in its path for an answer
     env = ReasoningGym(name)
     for seed in range(3):
         assert start(env, seed).step(env.entry["answer"])[1::3] == (1, {"success": True})
-    assert env.step(f"open('{tmp_path}/ran', 'w')")[1] == env.step("9**9**9")[1] <= 0.01  # some scorers' least
+    assert env.step("open('ran', 'w')")[1] == env.step("9**9**9")[1] <= 0.01  # some scorers' least
     assert not (tmp_path / "ran").exists()
 
 
