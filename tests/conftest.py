@@ -71,6 +71,15 @@ def make_config(tiny_model, tmp_path):
 
 
 @pytest.fixture
+def gpu():
+    """The test runs with a simulated H100. This is what it has asked of it so far."""
+    from tests.support.simulated.device import simulated_device
+
+    with simulated_device() as activity:
+        yield activity
+
+
+@pytest.fixture
 def serve():
     """Start servers on loopback, which are stopped after the test."""
     with ExitStack() as stack:
