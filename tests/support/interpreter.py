@@ -32,6 +32,7 @@ def mend():
     builder.cast_impl, interpreter._patch_lang_tensor = cast, patch
     builder.create_fp_trunc = builder.create_fp_ext = cast
     _skip_idle_work()
+    _remember_types()
 
 
 def _skip_idle_work():
@@ -55,6 +56,32 @@ def _skip_idle_work():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _remember_types():
+    """Most of the remaining time goes on describing the same few types again, for every operation."""
+    make_block, make_tensor, find_numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, numpy_dtypes = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle, type=type)
+
+    def numpy_dtype(dtype):
+        if dtype.name not in numpy_dtypes:
+            numpy_dtypes[dtype.name] = find_numpy_dtype(dtype)
+        return numpy_dtypes[dtype.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, numpy_dtype
 
 
 if __name__ == "__main__":
