@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support.simulated import cuda_operators
+from tests.support.helpers import assert_near
 from tests.support.simulated.device import simulated_device
 
 
@@ -273,28 +273,20 @@ def test_pinned_memory_must_not_change_until_its_upload_has_ended(gpu):
         there.copy_(staging, non_blocking=True)
 
 
-def test_an_operator_that_only_cuda_has_can_be_given_an_implementation(gpu, monkeypatch):
-    aten = torch.ops.aten
-
-    def forward(query, key, value, *_, **__):
-        output, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)
-        return output, lse, None, None, query.shape[2], key.shape[2], torch.zeros(2), torch.zeros(()), torch.empty(0)
-
-    def backward(gradient, query, key, value, output, lse, *_, **__):
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            gradient, query, key, value, output, lse, 0.0, False
-        )
-
-    monkeypatch.setitem(cuda_operators.IMPLEMENTATIONS, aten._scaled_dot_product_flash_attention.default, forward)
-    monkeypatch.setitem(
-        cuda_operators.IMPLEMENTATIONS, aten._scaled_dot_product_flash_attention_backward.default, backward
-    )
-    inputs = torch.randn(3, 1, 2, 5, 8, device="cuda", requires_grad=True)
-    query, key, value = inputs
-    output = aten._scaled_dot_product_flash_attention(query, key, value)[0]
-    expected = (query @ key.mT / 8**0.5).softmax(3) @ value
-    assert output.is_cuda and torch.allclose(output, expected, atol=1e-5)
-    (gradient,), (plain,) = (torch.autograd.grad(x.square().sum(), inputs, retain_graph=True) for x in (output, expected))
-    assert gradient.is_cuda and torch.allclose(gradient, plain, atol=1e-5)
-    with pytest.raises(NotImplementedError):
-        aten._scaled_dot_product_flash_attention(*inputs.cpu())
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_flash_attention_runs_on_the_device_alone(gpu, is_causal):
+    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, 5, 8, device="cuda").half().requires_grad_() for heads in (4, 2, 2)]
+    output, normalizers, *_ = flash(*inputs, 0.0, is_causal, scale=0.3)
+    key, value = (tensor.double().repeat_interleave(2, 1) for tensor in inputs[1:])
+    scores = (inputs[0].double() @ key.mT * 0.3).masked_fill(ones(5, 5).triu(1).bool() & is_causal, -torch.inf)
+    expected = scores.softmax(3) @ value
+    gradients = [torch.autograd.grad(result.square().sum(), inputs) for result in (output, expected)]
+    for actual, plain in [(output, expected), (normalizers, scores.logsumexp(3)), *zip(*gradients, strict=True)]:
+        assert actual.is_cuda
+        assert_near(actual, plain, 2e-3)
+    with pytest.raises(RuntimeError, match="only support fp16 and bf16"):
+        flash(*(tensor.float() for tensor in inputs))
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        flash(*(tensor.cpu() for tensor in inputs))
