@@ -45,13 +45,13 @@ def _free_port():
 
 
 class _Job:
-    def __init__(self, config, arguments, module):
+    def __init__(self, config, arguments, module, command):
         folder = Path(config.output_dir)
         stem = folder.with_name(f"{folder.name}-{time.monotonic_ns()}")
         stem.with_suffix(".yaml").write_text(dump_config(config))
         self.log = stem.with_suffix(".log")
         self.log.touch()
-        self.command = [*module, "train", str(stem.with_suffix(".yaml")), *arguments]
+        self.command = [*module, command, str(stem.with_suffix(".yaml")), *arguments]
 
     @property
     def output(self):
@@ -65,8 +65,8 @@ class _Job:
 
 
 class LaunchedJob(_Job):
-    def __init__(self, config, *arguments, launcher, module=("fastragen",), environment=None):
-        super().__init__(config, arguments, module)
+    def __init__(self, config, *arguments, launcher, module=("fastragen",), command="train", environment=None):
+        super().__init__(config, arguments, module, command)
         variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
@@ -97,9 +97,19 @@ class LaunchedJob(_Job):
 
 
 class ForkedJob(_Job):
-    def __init__(self, config, *arguments, ranks=1, nodes=1, module=("fastragen",), environment=None, prepare=None):
+    def __init__(
+        self,
+        config,
+        *arguments,
+        ranks=1,
+        nodes=1,
+        module=("fastragen",),
+        command="train",
+        environment=None,
+        prepare=None,
+    ):
         """Start the ranks with the variables that torchrun would give them. Each first calls `prepare`."""
-        super().__init__(config, arguments, module)
+        super().__init__(config, arguments, module, command)
         self.processes = []
         port = _free_port()
         for rank in range(ranks):
