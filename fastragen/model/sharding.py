@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from fastragen.distributed.world import World
 from fastragen.model.anatomy import decoder_layers
 from fastragen.model.pretrained import Pretrained, set_buffers
-from fastragen.model.towers import towers
+from fastragen.model.towers import list_towers_last, towers
 from fastragen.model.weight_files import ALL_ROWS
 from fastragen.model.weights import plain_weights
 
@@ -59,6 +59,9 @@ class ShardedModel:
         self._buffers = source.buffers()
         self.model = source.empty()
         adapt(self.model)
+        if placement.offload:
+            # Some models move their inputs to their first parameter's device, and an idle tower stays on the host.
+            list_towers_last(self.model)
         frozen = {parameter for parameter in self.model.parameters() if not parameter.requires_grad}
         for parameter in frozen:
             parameter.data = parameter.data.to(placement.dtype)

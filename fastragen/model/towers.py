@@ -43,6 +43,14 @@ def towers(model: Any) -> dict[str, nn.Module]:
     return dict(search(model, ""))
 
 
+def list_towers_last(model: Any) -> None:
+    """Put each tower behind its siblings, so that a model's first parameter is one of its language model's."""
+    for name in towers(model):
+        owner, _, attribute = name.rpartition(".")
+        siblings = model.get_submodule(owner)._modules
+        siblings[attribute] = siblings.pop(attribute)
+
+
 def _text_parameters(model: Any) -> set[nn.Parameter]:
     parts = language_model(model), model.get_input_embeddings(), model.get_output_embeddings()
     return {parameter for part in parts if part is not None for parameter in part.parameters()}
