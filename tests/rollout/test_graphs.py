@@ -1,106 +1,132 @@
-"""Decoding under CUDA graphs, with the capture played by a recording of PyTorch's operators."""
+"""Decoding under CUDA graphs, on the simulated device, against the same models on the CPU."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fastragen.errors import RunError
-from fastragen.model.probe import decoder_for
+from fastragen.model.capturing import captures_on
+from fastragen.model.probe import abilities_of, decoder_for
 from fastragen.rollout.engines import Sampling
 from fastragen.rollout.engines.native import NativeEngine, graphs, state_cache
 from fastragen.rollout.engines.native.prefix_cache import PrefixCache
 from fastragen.rollout.engines.native.shared import SharedPrefixes
 from fastragen.startup import selfcheck
 from fastragen_kernels._triton.decode import decode_attention
-from tests.support.counting import Counter
 from tests.support.families import TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import assert_near
-from tests.support.synthetic import random_model
+from tests.support.simulated.device import simulated_device
+from tests.support.simulated.jobs import FEW_HEADS
+from tests.support.simulated.places import bare
 
-
-class Recording(TorchDispatchMode):
-    """As under a graph, a replay runs no Python of the model's, and reads and writes the very same tensors."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.replays = [], 0
-
-    def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-        by_number = operator is torch.ops.aten.index.Tensor and arguments[1][0].dtype != torch.bool
-        if (waits and not by_number) or operator is torch.ops.aten.lift_fresh.default:
-            raise RuntimeError(f"{operator} waits for the device, or copies from the host")
-        self.calls.append((operator, arguments, keywords or {}, result := operator(*arguments, **keywords or {})))
-        return result
-
-    def replay(self):
-        self.replays += 1
-        for operator, arguments, keywords, result in self.calls:
-            if not operator.is_view:
-                for old, new in zip(tree_leaves(result), tree_leaves(operator(*arguments, **keywords)), strict=True):
-                    old.copy_(new)
+MIXTURES = ["gpt_oss", "mixtral", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"]
 
 
 @pytest.fixture
-def recordings(monkeypatch):
-    made = []
-
-    def capture(step, _):
-        with Recording() as recording:
-            hidden = step()
-        made.append(recording)
-        return recording.replay, hidden
-
-    monkeypatch.setattr(graphs, "capture", capture)
+def gpu(gpu, monkeypatch):
+    """Triton's interpreter runs one program at a time, so there are few sequences, and few splits of their keys."""
     monkeypatch.setattr(graphs, "_SMALLEST_BATCH", 2)
-    return made
+    monkeypatch.setattr("fastragen_kernels._triton.decode._PROGRAMS", 4)
+    return gpu
 
 
-@pytest.mark.parametrize("model_type", TEXT)
-def test_every_architecture_can_be_captured(model_type, recordings):
-    model = make_model(model_type)
-    assert decoder_for(model).abilities.can_capture
-    engine, requests = NativeEngine(decoder_for(model), 1000, cuda_graphs=True), [request(PROMPT, max_tokens=3)]
+def host_model(model_type="qwen2", **changes):
+    with bare():
+        abilities_of(model := make_model(model_type, **changes))
+    return model
+
+
+def engine_for(model, dtype=torch.float32, cuda_graphs=True, backend="torch"):
+    """An engine over a copy of the model on the device. Prompts skip Triton by default, as its interpreter is slow."""
+    twin = copy.deepcopy(model).cuda()
+    for parameter in twin.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return NativeEngine(decoder_for(twin), 1000, cuda_graphs=cuda_graphs, backend=backend)
+
+
+def completions_of(engine, requests):
     with engine.awake():
-        completions = generate(engine, requests)
-    assert_logprobs_are_the_models(model, requests, completions)
-    assert [recording.replays for recording in recordings] == [1 + 2]
+        return generate(engine, requests)
+
+
+def assert_sampled_from(model, requests, completions):
+    with bare():
+        assert_logprobs_are_the_models(model, requests, completions)
+
+
+@pytest.mark.parametrize("model_type", [name for name in TEXT if name not in MIXTURES])
+def test_every_dense_architecture_can_be_captured(model_type, gpu):
+    model, requests = host_model(model_type, **FEW_HEADS), [request(PROMPT, max_tokens=3)]
+    assert captures_on(abilities_of(model), torch.device("cuda"), torch.float32)
+    assert_sampled_from(model, requests, completions_of(engine_for(model), requests))
+    assert gpu.graphs == {"captures": 1, "replays": 1 + 2}
+
+
+@pytest.mark.parametrize("model_type", MIXTURES)
+def test_a_mixture_in_bf16_decodes_under_a_graph_as_without_one(model_type, gpu):
+    model = host_model(model_type, **FEW_HEADS)
+    requests = [request(PROMPT[:5], seed, max_tokens=3) for seed in range(2)]
+    assert captures_on(abilities_of(model), torch.device("cuda"), torch.bfloat16)
+    expected = completions_of(engine_for(model, torch.bfloat16, cuda_graphs=False, backend="triton"), requests)
+    assert completions_of(engine_for(model, torch.bfloat16, backend="triton"), requests) == expected
+    assert gpu.graphs == {"captures": 1, "replays": 1 + 2}
+    assert gpu.replayed["_grouped_mm"]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((9, 0), torch.float32), ((8, 0), torch.bfloat16)])
+def test_a_mixture_that_is_refused_graphs_could_not_have_been_captured(capability, dtype):
+    model = host_model("qwen3_moe", num_hidden_layers=1, **FEW_HEADS)
+    with simulated_device(capability=capability):
+        assert not captures_on(abilities_of(model), torch.device("cuda"), dtype)
+        with pytest.raises(RunError, match="the offsets of grouped_mm"):
+            completions_of(engine_for(model, dtype), [request(PROMPT)])
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "lfm2"])
-def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, recordings, monkeypatch):
+def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, gpu, monkeypatch):
     monkeypatch.setattr(state_cache, "state_capacity", lambda sequences: 2 + 3 * sequences)
     monkeypatch.setattr(PrefixCache.__init__, "__defaults__", (8, 0))
     monkeypatch.setattr("fastragen.rollout.engines.native.shared._LONGEST_WAIT", 3)
-    model = make_model(model_type)
-    engine, plain = (NativeEngine(decoder_for(model), 1000, cuda_graphs=on) for on in (True, False))
+    engine = engine_for(host_model(model_type, **FEW_HEADS))
     requests = [request([*PROMPT[:2], seed], seed, 6 - seed) for seed in range(3)]
     for seed in range(2):
-        model.load_state_dict(make_model(model_type, seed=seed).state_dict(), assign=True)  # at other addresses
+        model = host_model(model_type, seed=seed, **FEW_HEADS)
+        engine.decoder.model.load_state_dict(copy.deepcopy(model).cuda().state_dict(), assign=True)  # other addresses
         with engine.awake():
             done, waiting = {}, list(enumerate(requests))
             while len(done) < len(requests):
                 if waiting:
                     engine.submit(*waiting.pop(0))
                 done |= engine.step()
-        with plain.awake():
-            assert [completion.tokens for completion in generate(plain, requests)] == [done[n].tokens for n in range(3)]
-        assert_logprobs_are_the_models(model, requests, [done[n] for n in range(3)])
-    assert sum(recording.replays for recording in recordings) > 2 * len(recordings) > 4
+        with bare():
+            plain = completions_of(NativeEngine(decoder_for(model), 1000), requests)
+        assert [completion.tokens for completion in plain] == [done[n].tokens for n in range(3)]
+        assert_sampled_from(model, requests, [done[n] for n in range(3)])
+    assert gpu.graphs["replays"] > 2 * gpu.graphs["captures"] > 4
+
+
+def test_a_graph_that_outlived_its_pool_would_be_caught(gpu, monkeypatch):
+    monkeypatch.setattr(PrefixCache.__init__, "__defaults__", (8, 0))
+    engine = engine_for(host_model(**FEW_HEADS))
+    with engine.awake():
+        generate(engine, [request(PROMPT[:3], max_tokens=3)])
+        monkeypatch.setattr(graphs.DecodeGraphs, "_forget", lambda _: None)
+        with pytest.raises(RuntimeError, match="freed memory"):
+            generate(engine, [request(PROMPT, max_tokens=3)])
 
 
 @pytest.mark.parametrize(("model_type", "expected"), [("qwen2", [20, 4, 3, 1]), ("qwen3_5_text", [20, 4, 3, 9])])
-def test_only_newcomers_run_outside_the_graph(model_type, expected, recordings, monkeypatch):
+def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeypatch):
     """Equal greedy replies make newcomers and running sequences want the same slots, in either order."""
     monkeypatch.setattr("fastragen.rollout.engines.native.shared._LONGEST_WAIT", 1)
-    model, passes = make_model(model_type), []
-    with (plain := NativeEngine(decoder_for(model), 1000)).awake():
-        (greedy,) = generate(plain, [request(PROMPT, temperature=0, max_tokens=12)])
-    engine = NativeEngine(decoder_for(model), 1000, cuda_graphs=True)
+    model, passes = host_model(model_type, **FEW_HEADS), []
+    with bare():
+        plain = NativeEngine(decoder_for(model), 1000)
+        (greedy,) = completions_of(plain, [request(PROMPT, temperature=0, max_tokens=12)])
+    engine = engine_for(model)
     prefill = SharedPrefixes._prefill
     monkeypatch.setattr(
         SharedPrefixes, "_prefill", lambda *given: passes.append(len(given[1].tokens)) or prefill(*given)
@@ -119,43 +145,42 @@ def test_only_newcomers_run_outside_the_graph(model_type, expected, recordings, 
             done |= engine.step()
     assert passes == expected
     assert (done[0].tokens, done[2].tokens) == (greedy.tokens, greedy.tokens[5:])
-    assert_logprobs_are_the_models(model, [arrivals[3], arrivals[5]], [done[3], done[5]])
+    assert_sampled_from(model, [arrivals[3], arrivals[5]], [done[3], done[5]])
 
 
-def test_a_step_waits_for_the_device_once_however_it_samples(monkeypatch):
-    monkeypatch.setattr(graphs.DecodeGraphs, "_checked_capture", lambda _, step: (step, step().zero_()))
-    engine = NativeEngine(decoder_for(random_model().bfloat16()), 1000, cuda_graphs=True)
+def test_a_step_waits_for_the_device_once_however_it_samples(gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "_SMALLEST_BATCH", 4)
+    engine = engine_for(host_model(**FEW_HEADS), torch.bfloat16, backend="triton")
     samplings = [Sampling(), Sampling(0.0), Sampling(0.5, top_p=0.9, top_k=40)]
-    with Counter() as counter, engine.awake():
+    with engine.awake():
         for step in range(4):
             engine.submit(step, replace(request([step, 8, 9]), sampling=samplings[step % 3]))
-            with counter.counting() as tally:
-                engine.step()
-            assert tally.syncs == 1 or step == 1  # which captures
+            gpu.clear()
+            engine.step()
+            assert gpu.waits.total() == 1 or (step, gpu.graphs["captures"]) == (1, 1), gpu.waits
+    assert gpu.graphs == {"replays": 1}
 
 
-def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_not(recordings):
-    model, requests = random_model(), [request(PROMPT, max_tokens=3)]
-    engine = NativeEngine(decoder_for(model), 1000, cuda_graphs=True)
+def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_not(gpu):
+    model, requests = host_model(**FEW_HEADS), [request(PROMPT, max_tokens=3)]
+    engine = engine_for(model)
     with engine.loaded():
         for _ in range(2):
-            with engine.awake():
-                completions = generate(engine, requests)
-    assert (len(recordings), engine.tokens_computed) == (1, 2 * (len(PROMPT) + 2))
-    assert_logprobs_are_the_models(model, requests, completions)
+            completions = completions_of(engine, requests)
+    assert (gpu.graphs["captures"], engine.tokens_computed) == (1, 2 * (len(PROMPT) + 2))
+    assert_sampled_from(model, requests, completions)
 
 
-def test_a_graph_that_is_wrong_or_cannot_be_captured_stops_the_run(recordings, monkeypatch):
-    def run(model):
-        with (engine := NativeEngine(decoder_for(model), 1000, cuda_graphs=True)).awake():
-            generate(engine, [request(PROMPT)])
+def test_a_graph_that_is_wrong_or_cannot_be_captured_stops_the_run(gpu):
+    def run_with(hook):
+        engine = engine_for(host_model(**FEW_HEADS))
+        engine.decoder.model.model.norm.register_forward_hook(lambda _, __, hidden: hook(hidden))
+        completions_of(engine, [request(PROMPT)])
 
-    (model := random_model()).model.norm.register_forward_hook(lambda _, __, hidden: hidden * hidden.max().item())
-    with pytest.raises(RunError, match=r"(?s)waits for the device.*rollout.cuda_graphs=false"):
-        run(model)
-    monkeypatch.setattr(Recording, "replay", lambda _: None)
+    with pytest.raises(RunError, match=r"(?s)when stream is capturing.*rollout.cuda_graphs=false"):
+        run_with(lambda hidden: hidden * hidden.max().item())
     with pytest.raises(RunError, match="other hidden states"):
-        run(random_model())
+        run_with(lambda hidden: hidden + torch.cuda.is_current_stream_capturing())
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def test_tensors_say_where_they_are_and_compute_as_usual(gpu):
         layer.weight,
         torch.nn.Linear(3, 2).cuda().weight,
     ]
-    assert {(tensor.device, tensor.is_cuda, tensor.is_cpu) for tensor in there} == {(torch.device("cuda:0"), True, False)}
+    assert {(tensor.device, tensor.is_cuda, tensor.is_cpu) for tensor in there} == {
+        (torch.device("cuda:0"), True, False)
+    }
     here = [host, ones().cpu(), torch.zeros_like(ones(), device="cpu"), torch.as_tensor(ones(), device="cpu")]
     assert {tensor.device.type for tensor in here} == {"cpu"}
     layer(host.cuda())[1].square().backward()

@@ -2,7 +2,6 @@
 
 import os
 import types
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -18,10 +17,11 @@ from fastragen.errors import RunError
 from fastragen.model import cpu_linear
 from fastragen.model.probe import decoder_for
 from fastragen.rollout.engines import vllm
-from fastragen.rollout.engines.native import graphs
-from fastragen.startup import preflight, selfcheck
+from fastragen.startup import selfcheck
 from fastragen_kernels._triton import attention as triton_attention
 from fastragen_kernels._triton import head as triton_head
+from tests.support.simulated.device import simulated_device
+from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs
 from tests.support.synthetic import TINY, random_model, save_model
 from tests.support.tiers import slow_case
 from tests.support.training import make_trainer, train
@@ -58,28 +58,23 @@ def test_the_start_up_checks_compile_every_binary_that_the_run_uses(make_config,
         launched.append((kernel.fn.__name__, str(bind(*arguments, **keywords)[1])))
         return run(kernel, *arguments, grid=grid, warmup=warmup, **keywords)
 
-    def capture(step, _):
-        hidden = step()
-        return lambda: hidden.copy_(step()), hidden
-
     monkeypatch.setattr(InterpretedFunction, "run", recording)
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(
-        "fastragen.trainer.preflight", lambda *given: replace(preflight.preflight(*given), cuda_graphs=True)
+    model = random_model("phi", num_hidden_layers=1, **FEW_HEADS)
+    config = make_config(
+        model={"name": save_model(tmp_path / "m", model)},
+        rollout={"prompts": 2, "group_size": 2, "max_turns": 1, "max_tokens": 3, "think_budget": 2, "max_context": 99},
+        algorithm={"kl_coef": 0.1},
+        train={"steps": 1, "token_budget": 64},
+        collapse={"every": 1},
     )
-    trainer = make_trainer(
-        make_config(
-            model={"name": save_model(tmp_path / "m", random_model("phi", num_hidden_layers=1)), "dtype": "bfloat16"},
-            rollout={"prompts": 2, "group_size": 2, "max_turns": 1, "max_tokens": 3, "think_budget": 2},
-            algorithm={"kl_coef": 0.1},
-            train={"kernels": "triton", "steps": 1, "token_budget": 64},
-            collapse={"every": 1},
-        )
-    )
-    checked = set(launched)
-    launched.clear()
-    trainer.run()
-    trainer.world.disconnect()
+    with simulated_device() as gpu:
+        trainer = make_trainer(config)
+        checked = set(launched)
+        launched.clear()
+        (row,) = trainer.run()
+        trainer.world.disconnect()
+    assert_decoded_under_graphs(gpu)
+    assert row["train/grad_norm"] > 0
     names = {name for name, _ in launched}
     assert {"decode_attention_kernel", "key_gradients_kernel", "summarize_kernel", "kept_grads_kernel"} <= names
     assert set(launched) - checked == set()

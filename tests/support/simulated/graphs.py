@@ -24,7 +24,9 @@ class _Address:
     def tensor(self):
         storage = self._storage()
         if storage is None or storage.data_ptr() != self._pointer:
-            raise RuntimeError(f"A CUDA graph was replayed over freed memory, which held a {list(self._view[1])} tensor")
+            raise RuntimeError(
+                f"A CUDA graph was replayed over freed memory, which held a {list(self._view[1])} tensor"
+            )
         return torch.empty(0, dtype=self._dtype).set_(storage, *self._view)
 
 

@@ -48,6 +48,11 @@ def _traits_of(operator):
 
 
 class _Operators(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, so no operator has to pay for turning Dynamo off."""
+        return False
+
     def __torch_dispatch__(self, operator, kinds, arguments=(), keywords=None):
         keywords = keywords or {}
         if any(kind in WRAPPERS for kind in kinds):

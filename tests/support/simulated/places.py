@@ -44,8 +44,13 @@ def setting(**values):
 @contextmanager
 def bare():
     """Inside, there is only the CPU: nothing is checked, counted or marked."""
-    with setting(is_bare=True), _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with setting(is_bare=True), _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def storage_of(tensor):
