@@ -1,0 +1,286 @@
+"""Whole commands on the simulated device, at the settings that `auto` picks for an H100.
+
+What they compute in bf16 is compared with transformers, on the CPU and in fp32.
+"""
+
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from tokenizers import AddedToken
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fastragen.cli import main
+from fastragen.config.loading import load_config
+from tests.support.agents import assert_trained_on_what_it_sent
+from tests.support.families import make_model
+from tests.support.helpers import read_lines, write_rows
+from tests.support.jobs import assert_identical
+from tests.support.reference import sequence_logprobs
+from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs, run_on_h100s, train_on_h100s
+from tests.support.synthetic import byte_tokenizer, random_model, save_model
+from tests.support.vision import Reference, save_vision_model
+
+slow = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+
+# bf16 rounds each layer's values by up to 0.4%, and these models' logits are a few units large.
+MEAN_LOGPROB_ERROR = 0.02
+GRADIENT_ERROR = 0.05
+SHORT = {"prompts": 2, "group_size": 2, "max_tokens": 4, "think_budget": 2, "max_context": 256}
+
+
+@pytest.fixture
+def configure(make_config, tmp_path):
+    def make(family="qwen2", **changes):
+        if "model" not in changes:
+            changes["model"] = {"name": save_model(tmp_path / "model", make_model(family, **FEW_HEADS))}
+        rollout = SHORT | changes.pop("rollout", {})
+        return make_config(**{"train": {"steps": 1}, "filter": {"strategy": "none"}, "rollout": rollout} | changes)
+
+    return make
+
+
+def rows_of(config):
+    return [row for row in read_lines(f"{config.output_dir}/metrics.jsonl") if row["step"]]
+
+
+def episodes_of(config, step=1):
+    return read_lines(f"{config.output_dir}/rollouts/train_{step:06d}.jsonl")
+
+
+def assert_sampled_from(model, episodes, temperature=1.0):
+    errors = []
+    for episode in episodes:
+        expected, _ = sequence_logprobs(model, episode["tokens"], episode["sampled"], temperature)
+        errors.append(torch.tensor(episode["logprobs"]) - expected)
+    assert 0 < torch.cat(errors).abs().mean() < MEAN_LOGPROB_ERROR
+
+
+def assert_updated(rows):
+    assert rows
+    for row in rows:
+        assert row["train/updates"] and row["train/grad_norm"] > 0 and not row["train/failed_episodes"]
+        assert row["rollout/logprob_gap"] < MEAN_LOGPROB_ERROR
+
+
+def changed_weights(config):
+    before, after = (
+        load_file(f"{path}/model.safetensors") for path in (config.model.name, f"{config.output_dir}/model")
+    )
+    assert before.keys() == after.keys()
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+def assert_first_step_is_grpos(config):
+    """Compare it with GRPO written out. Return the model, with that step's gradients."""
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    episodes = episodes_of(config)
+    assert_sampled_from(model, episodes)
+    returns = defaultdict(list)
+    for episode in episodes:
+        returns[episode["group"]].append(episode["return"])
+    kept = [episode for episode in episodes if episode["kept"]]
+    assert any(stdev(returns[episode["group"]]) for episode in kept)
+    entropies = []
+    for episode in kept:
+        group = returns[episode["group"]]
+        advantage = (episode["return"] - fmean(group)) / (stdev(group) + 1e-6)
+        logprobs, entropy = sequence_logprobs(model, episode["tokens"], episode["sampled"])
+        (-(advantage * logprobs + config.algorithm.entropy_coef * entropy).mean() / len(kept)).backward()
+        entropies.append(entropy.mean().item())
+    row = rows_of(config)[0]
+    norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
+    assert row["train/grad_norm"] == pytest.approx(norm, rel=GRADIENT_ERROR)
+    assert row["train/entropy"] == pytest.approx(fmean(entropies), abs=MEAN_LOGPROB_ERROR)
+    return model
+
+
+def save_guesser(folder, questions, answers):
+    """Save a tiny model that replies in the right form, with one of these answers at random."""
+    tokenizer = byte_tokenizer().train_new_from_iterator(questions, 1000, show_progress=False)
+    tokenizer.add_tokens([AddedToken(tag) for tag in ("<think>", "</think>", "<answer>", "</answer>")])
+    model = random_model(vocab_size=1024, initializer_range=0.05, tie_word_embeddings=True, **FEW_HEADS)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    replies = [f"<think> {word}</think><answer>{answer}</answer>" for word in ("so", "if") for answer in answers]
+    replies = torch.tensor(tokenizer(replies * 2).input_ids)
+    for _ in range(80):
+        tokens = torch.cat([torch.randint(1000, (len(replies), 24)), replies], 1)
+        model(tokens, labels=tokens.masked_fill(torch.arange(tokens.shape[1]) <= 24, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@slow
+def test_the_main_job(data, tmp_path):
+    """The `math` preset on GSM8K. It takes the rows whose answer is 2 or 3, so that a tiny model earns rewards."""
+    rows = read_lines(data / "gsm8k/train_1000.jsonl")
+    name = save_guesser(tmp_path / "model", [row["question"] for row in rows], "23")
+    answers = {row["question"]: row["answer"].rpartition("#### ")[2] for row in rows}
+    file = write_rows(tmp_path, [row for row in rows if answers[row["question"]] in ("2", "3")])
+    overrides = [
+        *(f"model.name={name}", f"env.data={file}", f"output_dir={tmp_path / 'run'}"),
+        *("rollout.prompts=3", "rollout.group_size=4", "rollout.max_turns=2", "rollout.max_tokens=6"),
+        *("rollout.max_context=384", "train.steps=2", "train.lr=1e-3", "eval.episodes=2", "collapse.samples=4"),
+        *("checkpoint.every=1", "checkpoint.keep=2"),
+    ]
+    config = load_config("math", overrides)
+    assert "activations kept, fused layers, weights kept gathered" in train_on_h100s(config)
+
+    logged = rows_of(config)
+    assert_updated(logged)
+    assert [row["train/episodes"] for row in logged] == [12, 12]
+    assert "collapse_first_turn_sample/mi_estimate" in logged[0] and "val/success" in logged[1]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for row in logged:
+        episodes = episodes_of(config, row["step"])
+        for episode in episodes:
+            text = tokenizer.decode(episode["tokens"])
+            (answer,) = (answer for question, answer in answers.items() if question in text)
+            assert episode["success"] == (f"<answer>{answer}</answer>" in text)
+        assert 0 < row["train/success"] == pytest.approx(fmean(episode["success"] for episode in episodes))
+
+    model = assert_first_step_is_grpos(config)
+    assert main(["export", str(tmp_path / "run/checkpoints/step_000001"), str(tmp_path / "stepped")]) == 0
+    stepped = AutoModelForCausalLM.from_pretrained(tmp_path / "stepped")
+    for before, after in zip(model.parameters(), stepped.parameters(), strict=True):
+        # AdamW's first step is the learning rate, against the gradient's sign. Rounding decides that of a small one.
+        is_clear = before.grad.abs() > before.grad.abs().max() / 4
+        torch.testing.assert_close(
+            (after - before)[is_clear], -config.train.lr * before.grad.sign()[is_clear], rtol=0.05, atol=0
+        )
+    assert_sampled_from(stepped, episodes_of(config, 2))
+    assert changed_weights(config) == dict(model.named_parameters()).keys()
+
+
+@slow
+def test_ppo_with_lora_resumes_to_the_same_bits(configure, tmp_path):
+    whole = configure(
+        algorithm={"name": "ppo", "kl_coef": 0.1},
+        lora={"rank": 4, "export": "merged"},
+        rollout={"max_turns": 1, "max_context": 128},
+        train={"steps": 2},
+        checkpoint={"every": 1, "keep": 2},
+    )
+    train_on_h100s(whole)
+    rows = rows_of(whole)
+    assert_updated(rows)
+    assert all(row["critic/updates"] for row in rows) and rows[1]["train/kl"] > 0
+    assert all(name.endswith("_proj.weight") for name in changed_weights(whole))
+
+    resumed = whole.model_copy(update={"output_dir": str(tmp_path / "resumed")})
+    shutil.copytree(whole.output_dir, resumed.output_dir, ignore=shutil.ignore_patterns("step_000002", "model"))
+    train_on_h100s(resumed, "--resume")
+    assert_identical(whole, resumed)
+
+
+@slow
+def test_a_warm_start_and_an_evaluation_of_its_model(configure, tmp_path):
+    chats = [[("user", f"Task {number}."), ("assistant", "go up " * number)] for number in range(1, 5)]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]
+    config = configure(sft={"data": write_rows(tmp_path, rows)}, train={"steps": 1, "mini_batch": 4, "lr": 1e-2})
+    output, (activity,) = run_on_h100s(config, command="sft")
+    assert "1 × cuda, bfloat16, FSDP2" in output and activity.kernels["kept_grads_kernel"]
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    logprobs = [sequence_logprobs(model, episode["tokens"], episode["sampled"])[0] for episode in episodes_of(config)]
+    (loss := -torch.cat(logprobs).mean()).backward()
+    norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
+    (row,) = rows_of(config)
+    assert row["train/loss"] == pytest.approx(loss.item(), abs=MEAN_LOGPROB_ERROR)
+    assert row["train/grad_norm"] == pytest.approx(norm, rel=GRADIENT_ERROR)
+
+    trained = f"{config.output_dir}/model"
+    _, (activity,) = run_on_h100s(configure(model={"name": trained}, eval={"temperature": 1}), command="eval")
+    assert_decoded_under_graphs(activity)
+    (folder,) = Path(config.output_dir).glob("eval/*")
+    episodes = read_lines(folder / "episodes.jsonl")
+    assert_sampled_from(AutoModelForCausalLM.from_pretrained(trained), episodes)
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary["val/reward"] == pytest.approx(fmean(episode["return"] for episode in episodes))
+
+
+@slow
+def test_an_agent_trains_a_mixture_of_experts(configure):
+    config = configure(
+        "qwen3_moe",
+        env={"name": "agent", "run": "tests.support.agents:trimming"},
+        rollout={"prompts": 1, "think_budget": None, "max_turns": 5, "max_tokens": 3},
+    )
+    train_on_h100s(config)
+    assert_updated(rows_of(config))
+    assert_trained_on_what_it_sent(episodes_of(config), AutoTokenizer.from_pretrained(config.model.name))
+    assert any("experts" in name for name in changed_weights(config))
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "trains_tower", "offloads"),
+    [
+        pytest.param("qwen3_vl", 1, True, False, marks=slow),
+        pytest.param("idefics3", 1, False, True, marks=slow),
+        pytest.param("qwen2_5_vl", 1, False, False, marks=exhaustive),
+        pytest.param("qwen3_5", 1, True, True, marks=exhaustive),
+        pytest.param("idefics3", 2, True, True, marks=exhaustive),
+    ],
+)
+def test_images(configure, tmp_path, family, ranks, trains_tower, offloads):
+    """With so small a budget an update takes several passes, as a real one does."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = configure(
+        model={"name": save_vision_model(tmp_path / "model", family, **heads)},
+        env={"name": "tests.support.vision:Gallery"},
+        rollout={"max_turns": 1},
+        vision={"train": trains_tower},
+        parallel={"cpu_offload": offloads},
+        train={"steps": 1, "token_budget": 128},
+    )
+    assert "weights kept gathered" in train_on_h100s(config, ranks=ranks)
+    assert_updated(rows_of(config))
+    assert any("vis" in name for name in changed_weights(config)) == trains_tower
+    reference = Reference(config.model.name)
+    errors = []
+    for episode in episodes_of(config):
+        if all(episode["tokens"][at] != reference.model.config.image_token_id for at in episode["sampled"]):
+            files = (f"{config.output_dir}/rollouts/{image['file']}" for image in episode["images"])
+            images = [Image.open(file).convert("RGB") for file in files]
+            expected = reference.logprobs(episode["tokens"], images, episode["sampled"])
+            errors.append(torch.tensor(episode["logprobs"]) - expected)
+    assert torch.cat(errors).abs().mean() < MEAN_LOGPROB_ERROR
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "changes"),
+    [
+        pytest.param("qwen2", 2, {}, marks=slow, id="two ranks"),
+        pytest.param("qwen2", 2, {"parallel": {"shard_size": 1}}, marks=exhaustive, id="two replicas"),
+        pytest.param("qwen2", 2, {"parallel": {"cpu_offload": True}}, marks=exhaustive, id="two ranks, offloaded"),
+        pytest.param(
+            "qwen2",
+            1,
+            {
+                "train": {"steps": 1, "token_budget": 64, "activation_checkpointing": True},
+                "gradients": {"every": 1, "buckets": 2},
+            },
+            marks=exhaustive,
+            id="trunks, recomputed",
+        ),
+        *(
+            pytest.param(family, 1, {}, marks=exhaustive, id=family)
+            for family in ("gemma2", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5_text")
+        ),
+    ],
+)
+def test_a_step_has_the_gradient_of_plain_grpo(configure, family, ranks, changes):
+    config = configure(family, collapse={"every": 1}, **changes)
+    train_on_h100s(config, ranks=ranks)
+    assert_updated(rows_of(config))
+    assert_first_step_is_grpos(config)
+    assert changed_weights(config)
