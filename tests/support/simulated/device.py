@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 from triton.runtime.interpreter import InterpretedFunction
 
+from fastragen_kernels._triton.tiles import chip_of
 from tests.support.simulated import graphs, streams
 from tests.support.simulated.activity import activity, set_sync_debug_mode
 from tests.support.simulated.functions import watching_functions
@@ -46,6 +47,7 @@ def simulated_device(gpus=1, capability=H100):
         import_module(name)
     activity.clear()
     with ExitStack() as stack:
+        stack.callback(chip_of.cache_clear)  # the next may be another chip
         stack.enter_context(patch.multiple(torch.cuda, **_queries(gpus, capability), **_controls()))
         stack.enter_context(patch.multiple(torch.Tensor, **_tensor_attributes()))
         for owner, name, replace in _WRAPPED:
