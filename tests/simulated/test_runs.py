@@ -3,6 +3,7 @@
 What they compute in bf16 is compared with transformers, on the CPU and in fp32.
 """
 
+import copy
 import json
 import shutil
 from collections import defaultdict
@@ -55,12 +56,20 @@ def episodes_of(config, step=1):
     return read_lines(f"{config.output_dir}/rollouts/train_{step:06d}.jsonl")
 
 
-def assert_sampled_from(model, episodes, temperature=1.0):
-    errors = []
-    for episode in episodes:
-        expected, _ = sequence_logprobs(model, episode["tokens"], episode["sampled"], temperature)
-        errors.append(torch.tensor(episode["logprobs"]) - expected)
-    assert 0 < torch.cat(errors).abs().mean() < MEAN_LOGPROB_ERROR
+def score_text(model, episode):
+    return sequence_logprobs(model, episode["tokens"], episode["sampled"])[0]
+
+
+@torch.no_grad()
+def assert_sampled_from(model, episodes, score=score_text):
+    """The engine's log-probs are about as near to the model's as transformers' own are in bf16."""
+    narrow = copy.deepcopy(model)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    narrow.lm_head.register_forward_hook(lambda _, __, logits: logits.float())
+    exact, rounded = (torch.cat([score(each, episode) for episode in episodes]) for each in (model, narrow))
+    sampled = torch.tensor([logprob for episode in episodes for logprob in episode["logprobs"]])
+    assert 0 < (sampled - exact).abs().mean() < 3 * (rounded - exact).abs().mean()
 
 
 def assert_updated(rows):
@@ -80,7 +89,7 @@ def changed_weights(config):
 
 def assert_first_step_is_grpos(config):
     """Compare it with GRPO written out. Return the model, with that step's gradients."""
-    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, attn_implementation="eager")  # for soft caps
     episodes = episodes_of(config)
     assert_sampled_from(model, episodes)
     returns = defaultdict(list)
@@ -191,7 +200,7 @@ def test_a_warm_start_and_an_evaluation_of_its_model(configure, tmp_path):
     output, (activity,) = run_on_h100s(config, command="sft")
     assert "1 × cuda, bfloat16, FSDP2" in output and activity.kernels["kept_grads_kernel"]
     model = AutoModelForCausalLM.from_pretrained(config.model.name)
-    logprobs = [sequence_logprobs(model, episode["tokens"], episode["sampled"])[0] for episode in episodes_of(config)]
+    logprobs = [score_text(model, episode) for episode in episodes_of(config)]
     (loss := -torch.cat(logprobs).mean()).backward()
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm().item()
     (row,) = rows_of(config)
@@ -246,14 +255,18 @@ def test_images(configure, tmp_path, family, ranks, trains_tower, offloads):
     assert_updated(rows_of(config))
     assert any("vis" in name for name in changed_weights(config)) == trains_tower
     reference = Reference(config.model.name)
-    errors = []
-    for episode in episodes_of(config):
-        if all(episode["tokens"][at] != reference.model.config.image_token_id for at in episode["sampled"]):
-            files = (f"{config.output_dir}/rollouts/{image['file']}" for image in episode["images"])
-            images = [Image.open(file).convert("RGB") for file in files]
-            expected = reference.logprobs(episode["tokens"], images, episode["sampled"])
-            errors.append(torch.tensor(episode["logprobs"]) - expected)
-    assert torch.cat(errors).abs().mean() < MEAN_LOGPROB_ERROR
+
+    def score(model, episode):
+        reference.model = model
+        files = (f"{config.output_dir}/rollouts/{image['file']}" for image in episode["images"])
+        images = [Image.open(file).convert("RGB") for file in files]
+        return reference.logprobs(episode["tokens"], images, episode["sampled"])
+
+    placeholder = reference.model.config.image_token_id  # transformers cannot score an episode that sampled one
+    episodes = [
+        each for each in episodes_of(config) if all(each["tokens"][at] != placeholder for at in each["sampled"])
+    ]
+    assert_sampled_from(reference.model, episodes, score)
 
 
 @pytest.mark.parametrize(
