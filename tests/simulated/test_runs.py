@@ -285,9 +285,10 @@ def test_images(configure, tmp_path, family, ranks, trains_tower, offloads):
             marks=exhaustive,
             id="trunks, recomputed",
         ),
+        # Qwen3.5 runs with images instead: bf16 moves the tiny one's gradient by 7%, in transformers too.
         *(
             pytest.param(family, 1, {}, marks=exhaustive, id=family)
-            for family in ("gemma2", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5_text")
+            for family in ("gemma2", "gpt_oss", "lfm2", "nemotron_h")
         ),
     ],
 )
