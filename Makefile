@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
 .PHONY: train environments test test-slow test-vllm test-vllm-newest test-peers test-triton test-flash test-all lint \
-	bench study gpu-check gpu-wheels
+	test-transformers-newest bench study gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -106,9 +106,18 @@ test-flash: $(FLASH_VENV)/.ready
 	$(ONE_THREAD) FASTRAGEN_TEST_FLASH=$$(echo $(FLASH_VENV)/lib/python*/site-packages) $(BIN)/pytest $(TWO_WORKERS) \
 		-m 'flash $(CHOSEN)' tests/model/test_flash_package.py $(ARGS)
 
+# The pinned vLLM needs an older transformers than a plain install gets.
+test-transformers-newest: $(READY)
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps -c tests/vllm_newest_constraints.txt \
+		--target $(VENV)/transformers-newest transformers kernels tomlkit
+	$(ONE_THREAD) HF_HUB_OFFLINE=1 PYTHONPATH=$(VENV)/transformers-newest $(BIN)/pytest $(TWO_WORKERS) \
+		-m 'not (vllm or peers or fla or flash) $(if $(EXHAUSTIVE),,and not slow and not exhaustive)' tests/model \
+		tests/test_families.py tests/test_images.py tests/rollout/test_native_engine.py tests/rollout/test_graphs.py $(ARGS)
+
 # Every target in full, and then every launch compiled for every chip on the newest Triton.
 test-all: $(READY)
-	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-vllm test-vllm-newest
+	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-vllm test-vllm-newest \
+		test-transformers-newest
 	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/triton-newest triton
 	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest $(TWO_WORKERS) tests/kernels/test_compile.py -m '' $(ARGS)
 

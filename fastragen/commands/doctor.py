@@ -17,7 +17,7 @@ _PACKAGES = {
     "peft": "LoRA", "datasets": "Parquet and Hub data", "math-verify": "math",
     "bm25s": "search and webshop", "rapidfuzz": "webshop", "reasoning-gym": "reasoning_gym", "plotly": "report",
     "tensorboard": "log.tensorboard", "wandb": "log.wandb", "aiohttp": "agent", "websockets": "openenv",
-    "pillow": "images", "fla-core": "recurrent layers on a GPU",
+    "pillow": "images", "fla-core": "recurrent layers on a GPU", "flash-attn-4": "long prompts on a GPU",
 }  # fmt: skip
 
 

@@ -97,6 +97,10 @@ class ShardedModel:
         """Call `work` with the model usable, equally often on every rank. Gradients cross nodes after the last call."""
         result = self._root(work)
         self._root.set_requires_all_reduce(is_last)
+        if self.placement.is_whole and self.placement.device.type == "cuda":
+            # There is nothing to scatter. On a stream of FSDP's own, the gradients could not take the memory that the
+            # backward pass has just freed, as the allocator keeps each stream's apart.
+            self._root._get_fsdp_state()._comm_ctx.reduce_scatter_stream = torch.cuda.current_stream()
         if self.placement.keep_gathered:
             # FSDP fails if it is to hold back the gradients of a unit that it never gathered, such as an idle tower.
             for unit in self._units_used:

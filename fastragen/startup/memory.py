@@ -9,7 +9,7 @@ from fastragen.config import Config
 from fastragen.model.attention.torch_route import TILE_SIDE
 from fastragen.model.mixers import RecurrenceSizes
 from fastragen.model.pieces import Load
-from fastragen.model.recurrence.scans import LONGEST_CHUNK, has_fla
+from fastragen.model.recurrence.scans import LONGEST_CHUNK, fla_runs_on_any_gpu
 from fastragen.rollout.engines.native.prefix_cache import GROWTH
 from fastragen.rollout.engines.native.state_cache import state_capacity
 from fastragen.startup.machine import GIB, Machine
@@ -307,7 +307,8 @@ class Estimate:
         keys = layer.heads * layer.key_size
         values = layer.heads * layer.value_size
         around = 6 * layer.channels * size + values * (3 * size if self.settings.fuse_layers else 16 + 2 * size)
-        if self.machine.is_gpu and size == 2 and self.machine.kernels == "triton" and has_fla():
+        suits_fla = self.machine.is_gpu and size == 2 and self.machine.kernels == "triton"
+        if suits_fla and fla_runs_on_any_gpu(layer.is_delta_rule):
             return around + size * (2 * keys + values + LONGEST_CHUNK * layer.heads)
         states = keys * layer.value_size // LONGEST_CHUNK
         if layer.is_delta_rule:

@@ -205,7 +205,7 @@ def choose_flash(
             "train.flash_attention needs Triton on an NVIDIA GPU, in bf16, and a model that shares prefixes and has "
             "attention heads of 64, 128 or 256 without a soft cap. Set train.flash_attention=auto."
         )
-    return next((flash for flash in usable if wanted is True or (wanted and flash.beats_triton)), None)
+    return next((flash for flash in usable if wanted is True or (wanted and flash.is_default)), None)
 
 
 def choose_engine(wanted: str, device: torch.device) -> str:

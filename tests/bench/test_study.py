@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.study import alarms, answers, learning, plan, runner, stats
+from bench.study import alarms, answers, learning, plan, precision, runner, stats
 from bench.study.__main__ import Study, main
 from bench.study.lake import accuracy, grounding, script
 from bench.study.warm_start import warm_start
@@ -91,6 +91,7 @@ def test_the_page_shows_the_results():
         answers.gains(second_trial),
         *answers.of_quickstart(results("quickstart_study")),
         *learning.tables(results("learning_study")["arms"]),
+        precision.outcomes(results("precision_study")["arms"]),
         alarms.sweep_table(results("alarm_tuning")["settings"]),
     ]
     assert [table for table in tables if table not in page] == []

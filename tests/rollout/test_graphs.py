@@ -21,6 +21,7 @@ from tests.support.helpers import assert_near
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS
 from tests.support.simulated.places import bare
+from tests.support.tiers import slow_case, tiered
 
 MIXTURES = ["gpt_oss", "mixtral", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"]
 
@@ -57,7 +58,10 @@ def assert_sampled_from(model, requests, completions):
         assert_logprobs_are_the_models(model, requests, completions)
 
 
-@pytest.mark.parametrize("model_type", [name for name in TEXT if name not in MIXTURES])
+@pytest.mark.parametrize(
+    "model_type",
+    tiered([name for name in TEXT if name not in MIXTURES], quick=["qwen2"], slow=["gemma4_text", "nemotron_h"]),
+)
 def test_every_dense_architecture_can_be_captured(model_type, gpu):
     model, requests = host_model(model_type, **FEW_HEADS), [request(PROMPT, max_tokens=3)]
     assert captures_on(abilities_of(model), torch.device("cuda"), torch.float32)
@@ -65,7 +69,7 @@ def test_every_dense_architecture_can_be_captured(model_type, gpu):
     assert gpu.graphs == {"captures": 1, "replays": 1 + 2}
 
 
-@pytest.mark.parametrize("model_type", MIXTURES)
+@pytest.mark.parametrize("model_type", tiered(MIXTURES, slow=["qwen3_moe", "gpt_oss"]))
 def test_a_mixture_in_bf16_decodes_under_a_graph_as_without_one(model_type, gpu):
     model = host_model(model_type, **FEW_HEADS)
     requests = [request(PROMPT[:5], seed, max_tokens=3) for seed in range(2)]
@@ -85,6 +89,7 @@ def test_a_mixture_that_is_refused_graphs_could_not_have_been_captured(capabilit
             completions_of(engine_for(model, dtype), [request(PROMPT)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen2", "lfm2"])
 def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, gpu, monkeypatch):
     monkeypatch.setattr(state_cache, "state_capacity", lambda sequences: 2 + 3 * sequences)
@@ -118,7 +123,9 @@ def test_a_graph_that_outlived_its_pool_would_be_caught(gpu, monkeypatch):
             generate(engine, [request(PROMPT, max_tokens=3)])
 
 
-@pytest.mark.parametrize(("model_type", "expected"), [("qwen2", [20, 4, 3, 1]), ("qwen3_5_text", [20, 4, 3, 9])])
+@pytest.mark.parametrize(
+    ("model_type", "expected"), [("qwen2", [20, 4, 3, 1]), slow_case("qwen3_5_text", [20, 4, 3, 9])]
+)
 def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeypatch):
     """Equal greedy replies make newcomers and running sequences want the same slots, in either order."""
     monkeypatch.setattr("fastragen.rollout.engines.native.shared._LONGEST_WAIT", 1)
@@ -148,6 +155,7 @@ def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeyp
     assert_sampled_from(model, [arrivals[3], arrivals[5]], [done[3], done[5]])
 
 
+@pytest.mark.slow
 def test_a_step_waits_for_the_device_once_however_it_samples(gpu, monkeypatch):
     monkeypatch.setattr(graphs, "_SMALLEST_BATCH", 4)
     engine = engine_for(host_model(**FEW_HEADS), torch.bfloat16, backend="triton")

@@ -19,13 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fastragen.cli import main
 from fastragen.config.loading import load_config
+from fastragen.model.attention.flash import TorchFlash
 from tests.support.agents import assert_trained_on_what_it_sent
 from tests.support.families import make_model
 from tests.support.helpers import read_lines, write_rows
 from tests.support.jobs import assert_identical
 from tests.support.reference import sequence_logprobs
+from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs, run_on_h100s, train_on_h100s
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
+from tests.support.training import make_trainer
 from tests.support.vision import Reference, save_vision_model
 
 slow = pytest.mark.slow
@@ -298,3 +301,21 @@ def test_a_step_has_the_gradient_of_plain_grpo(configure, family, ranks, changes
     assert_updated(rows_of(config))
     assert_first_step_is_grpos(config)
     assert changed_weights(config)
+
+
+@slow
+def test_a_step_with_pytorchs_flash_attention_has_the_gradient_of_plain_grpo(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(TorchFlash, "shortest_side", 8)
+    config = configure(
+        model={"name": save_model(tmp_path / "model", make_model("llama", **FEW_HEADS | {"head_dim": 64}))},
+        rollout={"max_turns": 1, "max_context": 128},
+        train={"steps": 1, "flash_attention": True, "token_budget": 64},
+    )
+    with simulated_device() as gpu:
+        trainer = make_trainer(config)
+        gpu.clear()  # of the start-up checks
+        trainer.run()
+        trainer.world.disconnect()
+    assert gpu.operators["_scaled_dot_product_flash_attention_backward"] and gpu.kernels["merge_kernel"]
+    assert_updated(rows_of(config))
+    assert_first_step_is_grpos(config)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
 from transformers import FalconConfig, FalconForCausalLM
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
@@ -13,13 +14,17 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastragen.distributed.world import World
-from fastragen.errors import RunError
+from fastragen.errors import RunError, UserError
 from fastragen.model import cpu_linear
+from fastragen.model.attention.flash import PackageFlash, TorchFlash
 from fastragen.model.probe import decoder_for
+from fastragen.model.recurrence import scans
 from fastragen.rollout.engines import vllm
 from fastragen.startup import selfcheck
+from fastragen.startup.preflight import preflight
 from fastragen_kernels._triton import attention as triton_attention
 from fastragen_kernels._triton import head as triton_head
+from tests.support.flash import CpuFlash
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs
 from tests.support.synthetic import TINY, random_model, save_model
@@ -78,6 +83,66 @@ def test_the_start_up_checks_compile_every_binary_that_the_run_uses(make_config,
     names = {name for name, _ in launched}
     assert {"decode_attention_kernel", "key_gradients_kernel", "summarize_kernel", "kept_grads_kernel"} <= names
     assert set(launched) - checked == set()
+
+
+def test_one_gpus_gradients_are_allocated_on_the_stream_that_freed_their_room(make_config, tmp_path, gpu, monkeypatch):
+    streams, allocate = set(), DefaultAllocMixin.allocate
+
+    def noting(*arguments, **keywords):
+        streams.add(torch.cuda.current_stream())
+        return allocate(*arguments, **keywords)
+
+    monkeypatch.setattr(DefaultAllocMixin, "allocate", noting)
+    config = make_config(rollout={"max_context": 32, "cuda_graphs": False}, train={"kernels": "torch"})
+    make_trainer(config).world.disconnect()  # which has run a trial pass
+    assert streams == {torch.cuda.default_stream()}
+
+
+@pytest.mark.parametrize(
+    ("chip", "triton_version", "refused"), [((9, 0), "3.6.0", [False]), ((9, 0), "3.7.1", []), ((8, 0), "3.6.0", [])]
+)
+def test_fla_is_refused_only_for_mamba_on_hopper_with_an_old_triton(chip, triton_version, refused, monkeypatch):
+    monkeypatch.setattr(scans, "find_spec", lambda _: True)
+    monkeypatch.setattr("triton.__version__", triton_version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: chip)
+    obstacle = partial(scans.obstacle_to_fla.__wrapped__, torch.device("cuda"))
+    assert [is_delta_rule for is_delta_rule in (False, True) if obstacle(is_delta_rule)] == refused
+
+
+@pytest.mark.parametrize(
+    ("wanted", "is_installed", "chip", "expected"),
+    [
+        ("auto", True, (9, 0), PackageFlash),
+        ("auto", True, (8, 0), type(None)),
+        ("auto", False, (9, 0), type(None)),
+        (True, False, (9, 0), TorchFlash),
+        (True, True, (12, 0), TorchFlash),
+        (False, True, (9, 0), type(None)),
+    ],
+)
+def test_which_flash_attention_a_run_takes(make_config, tmp_path, monkeypatch, wanted, is_installed, chip, expected):
+    monkeypatch.setattr("fastragen.model.attention.flash.distributions", lambda name: [name] * is_installed)
+    model = {"name": save_model(tmp_path / "m", random_model(head_dim=64))}
+    with simulated_device(capability=chip):
+        assert type(preflight(make_config(model=model, train={"flash_attention": wanted}), World()).flash) is expected
+
+
+def test_flash_attention_is_refused_where_it_would_do_nothing(make_config):
+    with pytest.raises(UserError, match=r"train\.flash_attention needs Triton on an NVIDIA GPU"):
+        preflight(make_config(train={"flash_attention": True}), World())
+
+
+def test_the_start_up_check_stops_flash_attention_that_counts_in_bits():
+    class InBits(CpuFlash):
+        def forward(self, *arguments):
+            output, normalizers = super().forward(*arguments)
+            return output, normalizers * 1.4427
+
+    check = partial(selfcheck.check_flash, CPU, torch.bfloat16, 64, (2, 1), False)
+    check(flash := CpuFlash(shortest_side=5))
+    assert flash.pairs == 2 * 78 + 24 * 12  # the branches' triangles and the trunk, without a window
+    with pytest.raises(RunError, match=r"(?s)disagree on the output.*train.flash_attention=false"):
+        check(InBits(shortest_side=5))
 
 
 @pytest.mark.parametrize(("device", "swapped"), [("cpu", True), ("cuda", False)])

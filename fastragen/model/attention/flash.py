@@ -20,7 +20,7 @@ class Flash(Protocol):
     """Tensors are [1, tokens, heads, size], and log-sum-exps [1, heads, queries], in nats."""
 
     name: str
-    beats_triton: bool
+    is_default: bool  # whether `train.flash_attention: auto` takes it
     shortest_side: int  # of a rectangle that repays a call
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -36,7 +36,7 @@ class PackageFlash:
     """The `flash` extra. Its public function is no use here, as its backward pass cannot take a merged output."""
 
     name = "FlashAttention 4"
-    beats_triton = True
+    is_default = True
     shortest_side = 1024
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -56,7 +56,7 @@ class TorchFlash:
     """PyTorch's own copy of FlashAttention 2. Its public function returns no log-sum-exp."""
 
     name = "PyTorch's FlashAttention"
-    beats_triton = False
+    is_default = False  # it has none of Hopper's matrix instructions, which our kernels use
     shortest_side = 1024
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
@@ -76,36 +76,12 @@ class TorchFlash:
         return tuple(gradient.transpose(1, 2) for gradient in gradients)
 
 
-class CudnnFlash:
-    name = "cuDNN's FlashAttention"
-    beats_triton = False
-    shortest_side = 1024
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, ...]:
-        by_head = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        output, normalizers, *_ = _aten._scaled_dot_product_cudnn_attention(
-            *by_head, None, True, 0.0, is_causal, scale=scale
-        )
-        return output.transpose(1, 2), normalizers.flatten(2)
-
-    def backward(
-        self, inputs: list[Tensor], output: Tensor, normalizers: Tensor, upstream: Tensor, scale: float, is_causal: bool
-    ) -> tuple[Tensor, ...]:
-        by_head = (tensor.transpose(1, 2) for tensor in (upstream, *inputs, output))
-        lengths = None, None, inputs[0].shape[1], inputs[1].shape[1]
-        no_seed = output.new_empty((), dtype=torch.int64)  # only dropout reads it
-        gradients = _aten._scaled_dot_product_cudnn_attention_backward(
-            *by_head, normalizers[..., None], no_seed, no_seed, None, *lengths, 0.0, is_causal, scale=scale
-        )
-        return tuple(gradient.transpose(1, 2) for gradient in gradients)
-
-
 def flashes_on(device: torch.device) -> list[Flash]:
     """List the implementations that can run on a GPU from Ampere on, the fastest first."""
     if device.type != "cuda" or torch.version.hip:
         return []
     has_package = torch.cuda.get_device_capability(device)[0] in (9, 10) and any(distributions(name="flash-attn-4"))
-    return [PackageFlash(), TorchFlash()] if has_package else [CudnnFlash(), TorchFlash()]
+    return [PackageFlash(), TorchFlash()] if has_package else [TorchFlash()]
 
 
 def suits_flash(dtype: torch.dtype, head_size: int, softcap: float | None) -> bool:

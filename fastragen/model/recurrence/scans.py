@@ -29,19 +29,20 @@ def suits_fla(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype.itemsize == 2 and uses_triton(backend, device)
 
 
-def has_fla() -> bool:
-    return find_spec("fla") is not None
+def fla_runs_on_any_gpu(is_delta_rule: bool) -> bool:
+    """On Hopper an older Triton miscompiles a backward kernel, which the delta rule does without."""
+    if find_spec("fla") is None or find_spec("triton") is None:
+        return False
+    import triton
+
+    return is_delta_rule or torch.torch_version.TorchVersion(triton.__version__) >= "3.7.1"
 
 
 @cache
 def obstacle_to_fla(device: torch.device, is_delta_rule: bool) -> str | None:
-    if not has_fla():
+    if find_spec("fla") is None:
         return "`pip install 'fastragen[recurrent]'` makes them faster"
-    import triton
-
-    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
-    # There an older Triton miscompiles a backward kernel, which the delta rule does without.
-    if is_hopper and not is_delta_rule and torch.torch_version.TorchVersion(triton.__version__) < "3.7.1":
+    if torch.cuda.get_device_capability(device)[0] == 9 and not fla_runs_on_any_gpu(is_delta_rule):
         return "on this GPU, fla-core needs Triton 3.7.1 or later for Mamba layers"
     return None
 
