@@ -96,7 +96,8 @@ def _play(config: Config, world: World, samples: int) -> list[Episode]:
     check_device(config, plan, world)
     connect(config, plan, world)
     with explaining_out_of_memory(plan.engine):
-        parts = assemble(config, plan, fit_to_memory(config, plan, world), world)
+        all_samples = config.changed(eval={"episodes": samples * config.eval.episodes})
+        parts = assemble(config, plan, fit_to_memory(all_samples, plan, world), world)
         collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
         tasks = _without_repeats(collector.validation_tasks(), plan)
         episodes = collector.validation([Episode(t.group, t.seed, task=t.task) for t in tasks for _ in range(samples)])

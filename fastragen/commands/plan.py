@@ -135,7 +135,9 @@ class Planner:
         if self.is_gpu and not config.parallel.cpu_offload:
             yield [{"parallel.cpu_offload": True}]
         longest = rollout.max_context or estimate.episode_tokens
-        yield [{"rollout.max_context": tokens} for tokens in (32768, 16384, 8192, 4096) if tokens < longest]
+        prompt = longest - estimate.episode_tokens
+        least = prompt + OBSERVATION_TOKENS + rollout.max_tokens  # for a first turn
+        yield [{"rollout.max_context": tokens} for tokens in (32768, 16384, 8192, 4096) if least <= tokens < longest]
 
     def _larger_engines(self, shape: Shape) -> list[Change]:
         """Spread each vLLM engine over more GPUs of its node."""

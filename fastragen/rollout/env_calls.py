@@ -1,6 +1,7 @@
 """Call into environments under a time limit: in the main loop for cheap ones, on threads for those that block."""
 
 import itertools
+import math
 import queue
 import threading
 import time
@@ -10,6 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fastragen.rollout.time_limit import CutShort, TimeLimit
+
+# In seconds. A signal that the system hands to another thread does not end this one's wait, so that is taken in parts.
+_SIGNAL_DELAY = 0.2
 
 
 @dataclass(frozen=True)
@@ -73,13 +77,17 @@ class EnvCalls:
         ended: list[tuple[Any, Any]] = []
         while self._pending or self._untimed:
             oldest = next(iter(self._pending), None)
-            remaining = None if oldest is None else max(self._pending[oldest].deadline - time.monotonic(), 0)
+            deadline = math.inf if oldest is None else self._pending[oldest].deadline
+            longest = _SIGNAL_DELAY if wait and not ended else 0
             try:
-                message = self._results.get(timeout=remaining if wait and not ended else 0)
+                message = self._results.get(timeout=min(max(deadline - time.monotonic(), 0), longest))
             except queue.Empty:
-                if oldest is None or self._pending[oldest].deadline > time.monotonic():
+                if oldest is not None and deadline <= time.monotonic():
+                    message = oldest, self._hang
+                elif longest:
+                    continue
+                else:
                     break
-                message = oldest, self._hang
             if message is None:
                 break
             number, result = message

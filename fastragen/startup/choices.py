@@ -77,6 +77,8 @@ def describe_cache(estimate: Estimate) -> str:
     text = f"vLLM's cache holds about {held:,} tokens, and the episodes that it plays at once can reach {needed:,}."
     if estimate.cache_starves:
         text += " If they do, it starves: it evicts episodes and computes them again, which slows the rollout."
+    elif estimate.vllm is not None and estimate.config.eval.every and held < estimate.vllm.validation.tokens:
+        text += f" A validation's can reach {estimate.vllm.validation.tokens:,}, which would slow it."
     return text
 
 

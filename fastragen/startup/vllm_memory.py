@@ -20,6 +20,7 @@ class Play:
 
     episodes: int
     tokens: int  # the distinct ones, when all have reached their end
+    in_flight: int = 0  # tokens that a windowed layer holds beyond its windows, while their passes run
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ class VllmNeeds:
         shape = self.shape
         rollout = self.config.rollout
         size = self.machine.dtype.itemsize
-        tokens = 16384 if self.machine.memory >= 70 * GIB else 8192  # vLLM's own limits for a pass
         widths = 3 * shape.mlp_width // rollout.tensor_parallel + (4 + shape.visited_experts) * shape.width
         logits = _LOGIT_COPIES * 4 * rollout.max_active * shape.vocab
-        return shape.whole.total * size // rollout.tensor_parallel + SLEEPING + tokens * widths * size + logits
+        weights = shape.whole.total * size // rollout.tensor_parallel
+        return weights + SLEEPING + self._pass_tokens * widths * size + logits
 
     @property
     def sync(self) -> int:
@@ -48,15 +49,15 @@ class VllmNeeds:
     @property
     def least(self) -> int:
         """The share below which it cannot play a single episode, or be synced in the room of its unmapped cache."""
-        episode = self.cache_bytes(Play(1, self.config.rollout.max_context or self.episode_tokens))
+        episode = self.cache_bytes(self._alone(self.config.rollout.max_context or self.episode_tokens))
         return self.without_cache + max(episode, self.sync)
 
     @property
     def wanted(self) -> int:
         """The share with which no episode is evicted, in training or validation, and none is cut short."""
         config = self.config
-        plays = [self.main_play, self._validation()] if config.eval.every else [self.main_play]
-        longest = Play(1, config.rollout.max_context or self.shape.context or self.episode_tokens)
+        plays = [self.main_play, self.validation] if config.eval.every else [self.main_play]
+        longest = self._alone(config.rollout.max_context or self.shape.context or self.episode_tokens)
         cache = max(map(self.cache_bytes, [*plays, longest]))
         return self.without_cache + max(int(_HEADROOM * cache), _LEAST_CACHE)
 
@@ -65,7 +66,7 @@ class VllmNeeds:
         """A step's rollout, or the validation of a run that plays nothing else."""
         config = self.config
         if config.is_supervised or not self.shape.whole.trained:
-            return self._validation()
+            return self.validation
         prompts = config.rollout.prompts
         further = (config.filter.candidates - 1) * prompts if config.filter.screen else 0
         return self._play(prompts * config.rollout.group_size + further * config.filter.pilots, prompts + further)
@@ -74,7 +75,7 @@ class VllmNeeds:
         """Return the size of these episodes' keys, values and recurrent states."""
         ranks = self.config.rollout.tensor_parallel
         size = self.machine.dtype.itemsize
-        in_windows = min(play.tokens, play.episodes * (self.shape.window or play.tokens))
+        in_windows = min(play.tokens, play.episodes * (self.shape.window or play.tokens) + play.in_flight)
         total = 0
         for layer in self.shape.attention:
             heads = math.ceil(layer.key_heads / ranks)  # with fewer heads than ranks, each rank has a copy of one
@@ -87,8 +88,18 @@ class VllmNeeds:
         play = self.main_play
         return max(0, share - self.without_cache) * play.tokens // max(1, self.cache_bytes(play))
 
-    def _validation(self) -> Play:
+    @property
+    def validation(self) -> Play:
         return self._play(self.config.eval.episodes, self.config.eval.episodes)
+
+    @property
+    def _pass_tokens(self) -> int:
+        """vLLM's own limit."""
+        return 16384 if self.machine.memory >= 70 * GIB else 8192
+
+    def _alone(self, tokens: int) -> Play:
+        """One episode, as vLLM counts it before it agrees to start. It schedules two passes at a time."""
+        return Play(1, tokens, in_flight=2 * self._pass_tokens)
 
     def _play(self, episodes: int, prompts: int) -> Play:
         """Return one engine's part of a batch. A group's episodes play side by side, and share their prompt."""

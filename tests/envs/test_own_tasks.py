@@ -133,7 +133,7 @@ def test_reasoning_gym(name, tmp_path, monkeypatch):
     env = ReasoningGym(name)
     for seed in range(3):
         assert start(env, seed).step(env.entry["answer"])[1::3] == (1, {"success": True})
-    assert env.step("open('ran', 'w')")[1] == env.step("9**9**9")[1] <= 0.01  # some scorers' least
+    assert env.step("open('ran', 'w', 90909)")[1] == env.step("9**9**9")[1] <= 0.01  # some scorers' least
     assert not (tmp_path / "ran").exists()
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+import fastragen
 from fastragen.cli import main
 from fastragen.config.loading import load_config
 from fastragen.distributed.world import World
@@ -173,6 +174,21 @@ def test_vllms_share_ends_at_what_the_trainer_and_other_processes_leave(sleep, f
     assert found.settings.token_budget >= 4096
     beside_vllm = found.phases["rollout" if found.settings.vllm_sleeps else "update"]
     assert 0 <= 0.92 * free - sum(beside_vllm.values()) / GIB < 0.79  # a share is a whole number of percent
+
+
+def test_a_windowed_models_share_passes_vllms_own_check_at_start_up():
+    """vLLM wants room for a window and two passes of 16,384, in each layer of 4 KiB a token."""
+    found = estimate("windowed", "rollout.max_context=65536", "rollout.max_active=4", "eval.every=0", **NODE)
+    needed = 32 * 4096 * (1023 + 2 * 16384)
+    assert found.rollout()["vLLM"] >= found.vllm.least >= found.vllm.without_cache + needed
+
+
+def test_an_evaluation_is_sized_for_all_its_samples(make_config, monkeypatch):
+    sized, fit = [], preflight.fit_to_memory
+    spy = "fastragen.commands.evaluate.fit_to_memory"
+    monkeypatch.setattr(spy, lambda config, *others: sized.append(config.eval.episodes) or fit(config, *others))
+    summary = fastragen.evaluate(make_config(eval={"episodes": 2}), samples=3)
+    assert sized == [summary["val/episodes"]] == [6]
 
 
 def test_a_small_rollout_still_leaves_an_episode_the_models_whole_context():
@@ -354,6 +370,7 @@ def test_each_remedy_makes_the_run_fit(plan, model, preset, arguments, first):
         assert (changed["fits"], changed["peak_gib"]) == (True, remedy["peak_gib"])
 
 
+@pytest.mark.slow
 def test_plan_combines_tensor_parallelism_and_sharding_in_sizes_that_the_gpus_allow(plan):
     def changes(*arguments):
         found = plan("Qwen3-30B-A3B", "rollout.engine=vllm", *arguments, "--json", preset="sokoban-ppo")
@@ -364,6 +381,7 @@ def test_plan_combines_tensor_parallelism_and_sharding_in_sizes_that_the_gpus_al
     assert [estimate("0.5B").shape.splits_among(ranks) for ranks in (2, 4)] == [True, False]  # it has 14 heads
 
 
+@pytest.mark.slow
 def test_plan_says_when_the_cache_would_starve_and_what_would_feed_it(plan):
     arguments = ["Qwen3-8B", "--gpus=8", *AGENT, "rollout.gpu_memory=0.35"]
     found = plan(*arguments, "--json")
@@ -374,7 +392,9 @@ def test_plan_says_when_the_cache_would_starve_and_what_would_feed_it(plan):
         changed = plan(*arguments, *remedy["change"], "--json")
         assert changed["fits"]
         assert changed["vllm_cache"]["tokens"] >= changed["vllm_cache"]["needed_tokens"]
-    assert "starve" not in plan(*arguments[:-1])
+    assert "starve" not in (automatic := plan(*arguments[:-1]))
+    assert "A validation's can reach 1,536,000, which would slow it." in automatic
+    assert "max_context" not in str(cache["remedies"])  # none that is offered holds the prompt and a turn
     assert "vllm_cache" not in plan("3B", "--gpus=1", "--json")
 
 
