@@ -168,7 +168,7 @@ def rollout(token_budget):
         return lambda: None, step()
 
     engine.step = counted_step
-    engine.decoder.hidden_states = lambda tokens, *_: torch.zeros(len(tokens), TINY["hidden_size"])
+    engine.decoder.hidden_states = lambda inputs, *_: torch.zeros(len(inputs.ids), TINY["hidden_size"])
     with (
         patch.object(DecodeGraphs, "_checked_capture", capture),
         patch.object(SharedPrefixes, "_prefill", counted_prefill),

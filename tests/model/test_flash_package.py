@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.helpers import ROOT
-from tests.support.tiers import exhaustive_case, tiered
+from tests.support.tiers import tiered
 
 SCRIPT = """
 import os, site, sys
@@ -32,9 +32,9 @@ with FakeTensorMode():
 
 @pytest.mark.flash
 @pytest.mark.parametrize("size", tiered([64, 128, 256], quick=[128]))
-@pytest.mark.parametrize(("chip", "multiprocessors"), [("sm_90a", 132), exhaustive_case("sm_100a", 148)])
-def test_its_kernels_compile_as_they_are_called(chip, multiprocessors, size):
-    target = {"CUTE_DSL_ARCH": chip, "FLASH_ATTENTION_ARCH": chip, "FLASH_ATTENTION_NUM_SMS": str(multiprocessors)}
+def test_its_kernels_compile_as_they_are_called(size):
+    """For an H100. Blackwell's kernels cannot be compiled without a driver."""
+    target = {"CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_ARCH": "sm_90a", "FLASH_ATTENTION_NUM_SMS": "132"}
     command = [sys.executable, "-c", SCRIPT, str(size)]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
