@@ -77,7 +77,8 @@ def test_a_mixture_in_bf16_decodes_under_a_graph_as_without_one(model_type, gpu)
     expected = completions_of(engine_for(model, torch.bfloat16, cuda_graphs=False, backend="triton"), requests)
     assert completions_of(engine_for(model, torch.bfloat16, backend="triton"), requests) == expected
     assert gpu.graphs == {"captures": 1, "replays": 1 + 2}
-    assert gpu.replayed["_grouped_mm"]
+    if model.config._experts_implementation != "auto":  # which later transformers have, and batches so few tokens
+        assert gpu.replayed["_grouped_mm"]
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((9, 0), torch.float32), ((8, 0), torch.bfloat16)])
@@ -85,6 +86,7 @@ def test_a_mixture_that_is_refused_graphs_could_not_have_been_captured(capabilit
     model = host_model("qwen3_moe", num_hidden_layers=1, **FEW_HEADS)
     with simulated_device(capability=capability):
         assert not captures_on(abilities_of(model), torch.device("cuda"), dtype)
+        model.set_experts_implementation("grouped_mm")
         with pytest.raises(RunError, match="the offsets of grouped_mm"):
             completions_of(engine_for(model, dtype), [request(PROMPT)])
 

@@ -68,6 +68,7 @@ def _queries(gpus, capability):
     properties = SimpleNamespace(
         name=f"simulated sm{major}{minor}", major=major, minor=minor, total_memory=_MEMORY, multi_processor_count=132
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120  # in kHz and bits
     answers = {
         "is_available": True,
         "is_initialized": True,
