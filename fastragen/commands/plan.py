@@ -135,8 +135,7 @@ class Planner:
         if self.is_gpu and not config.parallel.cpu_offload:
             yield [{"parallel.cpu_offload": True}]
         longest = rollout.max_context or estimate.episode_tokens
-        prompt = longest - estimate.episode_tokens
-        least = prompt + OBSERVATION_TOKENS + rollout.max_tokens  # for a first turn
+        least = estimate.prompt_tokens + OBSERVATION_TOKENS + rollout.max_tokens  # for a first turn
         yield [{"rollout.max_context": tokens} for tokens in (32768, 16384, 8192, 4096) if least <= tokens < longest]
 
     def _larger_engines(self, shape: Shape) -> list[Change]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fastragen.rollout.time_limit import CutShort, TimeLimit
 
-# In seconds. A signal that the system hands to another thread does not end this one's wait, so that is taken in parts.
+# The longest single wait, in seconds. A signal that the system hands to another thread does not wake this one.
 _SIGNAL_DELAY = 0.2
 
 

@@ -83,6 +83,11 @@ class Estimate:
         return min(tokens, rollout.max_context or self.shape.context or tokens)
 
     @property
+    def prompt_tokens(self) -> int:
+        """The part of `rollout.max_context` that the turns leave, which is a config's only sign of long prompts."""
+        return max(0, (self.config.rollout.max_context or 0) - self.episode_tokens)
+
+    @property
     def mini_batch_tokens(self) -> int:
         """The most tokens that one rank gets in one optimizer step."""
         rollout = self.config.rollout
@@ -94,7 +99,7 @@ class Estimate:
         """What vLLM needs, if it runs on a GPU."""
         if self.machine.engine != "vllm" or not self.machine.is_gpu:
             return None
-        return VllmNeeds(self.config, self.shape, self.machine, self.episode_tokens)
+        return VllmNeeds(self.config, self.shape, self.machine, self.episode_tokens, self.prompt_tokens)
 
     @property
     def vllm_shortfall(self) -> int:

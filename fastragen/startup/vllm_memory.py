@@ -29,6 +29,7 @@ class VllmNeeds:
     shape: Shape
     machine: Machine
     episode_tokens: int  # without the prompt
+    prompt_tokens: int
 
     @property
     def without_cache(self) -> int:
@@ -106,5 +107,4 @@ class VllmNeeds:
         rollout = self.config.rollout
         engines = self.machine.ranks // rollout.tensor_parallel
         active = min(rollout.max_active, math.ceil(episodes / engines))
-        prompt_tokens = max(0, (rollout.max_context or 0) - self.episode_tokens)  # the only sign of long prompts
-        return Play(active, active * self.episode_tokens + math.ceil(active * prompts / episodes) * prompt_tokens)
+        return Play(active, active * self.episode_tokens + math.ceil(active * prompts / episodes) * self.prompt_tokens)

@@ -74,7 +74,10 @@ def _joined_runs(visibility: Visibility, call_cost: int) -> Iterator[tuple[slice
 
 
 def runs_of(visibility: Visibility) -> list[tuple[slice, slice]]:
-    """A run ends at a branching, and where keys that are cached give way to keys that are this pass's own queries."""
+    """Return each run of keys, after the range of the queries that see any of them.
+
+    A run ends at a branching, and where keys that are cached give way to keys that are this pass's own queries.
+    """
     branches = np.diff(visibility.stop) != 0
     steps = np.diff(visibility.first)
     is_cut = branches.copy()

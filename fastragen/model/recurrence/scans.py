@@ -30,7 +30,10 @@ def suits_fla(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fla_runs_on_any_gpu(is_delta_rule: bool) -> bool:
-    """On Hopper an older Triton miscompiles a backward kernel, which the delta rule does without."""
+    """Whether fla-core is installed, and can run this kind of layer on Hopper too.
+
+    There Triton before 3.7.1 miscompiles a backward kernel that Mamba layers use, and the delta rule does not.
+    """
     if find_spec("fla") is None or find_spec("triton") is None:
         return False
     import triton

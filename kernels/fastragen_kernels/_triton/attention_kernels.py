@@ -13,7 +13,7 @@ from fastragen_kernels._triton import INTERPRETED
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # The running maximum of a query that has seen no key yet. It is finite, so that subtracting it gives no NaN.
-_NO_PEAK = tl.constexpr(-1e30)
+NO_PEAK = tl.constexpr(-1e30)
 _SIZES = ["query_count", "key_count", "window"]  # a new one must not compile the kernel again
 
 
@@ -124,7 +124,7 @@ def attention_kernel(
     bounds = visits + 2 * tl.program_id(0)
     q = _load(query, start, query_count, head, BLOCK_QUERIES, HEADS, SIZE, BLOCK_SIZE)
     result = _load(output, start, earlier_count, head, BLOCK_QUERIES, HEADS, SIZE, BLOCK_SIZE).to(tl.float32)
-    peak = tl.load(normalizers, queries < earlier_count, _NO_PEAK)
+    peak = tl.load(normalizers, queries < earlier_count, NO_PEAK)
     total = tl.full([BLOCK_QUERIES], 1, tl.float32)
     for MASKED in tl.static_range(2):
         for visit in range(tl.load(bounds + MASKED), tl.load(bounds + MASKED + 1)):

@@ -10,14 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fastragen_kernels._triton import INTERPRETED, on_device_of
-from fastragen_kernels._triton.attention_kernels import dot
+from fastragen_kernels._triton.attention_kernels import NO_PEAK, dot
 
 _PROGRAMS = 16 if INTERPRETED else 512
 _MOST_SPLITS = 32
 _TILE_BYTES = 2**14
-_WARPS = 4
-_STAGES = 3
-_NO_PEAK = tl.constexpr(-1e30)  # of a split without keys. It is finite, so that subtracting it gives no NaN.
 
 
 # These two are rows of one small tensor, so how they are aligned changes with the batch.
@@ -56,7 +53,7 @@ def decode_attention_kernel(
     span = tl.cdiv(seen, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
     start = length - seen + split * span
     end = tl.minimum(start + span, length)
-    peak = tl.full([BLOCK_GROUP], _NO_PEAK, tl.float32)
+    peak = tl.full([BLOCK_GROUP], NO_PEAK, tl.float32)
     total = tl.full([BLOCK_GROUP], 1, tl.float32)
     result = tl.zeros([BLOCK_GROUP, BLOCK_SIZE], tl.float32)
     for first in range(start, end, BLOCK_KEYS):
@@ -141,8 +138,8 @@ def decode_attention(
         decode_attention_kernel[sequences, key_heads, splits](
             *(query, key.contiguous(), value.contiguous(), slots, starts, positions, parts, normalizers, scale),
             *(window or 2**30, softcap, key_heads, group, size, block_group, block_size, block_keys),
-            num_warps=_WARPS,
-            num_stages=_STAGES,
+            num_warps=4,
+            num_stages=3,
             enable_fp_fusion=True,
         )
         merge_splits_kernel[(sequences * heads,)](
