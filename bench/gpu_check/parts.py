@@ -101,11 +101,12 @@ def todays_runs(rig):
 
 
 def images(rig):
-    """Training on images with tiny models, on each engine, and with the encoder trained."""
+    """Training on images with tiny models, on each engine, with the encoder trained, and offloaded."""
     for model_type, setting in (
         ("qwen3_vl", "rollout.engine=native"),
         ("qwen3_vl", "rollout.engine=vllm"),
         ("qwen2_5_vl", "vision.train=true"),
+        ("idefics3", "parallel.cpu_offload=true"),
         ("idefics3", "rollout.engine=vllm"),
     ):
         needs = ["PIL", *(["vllm"] if "vllm" in setting else [])]
@@ -114,13 +115,15 @@ def images(rig):
 
 
 def runs(rig):
-    """Training with a critic, with LoRA and with offloading, and evaluation."""
+    """Training with a critic, LoRA, experts, FlashAttention, offloading and resuming, and evaluation."""
     saving = "train.activation_checkpointing=true", "parallel.keep_gathered=false", "train.token_budget=512"
     yield _training("PPO, recomputed", "algorithm.name=ppo", *saving)
     yield _training(
         "LoRA, then eval", "lora.rank=16", "lora.export=merged", "train.lr=1e-4", needs=["peft"], evaluated=True
     )
     yield _training("a mixture of experts", model_type="qwen3_moe", needs_gpu=True)
+    yield _training("FlashAttention", "train.flash_attention=true", "env.prompt_words=2200", needs_gpu=True)
+    yield _training("resumed from a snapshot of the GPU", resumed=True, needs_gpu=True)
     yield _training("offloaded and resumed", "parallel.cpu_offload=true", resumed=True)
     yield _training("fp32, offloaded in each pass", "parallel.cpu_offload=true", *saving, dtype="float32")
 
