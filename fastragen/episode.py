@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 ROLLOUTS_VERSION = 1  # of an episode as it is saved
 DECIMALS = 9  # returns are rounded, so that the order of equal rewards cannot look like variance
+AGENT_ERROR = "agent_error"  # the note that holds the traceback of an agent that forfeited its episode
 PROMPT_END = 32  # how many of a prompt's last tokens can bear on how its reply is read
 
 
@@ -64,7 +65,9 @@ class Episode:
     sampled: list[int] = field(default_factory=list)  # positions of the tokens that the model chose: these carry loss
     logprobs: list[float] = field(default_factory=list)  # the engine's, one for each sampled token
     turns: list[Turn] = field(default_factory=list)
-    success: bool = False
+    success: bool = False  # never for an episode with an error or a forfeit
+    forfeit: Literal["no_answer", "agent_failed"] | None = None  # why nothing could judge what the model did
+    unjudged: bool = False  # none of the reward functions that decide success applied to it
     out_of_context: bool = False
     error: str | None = None  # set if the environment failed or hung; the episode is then left out
     task: str = ""  # its label in a mixture

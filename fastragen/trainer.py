@@ -29,7 +29,7 @@ from fastragen.rollout.collector import Collector
 from fastragen.rollout.demonstrations import Demonstrations
 from fastragen.rollout.screening import completed, evened_out, representative
 from fastragen.rollout.screening.memory import Memory
-from fastragen.rollout.summary import explain_no_actions, summarize, usable_episodes
+from fastragen.rollout.summary import check_that_agents_finish, explain_no_actions, summarize, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress, tasks_drawn_in
 from fastragen.run.record import Record
@@ -164,6 +164,7 @@ class Trainer:
             self.driver.trainer_state = TrainerState(step - 1, config.train.steps)
             played = self._play(step, row)
             episodes = self.world.together(partial(usable_episodes, played))
+            self.world.together(partial(check_that_agents_finish, played, self.record.progress.history))
         self._notice_missing_actions(episodes)
         # Diagnostics see the batch before the filter and any refill, under the weights that sampled it.
         sample = representative(played, config.rollout.prompts)

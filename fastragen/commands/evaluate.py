@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import shutil
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean, pvariance
@@ -17,10 +16,10 @@ from fastragen.config.loading import dump_config
 from fastragen.config.purposes import for_evaluation
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
-from fastragen.episode import Episode
+from fastragen.episode import Episode, by_group
 from fastragen.errors import UserError
 from fastragen.rollout.collector import Collector
-from fastragen.rollout.summary import summarize, usable_episodes
+from fastragen.rollout.summary import check_that_agents_finish, summarize, usable_episodes
 from fastragen.run.files import write_atomically
 from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
@@ -33,6 +32,12 @@ logger = logging.getLogger(__name__)
 SUMMARY_VERSION = 1
 _Z = 1.96
 _OWN_METRICS = ("val/rewards/", "val/tools/", "val/metrics/")
+_WITHOUT_A_VERDICT = {
+    "val/failed_episodes": "the task or a reward function failed",
+    "val/failed_agents": "the agent failed",
+    "val/unanswered_episodes": "the model gave no answer",
+    "val/unjudged_episodes": "no reward function that decides success applied",
+}
 
 
 def check_samples(config: Config, samples: int) -> None:
@@ -68,6 +73,7 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
         shutil.rmtree(merged, ignore_errors=True)
     try:
         usable_episodes(episodes)  # raises if most have failed
+        check_that_agents_finish(episodes)
         return world.on_main(partial(_save, config, episodes, samples))
     finally:
         world.disconnect()  # last, so that a fault in shutting down loses no result
@@ -113,20 +119,17 @@ def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
 
 
 def _summary(episodes: list[Episode], samples: int) -> dict[str, Any]:
-    by_task = defaultdict(list)
-    for episode in episodes:
-        if episode.usable:
-            by_task[episode.group].append(episode.success)
-    outcomes = list(by_task.values())
+    outcomes = [[episode.success for episode in attempts] for attempts in by_group(episodes).values()]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    passes = {k: [pass_at(k, len(own), sum(own)) for own in outcomes if len(own) >= k] for k in ks}
+    passes = {k: [pass_at(k, samples, sum(own)) for own in outcomes] for k in ks}
+    metrics = summarize(episodes, "val")
     return {
         "tasks": len(outcomes),
         "samples": samples,
-        "success": fmean(passes[1]),
+        "success": metrics["val/success"],
         "success_interval": interval(passes[1], samples),
-        **{f"pass@{k}": fmean(values) for k, values in passes.items() if values},
-        **summarize(episodes, "val"),
+        **{f"pass@{k}": fmean(values) for k, values in passes.items()},
+        **metrics,
     }
 
 
@@ -162,6 +165,11 @@ def describe(summary: dict[str, Any]) -> str:
         f"{summary['model']} on {summary['tasks']} validation tasks × {summary['samples']}",
         f"success  {summary['success']:.1%}  (95% interval {low:.1%} to {high:.1%})",
         *(f"{key:<9}{value:.1%}" for key, value in summary.items() if key.startswith("pass@") and key != "pass@1"),
+        *(
+            f"  no success in {summary[key]} episodes because {cause}"
+            for key, cause in _WITHOUT_A_VERDICT.items()
+            if summary[key]
+        ),
         f"reward   {summary['val/reward']:+.3f}",
         *(
             f"{key[4:]}  {value:.1%}"

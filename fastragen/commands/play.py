@@ -14,13 +14,14 @@ from fastragen.data.patches import Patch, images_in
 from fastragen.envs import load_task
 from fastragen.envs.common.tools import typed_call
 from fastragen.envs.mixture import Mixture, config_key
-from fastragen.episode import PROMPT_END, Episode
+from fastragen.episode import AGENT_ERROR, PROMPT_END, Episode
 from fastragen.errors import RunError, UserError, suggest
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Completion, Request, Sampling
 from fastragen.rollout.formats import Draft
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, TAGS
+from fastragen.rollout.judging import penalize_forfeits
 from fastragen.startup.preflight import context_length
 from fastragen.startup.trained import inspect_start
 from fastragen.startup.vision import check_images, image_processor
@@ -57,6 +58,9 @@ def play(config: Config, seed: int, split: str, label: str | None) -> None:
         return
     if episode.error is not None:
         raise RunError(f"The task failed, and training would leave this episode out.\n{episode.error}")
+    if AGENT_ERROR in episode.notes:
+        print(printable(f"── the agent failed\n{episode.notes[AGENT_ERROR]}"))
+    penalize_forfeits([episode])
     person.show_rewards(has_ended=True)
     for name, value in episode.rewards.items():
         print(f"── {name} gave {value + 0:g}")

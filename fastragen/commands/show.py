@@ -13,7 +13,7 @@ Saved = dict[str, Any]  # an episode, as docs/runs.md describes it
 OUTCOMES: dict[str, Callable[[Saved], bool]] = {
     "success": lambda episode: episode["success"] and not episode["error"],
     "failure": lambda episode: not episode["success"] and not episode["error"],
-    "error": lambda episode: bool(episode["error"]),
+    "error": lambda episode: bool(episode["error"]) or episode.get("forfeit") == "agent_failed",
     "invalid": lambda episode: any(turn["invalid"] for turn in episode["turns"]),
     "tool-error": lambda episode: any(
         call["failure"] not in (None, "not_run") for turn in episode["turns"] for call in turn.get("calls", ())
@@ -68,6 +68,7 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
     place = [f"step {episode['step']}", f"episode {number}", episode["task"], f"group {episode['group']}"]
     result = [f"return {episode['return']:g}", "success" if episode["success"] else "no success"]
     result += [words for key, words in (("kept", "trained on"), ("out_of_context", "out of context")) if episode[key]]
+    result += [episode["forfeit"].replace("_", " ")] if episode.get("forfeit") else []
     result += [f"{name} {value:g}" for name, value in (episode.get("rewards", {}) | episode.get("metrics", {})).items()]
     yield f"── {', '.join(filter(None, place))}, seed {episode['seed']}: {', '.join(result)}"
     for message in episode.get("messages", [])[:-1]:

@@ -38,6 +38,7 @@ BUILT_IN = {
     "webshop": "fastragen.envs.webshop:WebShop",
 }
 ENTRY_POINTS = "fastragen.envs"
+_WITH_FIXED_REWARDS = ("code", "countdown", "frozen_lake", "math", "navigate", "search", "sokoban", "webshop")
 
 
 class Env(Protocol):
@@ -57,7 +58,10 @@ class Task:
     has_expert: bool = False
     tools: Sequence[Tool] = ()  # the config's; its `reset` may give more
     rewards: Sequence[Reward] = ()  # they score an episode when it has ended
+    deciders: Sequence[str] = ()  # the names of the rewards that decide success
+    is_judged_by_rewards: bool = False  # the config has marked those, so they overrule the task
     success_reward: float = 1.0
+    has_fixed_rewards: bool = False  # the paper's, which stand even if the model gives no answer
     rewards_block: bool = False
     gives_images: bool | None = False  # None if only a `reset` can tell
     # Only built-in tasks say these.
@@ -94,14 +98,15 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
         """A user's class may have an attribute of this name for its own ends."""
         return getattr(env, attribute, default) if _is_built_in(type(env)) else default
 
-    rewards = [*declared("own_rewards", ()), *added.rewards_for(declared("columns", None))]
+    own_rewards = declared("own_rewards", ())
+    rewards = [*own_rewards, *added.rewards_for(declared("columns", None))]
+    marked = [reward for reward in rewards if reward.decides_success]
+    first = [reward for reward in rewards if reward.decides_success is None][:1]
+    deciders = marked or own_rewards or ([] if _names_success(env) and not declared("may_not_judge") else first)
     if declared("needs_a_reward") and not rewards:
         raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
     if declared("is_agent") and added.tools:
         raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
-    for option, taken in (("tools", added.tools), ("reward", added.rewards)):
-        if (config.model_extra or {}).get(option) and not taken:
-            _note_if_swallowed(type(env), f"{key}.{option}")
     runs_own_code = not _is_built_in(type(env)) or declared("lends_instances")
     task = Task(
         make,
@@ -113,7 +118,10 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
         has_expert=callable(getattr(env, "expert", None)),
         tools=added.tools,
         rewards=rewards,
+        deciders=[reward.name for reward in deciders],
+        is_judged_by_rewards=bool(marked),
         success_reward=added.success_reward,
+        has_fixed_rewards=_has_fixed_rewards(type(env)),
         rewards_block=bool(added.blocking),
         gives_images=any(tool.gives_images for tool in added.tools) or _gives_images(env),
         gives_tools=bool(added.tools) or declared("gives_tools"),
@@ -146,11 +154,17 @@ def unknown_options(config: EnvConfig) -> list[str]:
 def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], extras.Extras]:
     """Divide the options between the class and the extras. One that the class takes is the class's alone."""
     task, options = _class_and_options(config, key)
+    for name in ("tools", "reward"):
+        if _names_a_function(options.get(name)) and name not in (*_named_parameters(task), *_unknown(task, options)):
+            raise UserError(
+                f"{key}.{name} could be meant for the trainer, or for {task.__name__}, which takes **kwargs. For the "
+                f"trainer, remove **kwargs. For the class, give it an argument `{name}`."
+            )
     common = {name: options[name] for name in _unknown(task, options) if name in extras.NAMES}
     added = extras.Extras(common, key)
     if config.name == "dataset" and not added.rewards:  # before its data is read
         raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
-    if config.name == "dataset" and (added.tools or any(reward.form != "own" for reward in added.rewards)):
+    if config.name == "dataset" and (added.tools or not all(reward.takes_the_answer for reward in added.rewards)):
         task = import_object("fastragen.envs.dataset:Prompts", key, "class")
     own = {name: value for name, value in options.items() if name not in common}
     own = _checked_options(task, own, key, name_of(config.name))
@@ -171,12 +185,22 @@ def _class_and_options(config: EnvConfig, key: str) -> tuple[type, dict[str, Any
     return _find_class("trl", key), options | {"factory": task}
 
 
-def _note_if_swallowed(task: type, key: str) -> None:
-    if not _is_built_in(task) and key.rpartition(".")[2] not in _named_parameters(task):
-        logging.getLogger(__name__).warning(
-            "%s goes to %s, as that takes **kwargs. For the trainer to use it, name the class's arguments.",
-            *(key, task.__name__),
-        )
+def _names_a_function(option: Any) -> bool:
+    if isinstance(option, dict | list | tuple):
+        return any(map(_names_a_function, option.values() if isinstance(option, dict) else option))
+    return callable(option) or (isinstance(option, str) and ":" in option)
+
+
+def _names_success(env: Env) -> bool:
+    """Whether `step` has the key "success". Many set it only on a win, so a lost episode would not show that."""
+    code = getattr(inspect.unwrap(env.step), "__code__", None)
+    constants = getattr(code, "co_consts", ())
+    return any("success" in (own if isinstance(own, tuple) else [own]) for own in constants)
+
+
+def _has_fixed_rewards(task: type) -> bool:
+    references = {f"{kind.__module__}:{kind.__name__}" for kind in task.__mro__}
+    return any(BUILT_IN[name] in references for name in _WITH_FIXED_REWARDS)
 
 
 def _gives_images(env: Env) -> bool | None:

@@ -107,7 +107,7 @@ class Dataset(_Asking):
 
     def _find_function(self) -> Any:
         rewards = Extras({"reward": self.reward}, "env").rewards
-        if [reward.form for reward in rewards] != ["own"]:
+        if [sorted(reward.takes.values()) for reward in rewards] != [["answer", "row"]]:
             raise UserError(f"env.reward: {name_of(self.reward)} must be a function of two arguments, (answer, row).")
         return rewards[0].function
 

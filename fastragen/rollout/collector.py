@@ -10,6 +10,7 @@ from fastragen.envs.mixture import Mixture
 from fastragen.episode import Episode, by_group, varied_groups
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Sampling
+from fastragen.rollout.judging import penalize_forfeits
 from fastragen.rollout.screening import FEWEST_PILOTS, screening_metrics
 from fastragen.rollout.screening.candidates import Candidate, count_skipped, further_candidates
 from fastragen.rollout.screening.memory import Memory
@@ -106,6 +107,7 @@ class Collector:
         own = play() if self.config.rollout.tensor_parallel > 1 else world.together(play)
         played = [episode for share in world.gather(own) for episode in share]
         self.stop.check(world)
+        penalize_forfeits(played)  # only now, as a group may have been played on several ranks
         return played
 
     def _place(self) -> tuple[int | None, int]:

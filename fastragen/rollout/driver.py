@@ -17,7 +17,7 @@ from fastragen.errors import ImageError
 from fastragen.model.costs import Costs
 from fastragen.rollout.agents import Agents
 from fastragen.rollout.engines import Engine, Sampling
-from fastragen.rollout.env_calls import Failure
+from fastragen.rollout.failures import Failure
 from fastragen.rollout.formats import ReplyFormat
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.game import Game
@@ -178,11 +178,13 @@ class Driver:
         episode.metrics = game.metrics
         for kind, notice in game.notices.items():
             self._say_once(notice, kind)
-        if task.rewards and episode.turns and failure is None:
+        if episode.turns and failure is None and episode.forfeit is None:
             case = Case(episode, game, task, reply_format)
             rewards = [reward for reward in task.rewards if not reward.takes_a_group]
             failure = yield from score([case], rewards, self.trainer_state, self.config.env_timeout)
-            if failure is None:
+            if not task.rewards:
+                case.settle()
+            elif failure is None:
                 self._cases[key] = case
                 if task.lends_instances:  # a function that takes the group has yet to read this one
                     return None
@@ -222,7 +224,6 @@ class Driver:
             episode.turns.append(reply.as_turn(context_start, start, len(episode.tokens), as_text(game.observation)))
             if failure := (yield from self._act(game, episode.turns[-1], task.blocking, is_last=not turns_left)):
                 return failure
-            episode.success = bool(game.success)
             if game.over:
                 break
         return None

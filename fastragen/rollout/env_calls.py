@@ -5,28 +5,14 @@ import math
 import queue
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fastragen.rollout.failures import Failure, failure_of
 from fastragen.rollout.time_limit import CutShort, TimeLimit
 
 # The longest single wait, in seconds. A signal that the system hands to another thread does not wake this one.
 _SIGNAL_DELAY = 0.2
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    is_io_error: bool = False  # such as a broken connection, which the same call may not meet again
-    was_refused: bool = False  # nothing was listening at a server's address
-    timed_out: bool = False
-
-    def during(self, activity: str) -> "Failure":
-        """Return the failure with this put before its last line, which is the one that notices quote."""
-        earlier, newline, last = self.cause.rpartition("\n")
-        return replace(self, cause=f"{earlier}{newline}{activity}: {last}")
 
 
 class _Pending(NamedTuple):
@@ -110,21 +96,3 @@ def _outcome(call: Callable[[], Any], passing_on: tuple[type[BaseException], ...
         raise
     except BaseException as error:  # a task may also call exit(), or let a cancellation out
         return failure_of(error)
-
-
-def failure_of(error: BaseException) -> Failure:
-    causes = list(_causes(error))
-    return Failure(
-        "".join(traceback.format_exception(error)).strip(),
-        is_io_error=any(isinstance(cause, OSError) for cause in causes),
-        was_refused=any(isinstance(cause, ConnectionRefusedError) for cause in causes),
-    )
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error and those that led to it. HTTP clients wrap the system's errors in their own."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from fastragen.episode import Episode
-from fastragen.rollout.env_calls import Failure
+from fastragen.rollout.failures import Failure
 
 logger = logging.getLogger(__name__)
 

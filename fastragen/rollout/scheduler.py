@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from fastragen.distributed.signals import StopRequest
 from fastragen.model.costs import Costs
 from fastragen.rollout.engines import Engine, Request
-from fastragen.rollout.env_calls import EnvCalls, Failure
+from fastragen.rollout.env_calls import EnvCalls
+from fastragen.rollout.failures import Failure
 
 
 class Job(NamedTuple):

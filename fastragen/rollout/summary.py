@@ -1,9 +1,10 @@
 """Count what happened in a batch of episodes, and leave out the ones that cannot be used."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from fastragen.episode import Episode, by_group
+from fastragen.episode import AGENT_ERROR, Episode, by_group
 from fastragen.errors import RunError, UserError
 from fastragen.rollout.formats.choice import Formats
 
@@ -18,7 +19,7 @@ def usable_episodes(episodes: list[Episode]) -> list[Episode]:
         count = f"{len(errors)} of {len(episodes)} episodes failed in the environment"
         if 2 * len(errors) > len(episodes):
             raise RunError(f"{count}. The first:\n{errors[0]}")
-        logger.warning("%s and are left out. The first: %s", count, errors[0].splitlines()[-1])
+        logger.warning("%s, and are not trained on and no success. The first: %s", count, errors[0].splitlines()[-1])
     if usable := [episode for episode in episodes if episode.usable]:
         if too_long := len(episodes) - len(errors) - len(usable):
             logger.warning(
@@ -26,6 +27,25 @@ def usable_episodes(episodes: list[Episode]) -> list[Episode]:
             )
         return usable
     raise UserError("No first prompt fits in the context. Raise rollout.max_context, or shorten the task's text.")
+
+
+def check_that_agents_finish(episodes: list[Episode], earlier: Sequence[Mapping[str, float]] = ()) -> None:
+    """Stop if a task's agent has failed in every episode, here and in the `earlier` rows of metrics.
+
+    Its own code is then the likely cause, and there is nothing to learn from.
+    """
+    for task in dict.fromkeys(episode.task for episode in episodes):
+        own = [episode for episode in episodes if episode.task == task and episode.usable]
+        if not own or any(episode.forfeit != "agent_failed" for episode in own):
+            continue
+        prefixes = ["/".join(filter(None, [split, task])) for split in ("train", "val")]
+        finished = (row.get(f"{p}/episodes", 0) - row.get(f"{p}/failed_agents", 0) for row in earlier for p in prefixes)
+        if not any(finished):
+            agent = f"The agent of {task}" if task else "The agent"
+            raise RunError(
+                f"{agent} has never finished. It failed in all {len(own)} episodes, the first with:\n"
+                f"{own[0].notes[AGENT_ERROR]}"
+            )
 
 
 def explain_no_actions(episodes: list[Episode], formats: Formats) -> str | None:
@@ -47,6 +67,16 @@ def warning_signs(episodes: list[Episode]) -> dict[str, str]:
                 "A group's episodes began with different prompts, so its advantages compare different tasks. Have the "
                 "task draw everything from its seed."
             )
+    if failed := next((episode for episode in usable if AGENT_ERROR in episode.notes), None):
+        signs["agent"] = (
+            "An agent failed after a reply. Such an episode is no success, and is trained on with its group's lowest "
+            f"return. The first: {failed.notes[AGENT_ERROR].splitlines()[-1]:.300}"
+        )
+    if any(episode.unjudged for episode in usable):
+        signs["unjudged"] = (
+            "No reward function that decides success applied to an episode. It is no success, and is counted in "
+            "unjudged_episodes. The first function decides, or else each that has `success: true` in env.reward."
+        )
     made = [call for episode in usable for turn in episode.turns for call in turn.calls]
     for name in dict.fromkeys(call.name for call in made if call.failure == "error"):
         own = [call for call in made if call.name == name and call.failure in (None, "error")]
@@ -78,7 +108,12 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
         "episodes": sum(episode.usable for episode in episodes),
         "out_of_context": sum(episode.out_of_context for episode in episodes),
         "failed_episodes": sum(episode.error is not None for episode in episodes),
+        "failed_agents": sum(episode.forfeit == "agent_failed" for episode in episodes),
+        "unanswered_episodes": sum(episode.forfeit == "no_answer" for episode in episodes),
+        "unjudged_episodes": sum(episode.unjudged for episode in episodes),
     }
+    if sample:  # of all that were attempted, since to leave out those that broke would flatter the model
+        values["success"] = fmean(episode.success for episode in sample)
     if split == "train":
         values["kept_episodes"] = sum(episode.kept for episode in episodes)
     if not usable:
@@ -89,7 +124,6 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
     values |= _tool_use([episode for episode in usable if episode.tools])
     return {
         "reward": fmean(episode.total_reward for episode in usable),
-        "success": fmean(episode.success for episode in usable),
         "turns": len(turns) / len(usable),
         "sampled_tokens": fmean(len(episode.sampled) for episode in usable),
         "reasoning_tokens": fmean(turn.reasoning_end - turn.reasoning_start for turn in turns),

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastragen.envs.common.tools import Output, timed_out
 from fastragen.episode import ToolCall, Turn
-from fastragen.rollout.env_calls import Failure
+from fastragen.rollout.failures import Failure
 from fastragen.rollout.game import Game
 from fastragen.rollout.scheduler import Coroutine, Job
 

@@ -58,7 +58,13 @@ def test_a_command_gets_its_row_and_its_last_line_is_the_reward(tmp_path):
         (giving(None), {"reward": {"r": lambda answer, row: answer == "5"}}, 1, {"r": 1}, True),
         (giving("mine"), {"reward": {"r": lambda answer, row: answer == "mine"}}, 1, {"r": 1}, True),
         (giving(700), {"reward": {"r": lambda answer, row: answer != "700"}}, 0, {"r": 0}, False),
-        (giving(0.5), {"reward": {"r": lambda prompts, completions: [prompts[0] == QUESTION]}}, 1, {"r": 1}, True),
+        (giving("mine"), {"reward": {"r": lambda prompts, completions: [prompts[0] == QUESTION]}}, 1, {"r": 1}, True),
+        (giving(1.0), {"reward": {"r": lambda completions: [-0.01]}}, 0.99, {"r": -0.01}, True),
+        (giving(0), {"reward": {"r": lambda solution_str: 1}}, 1, {"r": 1}, False),
+        (giving(0), {"reward": {"r": {"function": lambda solution_str: 1, "success": True}}}, 1, {"r": 1}, True),
+        (giving({"right": 1}), {"reward": {"r": lambda solution_str: None}}, 1, {"right": 1}, True),
+        (giving({"messages": [], "steps": 3}), {"reward": {"r": lambda solution_str: 1}}, 1, {"r": 1}, True),
+        (f"{CURL}; echo; echo 1", {"reward": {"r": lambda solution_str: -0.25}}, 0.75, {"r": -0.25}, True),
         (f"{CURL}; echo; echo 42", {"reward": {"r": lambda answer, row: row["split"] == "train"}}, 1, {"r": 1}, True),
     ],
 )
@@ -83,6 +89,28 @@ async def leaving(row, endpoint):
         (leaving, "SystemExit: 3"),
         (cancelled, "CancelledError"),
         (lambda row, endpoint: 1, "without a reply from the endpoint"),
+        ("echo oh no >&2; exit 4", "exited with status 4: oh no"),
+    ],
+)
+def test_an_agent_that_fails_before_any_reply_is_left_out(run, cause):
+    (episode,) = play_agent(run, five(), outage_wait=0)
+    assert not episode.usable and cause in episode.error.splitlines()[-1]
+
+
+def raising(error):
+    def agent(row, endpoint):
+        giving(1)(row, endpoint)
+        raise error
+
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (raising(json.JSONDecodeError("bad", "{", 0)), "JSONDecodeError"),
+        (raising(FileNotFoundError("made-up.txt")), "FileNotFoundError"),
+        (raising(SystemExit(0)), "SystemExit"),
         (giving(None), "It gave None"),
         (giving(float("nan")), "It gave nan"),
         (giving({"a": "1"}), "a dict of them"),
@@ -90,9 +118,28 @@ async def leaving(row, endpoint):
         (f"{CURL}; echo; echo done", "last line must be its reward"),
     ],
 )
-def test_an_agent_that_fails_costs_its_episode(run, cause):
+def test_an_agent_that_fails_after_a_reply_forfeits(run, cause):
+    (episode,) = play_agent(run, five())
+    assert (episode.usable, episode.forfeit, episode.success, episode.total_reward) == (True, "agent_failed", False, 0)
+    assert cause in episode.notes["agent_error"].splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        raising(ConnectionResetError()),
+        f"{CURL}; exit 75",
+        f"{CURL}; echo 'ConnectionRefusedError: [Errno 111]' >&2; exit 1",
+    ],
+)
+def test_an_agent_whose_server_fails_is_not_trained_on(run):
     (episode,) = play_agent(run, five(), outage_wait=0)
-    assert not episode.usable and cause in episode.error.splitlines()[-1]
+    assert (episode.usable, episode.forfeit, episode.success) == (False, None, False)
+
+
+def test_a_reward_that_is_not_finite_is_a_failure_beside_reward_functions_too():
+    (episode,) = play_agent(giving(float("nan")), five(), {"reward": lambda solution_str: 1})
+    assert (episode.forfeit, episode.total_reward) == ("agent_failed", 0)
 
 
 def test_a_hung_function_costs_its_episode_alone_and_a_coroutine_is_cancelled():
@@ -119,12 +166,12 @@ def test_waiting_for_the_model_is_not_hanging():
     assert play_agent(f"{CURL}; echo; echo 1", Slow(lambda _: f"123{END}"), env_timeout=2)[0].total_reward == 1
 
 
-@pytest.mark.parametrize(("ending", "reward"), [("echo; echo 1", 1), ("exit 1", None), ("yes", None)])
+@pytest.mark.parametrize(("ending", "reward"), [("echo; echo 1", 1), ("exit 1", 0), ("yes", 0)])
 def test_nothing_that_a_command_started_is_left_running(tmp_path, ending, reward):
     file = tmp_path / "children"
     children = f"sleep 300 & echo $! >> {file}; setsid sleep 300 & echo $! $$ >> {file}"
     (episode,) = play_agent(f"{children}; {CURL}; {ending}", five(), env_timeout=3)
-    assert (episode.total_reward if episode.usable else None) == reward
+    assert episode.total_reward == reward
     pids = list(map(int, file.read_text().split()))
     left = [own for own in psutil.process_iter(["status"]) if own.pid in pids and own.info["status"] != "zombie"]
     assert (len(pids), left) == (3, [])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import wraps
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -110,8 +111,9 @@ def test_a_class_that_takes_any_option_or_has_a_row_of_its_own(caplog):
 
     (episode,) = play_chat([f"5{END}"], {"name": Grid, "reward": lambda completions, **_: [2]}, format="chat")
     assert (episode.total_reward, caplog.text) == (3, "")
-    assert not load_task(EnvConfig(name=Open, reward=is_five)).rewards
-    assert "env.reward goes to Open, as that takes **kwargs" in caplog.text
+    assert not load_task(EnvConfig(name=Open, reward="dense")).rewards
+    with pytest.raises(UserError, match=r"env.reward could be meant for the trainer, or for Open"):
+        load_task(EnvConfig(name=Open, reward={"right": "tests.support.chat:is_five"}))
 
 
 def test_verls_parquet_and_its_form(tmp_path):
@@ -167,6 +169,45 @@ def test_several_rewards_are_weighted_and_logged_and_the_first_decides_success(r
     assert logged == {"val/rewards/right": 0.5, "val/rewards/brief": 1, "val/rewards/long": 1, "val/rewards/bonus": 10}
 
 
+def passing_on_args(function):
+    return wraps(function)(lambda *args: function(*args))
+
+
+def passing_on_keywords(function):
+    return wraps(function)(lambda **kwargs: function(**kwargs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda prediction, ground_truth: prediction == ground_truth,
+        lambda predict_str, ground_truth, use_boxed=True: predict_str == ground_truth and use_boxed,
+        lambda ground_truth, answer: answer == ground_truth,
+        lambda row, answer: answer == row["Answer"],
+        lambda text, row, /: text == row["answer"],
+        lambda *, answer, row: {"score": answer == row["answer"]},
+        lambda answer, _: answer == "5",
+        lambda answer, **kwargs: answer == kwargs["ground_truth"] == kwargs["row"]["answer"],
+        lambda data_source, **kwargs: kwargs["ground_truth"] in kwargs["solution_str"],
+        lambda **kwargs: [truth in text for text, truth in zip(kwargs["completions"], kwargs["answer"], strict=True)],
+        passing_on_args(lambda answer, row: answer == row["answer"]),
+        passing_on_keywords(lambda solution_str, ground_truth: ground_truth in solution_str),
+    ],
+)
+def test_a_function_gets_what_its_arguments_name(rows, function):
+    env = rows(lambda n: {"prompt": f"Q{n}", "answer": "5"}) | {"reward": function}
+    episodes = play_chat(EachItsOwn([f"5{END}"], [f"6{END}"]), env, groups=(0, 0), format="chat")
+    assert [(e.error, e.total_reward, e.success) for e in episodes] == [(None, 1, True), (None, 0, False)]
+
+
+def test_a_ground_truth_is_needed_only_by_a_function_that_takes_one(rows):
+    env = rows(lambda n: {"prompt": user(f"Q{n}")})
+    (episode,) = play_chat([f"55{END}"], env | {"reward": lambda solution_str: -len(solution_str)})
+    assert episode.total_reward == -2
+    with pytest.raises(UserError, match=r"needs a column 'reward_model\.ground_truth'"):
+        load_task(EnvConfig(**env, reward=lambda prediction, ground_truth: 0))
+
+
 def test_a_reward_adds_to_those_of_a_task_which_still_decides_success():
     def generous(environments):
         return [100 + environment.seed for environment in environments]
@@ -219,7 +260,14 @@ def test_a_judge_whose_connection_breaks_is_asked_again_without_playing_again(ch
     [
         (None, "env.reward is missing"),
         (lambda completions, answer: [], "needs a column 'answer', and the data has question, prompt, solution"),
-        (lambda solution_str, ground_truth, method: 0, "takes method, which verl does not pass"),
+        (lambda solution_str, ground_truth, method: 0, "takes method, which it would not be given"),
+        (lambda prediction, gold: 0, "takes gold, .* `ground_truth` for the row's answer"),
+        (lambda answer, solution=None: 0, "takes solution, which it would not be given"),
+        (lambda prediction, answer: 0, "answer and prediction, and both would be the model's reply"),
+        (lambda solution_str, answer: 0, "both would be the model's reply"),
+        (lambda data_source, ground_truth: 0, "two arguments"),
+        (lambda *args, **kwargs: 0, "functools.wraps"),
+        (lambda first, *args, **kwargs: 0, "functools.wraps"),
         (lambda text: 0, r"\(answer, row\), or take TRL's `completions`"),
         ({"a": {"function": is_five, "wieght": 2}}, "env.reward.a.wieght.*weight"),
         ({"a": {"weight": 2}}, "needs a function"),

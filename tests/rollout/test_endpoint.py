@@ -259,7 +259,7 @@ def test_a_crash_after_recovering_from_a_long_context_is_a_crash():
         ask(endpoint)
         raise KeyError("mine")
 
-    assert "KeyError" in play_agent(agent, context=200)[0].error
+    assert "KeyError" in play_agent(agent, context=200)[0].notes["agent_error"]
 
 
 @pytest.mark.parametrize(

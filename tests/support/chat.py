@@ -7,6 +7,7 @@ from fastragen.episode import Episode
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Sampling
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.judging import penalize_forfeits
 from tests.support.helpers import ROOT
 from tests.support.scripted import ScriptedEngine
 from tests.support.synthetic import byte_tokenizer
@@ -78,6 +79,7 @@ def play_chat(
     task = load_task(EnvConfig(**{"name": Asking} | (env or {})))
     episodes = [Episode(group, group) for group in groups]
     Driver(replies, formats, {"": task}, config, context).play(episodes, "train", Sampling(), [0] * len(episodes))
+    penalize_forfeits(episodes)
     return episodes
 
 

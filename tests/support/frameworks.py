@@ -9,7 +9,18 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 from tests.support.chat import add
 
-agents.set_tracing_disabled(True)  # it would send them to OpenAI
+TRACES = []
+
+
+class _Recorder(agents.tracing.processors.ConsoleSpanExporter):
+    def export(self, items):
+        TRACES.extend(items)
+
+
+# In place of the processor that uploads to OpenAI. A first trace has the SDK read its variable, as in a notebook.
+PROCESSOR = agents.tracing.processors.BatchTraceProcessor(_Recorder())
+agents.set_trace_processors([PROCESSOR])
+agents.trace("before training")
 
 
 def _of_the_sdk(endpoint):

@@ -81,5 +81,6 @@ def _groups(path: Path) -> list[list[dict[str, Any]]]:
             earlier = [message for message in episode.get("messages", [])[:-1] if "parts" in message]
             earlier = [message for message in earlier if message["content"] not in turns[0]["observation"]]
             shown |= {"turns": turns, "rewards": episode.get("rewards", {}), "earlier": earlier}
+            shown["forfeit"] = (episode.get("forfeit") or "").replace("_", " ")
             groups[episode["group"]].append(shown)
     return [episodes[:MOST_EPISODES] for episodes in list(groups.values())[:MOST_GROUPS]]

@@ -3,11 +3,15 @@
 import base64
 import inspect
 import json
+import os
 import shutil
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from numbers import Real
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -17,10 +21,11 @@ from fastragen.config.objects import name_of
 from fastragen.data.messages import Messages, is_chat
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
-from fastragen.envs.agent.running import Endpoint, Running, RunningCommand, RunningFunction
+from fastragen.envs.agent.running import NO_TRACING, Endpoint, Running, RunningCommand, RunningFunction
 from fastragen.envs.common.data_task import DataTask, shared, whole_text
 from fastragen.envs.common.imports import import_object
 from fastragen.envs.common.results import as_number
+from fastragen.envs.common.rewards import Reward
 from fastragen.envs.common.splits import is_validation
 from fastragen.envs.dataset import Problem
 from fastragen.errors import UserError, missing_extra
@@ -87,30 +92,29 @@ class Agent(DataTask[Problem]):
         assert self.command is not None
         return RunningCommand(self.command, json.dumps(self.row, default=_as_text), endpoint)
 
-    def read_result(self, result: Any, is_scored_otherwise: bool) -> Result:
+    def read_result(self, result: Any, functions: Sequence[Reward]) -> Result:
         """Read what a function returned, or the last line that a command printed.
 
-        With `env.reward` neither is ever a reward. It may well be the model's answer, which could be any number.
+        It is the model's answer if one of the `functions` of `env.reward` takes that. Otherwise numbers are rewards.
         """
-        if is_scored_otherwise:
+        if any(function.takes_the_answer for function in functions):
             if self.command is not None or result is None:
                 return Result({})
             return Result({}, json.dumps(result, default=str) if isinstance(result, dict | list) else str(result))
         if self.command is not None:
-            try:
+            with suppress(ValueError, RecursionError):
                 result = json.loads(result)
-            except (ValueError, RecursionError):
-                raise ValueError(
-                    f"The command's last line must be its reward, unless env.reward is set, and it is {result!r:.200}"
-                ) from None
         named = result if isinstance(result, Mapping) else {"": result}
         rewards = {str(name): number for name, value in named.items() if (number := as_number(value)) is not None}
-        if not rewards or len(rewards) < len(named):
-            raise TypeError(
-                f"The agent must give a finite number or a dict of them, or else env.reward must score it. It gave "
-                f"{result!r:.200}"
-            )
-        return Result(rewards)
+        if rewards and len(rewards) == len(named):
+            return Result(rewards)
+        if functions and not all(isinstance(value, Real) for value in named.values() or [None]):
+            return Result({})
+        wanted = "The agent must return" if self.command is None else "The command's last line must be"
+        raise TypeError(
+            f"{wanted} its reward, a finite number or a dict of them, or else env.reward must score it. It gave "
+            f"{result!r:.200}"
+        )
 
     def read(self, table: Table) -> list[Problem]:
         """Rows that ask one question stay on one side of the split, if there is a column that looks like it."""
@@ -132,6 +136,7 @@ class Agent(DataTask[Problem]):
         return table.each(problem)
 
     def _find_function(self) -> Any:
+        _keep_traces_from_openai()
         function = import_object(self.run, "env.run", "function")
         try:
             inspect.signature(function).bind({}, None)
@@ -140,6 +145,13 @@ class Agent(DataTask[Problem]):
                 f"env.run: {name_of(self.run)} must be a function of two arguments, (row, endpoint)."
             ) from None
         return function
+
+
+def _keep_traces_from_openai() -> None:
+    """Turn off the Agents SDK's tracing, which uploads every prompt and reply, unless the user has turned it on."""
+    is_off = os.environ.setdefault(NO_TRACING, "1").lower() in ("1", "true")
+    if is_off and (tracing := sys.modules.get("agents.tracing")):  # it reads the variable only once
+        tracing.set_tracing_disabled(True)
 
 
 def _as_text(cell: Any) -> str:

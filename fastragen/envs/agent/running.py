@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from fastragen.envs.common.awaiting import shared_loop
 
+NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 _KEPT = 2**16  # bytes, of the end of each of a command's outputs
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PATIENCE = 1.0  # seconds for a killed program's output to end
@@ -113,14 +114,18 @@ class RunningCommand:
             self.stop()
             if status:
                 *earlier, last = errors.lines() or output.lines() or ["It printed nothing."]
-                raise CommandFailed("\n".join([*earlier[-20:], f"The command exited with status {status}: {last}"]))
+                lines = [*earlier[-20:], f"The command exited with status {status}: {last}"]
+                raise CommandFailed("\n".join(lines), status)
             self.ended.set_result(["", *output.lines()][-1])
         except Exception as error:
             self.ended.set_exception(error)
 
 
 class CommandFailed(Exception):
-    pass
+    def __init__(self, report: str, status: int) -> None:
+        """The `report` ends with the last lines that the command printed."""
+        super().__init__(report)
+        self.status = status
 
 
 class _Tail:
@@ -133,7 +138,7 @@ class _Tail:
 
     def lines(self) -> list[str]:
         self._reader.join(_PATIENCE)  # a child that left the group may still hold the pipe
-        return [line.strip() for line in bytes(self._kept).decode(errors="replace").splitlines() if line.strip()]
+        return [line.rstrip() for line in bytes(self._kept).decode(errors="replace").splitlines() if line.strip()]
 
     def _read(self, pipe: Any) -> None:
         with pipe:
@@ -144,7 +149,7 @@ class _Tail:
 def _variables(endpoint: Endpoint) -> dict[str, str]:
     host = urlsplit(endpoint.base_url).hostname
     # The Agents SDK would send its traces to OpenAI. Without the ranks' variables, a program's torch runs by itself.
-    variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1"} | {k: v for k, v in os.environ.items() if k not in _OF_A_RANK}
+    variables = {NO_TRACING: "1"} | {k: v for k, v in os.environ.items() if k not in _OF_A_RANK}
     for name in ("no_proxy", "NO_PROXY"):
         variables[name] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
     return variables | {

@@ -1,6 +1,7 @@
 """The options that any task takes beside its own: tools and reward functions."""
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from fastragen.config.messages import validated
 from fastragen.config.objects import name_of
 from fastragen.data.cells import Cells
 from fastragen.envs.common.imports import import_object
-from fastragen.envs.common.rewards import GROUND_TRUTHS, OF_TRL, OF_VERL, Form, Reward
+from fastragen.envs.common.rewards import GROUND_TRUTHS, OF_A_GROUP, OF_AN_EPISODE, OF_TRL, Reward
 from fastragen.envs.common.tools import Tool, by_name, tool_of
 from fastragen.errors import UserError, first_line
 
@@ -36,6 +37,7 @@ class _RewardOptions(Section):
     factory: Importable | None = None  # it is called with `kwargs`, and returns the function
     kwargs: dict[str, Any] = {}  # noqa: RUF012
     weight: Number = 1.0
+    success: bool | None = None  # whether it decides success
 
     @model_validator(mode="after")
     def _names_one_callable(self) -> Self:
@@ -45,6 +47,7 @@ class _RewardOptions(Section):
 
 
 NAMES = tuple(_Options.model_fields)
+_VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 
 class Extras:
@@ -81,10 +84,11 @@ class Extras:
             return self.rewards
         known = Cells(dict.fromkeys(columns))
         for reward in self.rewards:
-            missing = [name for name in _required(reward.function) if name not in OF_TRL and name not in known]
-            if reward.form == "verl":
-                missing = [] if any(name.partition(".")[0] in known for name in GROUND_TRUTHS) else [GROUND_TRUTHS[0]]
-            if reward.form != "own" and missing:
+            needed = _required(reward.function) if reward.takes_a_group else []
+            missing = [name for name in needed if name not in OF_TRL and name not in known]
+            if "ground_truth" in reward.takes and not any(name.partition(".")[0] in known for name in GROUND_TRUTHS):
+                missing = [GROUND_TRUTHS[0]]
+            if missing:
                 raise UserError(
                     f"{self.key}.reward: {reward.name} needs a column {missing[0]!r}, and the data has "
                     f"{', '.join(columns):.300}."
@@ -110,36 +114,59 @@ def _reward(given: Any, key: str, name: str | None) -> Reward:
             raise UserError(f"{key}: calling {name_of(reference)} failed with {first_line(error)}") from error
     elif options.kwargs:
         function = partial(function, **options.kwargs)
-    form = _form_of(function, f"{key}: {name_of(reference)}")
-    return Reward(name or re.sub(r"[^\w-]", "", own_name), function, form, options.weight)
+    takes = _arguments_of(function, f"{key}: {name_of(reference)}")
+    name = name or re.sub(r"[^\w-]", "", own_name)
+    return Reward(name, function, "group" if takes is None else "episode", options.weight, options.success, takes or {})
 
 
-def _form_of(function: Callable[..., Any], described: str) -> Form:
-    """Tell the form by the names of the parameters, as verl and TRL pass their arguments by name."""
+def _arguments_of(function: Callable[..., Any], described: str) -> dict[str, str] | None:
+    """Return which of an episode's arguments each parameter gets, or None for a function that scores a group.
+
+    Arguments go by name, except that a first parameter with any other name gets the answer.
+    """
     try:
-        signature = inspect.signature(function)
+        parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError) as error:
         raise UserError(f"{described} cannot be called as the config says ({first_line(error)}).") from None
-    names = list(signature.parameters)
-    if names[1:2] != ["row"]:
-        if "solution_str" in names:
-            for name in _required(function):
-                if name not in OF_VERL:
-                    raise UserError(f"{described} takes {name}, which verl does not pass. Give it under `kwargs`.")
-            return "verl"
-        kinds = [parameter.kind for parameter in signature.parameters.values()]
-        if set(names) & set(OF_TRL[:4]) or kinds == [inspect.Parameter.VAR_KEYWORD]:
-            return "trl"
-    try:
-        signature.bind("answer", {})
-    except TypeError:
+    named = [p.name for p in parameters if p.kind not in _VARIADIC]
+    ordered = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    takes = {name: name for name in named if name in OF_AN_EPISODE}
+    has_args, has_kwargs = (any(p.kind is kind for p in parameters) for kind in _VARIADIC)
+    if set(named) & set(OF_A_GROUP):
+        return None
+    if has_kwargs and not (has_args or ordered or takes):
+        logging.getLogger(__name__).warning(
+            "%s names no argument, so it is called as TRL would. For verl's arguments, name `solution_str`.", described
+        )
+        return None
+    if ordered and ordered[0] not in takes:
+        takes[ordered[0]] = "answer"
+    # What follows the answer is there to be compared with it, so a default in its place would give wrong rewards.
+    beside_the_answer = ordered[1:2] if ordered and takes[ordered[0]] == "answer" else []
+    for name in (*beside_the_answer, *_required(function)):
+        if name not in takes and not name.startswith("_"):
+            raise UserError(
+                f"{described} takes {name}, which it would not be given. Rename that `row` for the data's row, or "
+                "`ground_truth` for the row's answer, or set it under `kwargs`."
+            )
+        takes.setdefault(name, "row")  # for one that is named as unused
+    if has_kwargs and takes and not has_args:
+        rest = ("answer", "row") if {"answer", "row"} & set(takes.values()) else ("solution_str",)
+        takes |= {name: name for name in rest if name not in takes.values()}
+    replies = [name for name, argument in takes.items() if argument in ("answer", "solution_str")]
+    if len(replies) > 1:
+        raise UserError(
+            f"{described} takes {replies[0]} and {replies[1]}, and both would be the model's reply. For the right "
+            "answer, take `ground_truth`, or take `row` and read its column."
+        )
+    if not replies or list(takes.values()) == ["answer"]:
         raise UserError(
             f"{described} must be a function of two arguments, (answer, row), or take TRL's `completions` or verl's "
-            "`solution_str`."
-        ) from None
-    return "own"
+            "`solution_str`. A decorator needs functools.wraps, or it hides those names."
+        )
+    return takes
 
 
 def _required(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]

@@ -1,10 +1,11 @@
-"""Call a reward function in its own form: fastragen's, verl's or TRL's."""
+"""Call a reward function with the arguments that it names: fastragen's, verl's or TRL's."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from fastragen.config.objects import name_of
@@ -14,11 +15,13 @@ from fastragen.data.messages import Messages
 from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.common.results import LARGEST_REWARD, as_number
 
-Form = Literal["own", "verl", "trl", "environment"]
+Scope = Literal["episode", "group", "environment"]  # what one call of a function scores
 
 GROUND_TRUTHS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
-OF_TRL = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
+OF_A_GROUP = ("prompts", "completions", "completion_ids", "environments")
+OF_TRL = (*OF_A_GROUP, "trainer_state", "log_metric", "log_extra")
 OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+OF_AN_EPISODE = ("answer", "row", *OF_VERL)
 
 
 class TrainerState(NamedTuple):
@@ -65,13 +68,19 @@ class Score:
 class Reward:
     name: str
     function: Callable[..., Any]
-    form: Form
+    scope: Scope
     weight: float = 1.0
+    decides_success: bool | None = None  # as the config says, if it does
+    takes: Mapping[str, str] = field(default_factory=dict)  # for an episode: the argument that each parameter gets
     columns: Sequence[str] = ()  # of the whole data set, which a row may lack some of
 
     @property
     def takes_a_group(self) -> bool:
-        return self.form == "trl"
+        return self.scope == "group"
+
+    @property
+    def takes_the_answer(self) -> bool:
+        return "answer" in self.takes.values()
 
     @property
     def is_async(self) -> bool:
@@ -83,29 +92,35 @@ class Reward:
         if self.takes_a_group:
             return self._as_trl_does(transcripts, state, timeout)
         (transcript,) = transcripts
-        if self.form == "verl":
-            return [self._as_verl_does(transcript, timeout)]
-        if self.form == "environment":
-            value = awaited(self.function(transcript.environment), timeout)
-            return [Score(None if value is None else self._number(value))]
-        if transcript.answer is None:
+        if self.scope == "environment":
+            return [Score(self._number(awaited(self.function(transcript.environment), timeout)))]
+        if self.takes_the_answer and transcript.answer is None:
             return [Score(0.0, success=False)]
-        row = deepcopy(transcript.row)  # other episodes share it
-        return [Score(self._number(awaited(self.function(transcript.answer, row), timeout)))]
+        return [self._read(awaited(self._called_on(transcript), timeout))]
 
-    def _as_verl_does(self, transcript: Transcript, timeout: float) -> Score:
-        row = Cells(deepcopy(transcript.row))
+    def _called_on(self, transcript: Transcript) -> Any:
+        row = Cells(deepcopy(transcript.row))  # other episodes share it
         truth = next((name for name in GROUND_TRUTHS if name in row), None)
-        if truth is None:
+        if truth is None and "ground_truth" in self.takes:
             raise LookupError(f"{self.name} takes a ground_truth, but the task's row has no {GROUND_TRUTHS[0]}.")
-        extra_info = _nested(row, "extra_info")
-        arguments = {
+        counts = {"num_turns": len(transcript.completion) + 1, "rollout_reward_scores": {}}
+        available = {
+            "answer": transcript.answer,
+            "row": row,
             "data_source": row.get("data_source"),
             "solution_str": transcript.text,
-            "ground_truth": row[truth],
-            "extra_info": extra_info | {"num_turns": len(transcript.completion) + 1, "rollout_reward_scores": {}},
-        }
-        result = awaited(self._called_with(arguments), timeout)
+            "extra_info": _nested(row, "extra_info") | counts,
+        } | ({} if truth is None else {"ground_truth": row[truth]})
+        arguments = {name: available[name] for name in OF_VERL if name in available and self._takes_any}
+        arguments |= {parameter: available[name] for parameter, name in self.takes.items()}
+        # verl passes keywords. Our own form has its leading arguments by position, for decorators with only `*args`.
+        ordered = (p.name for p in self._parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        leading = list(takewhile(self.takes.__contains__, ordered)) if self.takes_the_answer else []
+        values = [arguments.pop(name) for name in leading]
+        return self.function(*values, **arguments | self._fixed)
+
+    def _read(self, result: Any) -> Score:
+        """Read a number, or a dict as verl's functions return it."""
         if not isinstance(result, Mapping):
             return Score(self._number(result))
         if "score" not in result:
@@ -145,24 +160,30 @@ class Reward:
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or len(values) != len(scores):
             raise TypeError(f"{self.name} must return a list of {len(scores)} rewards, and not {values!r:.80}")
         for score, value in zip(scores, values, strict=True):
-            score.value = None if value is None else self._number(value)
+            score.value = self._number(value)
         return scores
 
     def _called_with(self, arguments: dict[str, Any]) -> Any:
         """Call the function with those of the arguments that it takes. A column's name may differ in its case."""
-        parameters = self._parameters
         named = Cells(arguments)
-        taken = {name: named[name] for name in parameters if name in named}
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        fixed = self.function.keywords if isinstance(self.function, partial) else {}
-        return self.function(**(arguments | taken if takes_any else taken) | fixed)
+        taken = {name: named[name] for name in self._parameters if name in named}
+        return self.function(**(arguments | taken if self._takes_any else taken) | self._fixed)
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
-    def _number(self, value: Any) -> float:
-        if (number := as_number(value)) is None:
+    @property
+    def _takes_any(self) -> bool:
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+
+    @property
+    def _fixed(self) -> dict[str, Any]:
+        """The config's `kwargs`, which win over any argument of the same name."""
+        return self.function.keywords if isinstance(self.function, partial) else {}
+
+    def _number(self, value: Any) -> float | None:
+        if (number := as_number(value)) is None and value is not None:
             raise TypeError(
                 f"{name_of(self.function)} must return a number or a bool, finite and within ±{LARGEST_REWARD:g}, "
                 f"not {value!r:.60}"

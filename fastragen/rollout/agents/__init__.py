@@ -8,18 +8,21 @@ from fastragen.config import RolloutConfig
 from fastragen.envs import Task
 from fastragen.envs.agent import Agent, Result
 from fastragen.envs.agent.running import CommandFailed, Endpoint, kill_strays
-from fastragen.episode import Episode
+from fastragen.episode import AGENT_ERROR, Episode
 from fastragen.rollout.agents.answering import Answerer
 from fastragen.rollout.agents.protocol import MODEL
 from fastragen.rollout.agents.session import Call, Session
-from fastragen.rollout.env_calls import Failure, failure_of
+from fastragen.rollout.failures import Failure, failure_of, failure_of_a_program
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.game import Game
+from fastragen.rollout.judging import reaches
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.scheduler import Coroutine, Spawn, Wait
 
 if TYPE_CHECKING:
     from fastragen.rollout.agents.server import Server
+
+_NO_REPLY = "The agent ended without a reply from the endpoint."
 
 
 class Agents:
@@ -53,17 +56,24 @@ class Agents:
             self.say_once(
                 f"An agent wanted more than {session.max_calls} calls, and was refused. See rollout.max_turns.", "calls"
             )
-        result = self._result(agent, ended, bool(task.rewards), session.has_hit_the_limit or answerer.is_out_of_context)
-        if isinstance(result, Failure):
-            return result
+        result = self._result(agent, ended, task)
         if not episode.turns:
-            return None if episode.out_of_context else Failure("The agent ended without a reply from the endpoint.")
+            failure = result if isinstance(result, Failure) else Failure(_NO_REPLY)
+            return None if answerer.is_out_of_context else failure
+        if isinstance(result, Failure):
+            is_at_a_limit = session.has_hit_the_limit or answerer.is_out_of_context
+            if result.is_of_a_server:
+                return result
+            episode.forfeit = "no_answer" if is_at_a_limit else "agent_failed"
+            episode.notes[AGENT_ERROR] = result.cause
+            episode.turns[-1].rewards = [agent.limit_reward if is_at_a_limit else 0.0]
+            return None
         episode.rewards = {name: value for name, value in result.rewards.items() if name}
         episode.turns[-1].rewards = [sum(result.rewards.values())]
         # A last reply that only calls a tool is no answer, whatever an earlier one said.
         game.answer = next(iter(episode.turns[-1].actions), None) if result.answer is None else result.answer
         if result.rewards:
-            game.success = episode.success = next(iter(result.rewards.values())) >= task.success_reward
+            game.success = reaches(next(iter(result.rewards.values())), task.success_reward)
         return None
 
     def close(self) -> None:
@@ -72,23 +82,16 @@ class Agents:
         for server in self._servers.values():
             server.close()
 
-    def _result(self, agent: Agent, ended: Future[Any] | None, is_scored: bool, was_refused: bool) -> Result | Failure:
+    def _result(self, agent: Agent, ended: Future[Any] | None, task: Task) -> Result | Failure:
         if ended is None:
             limit = f"rollout.env_timeout ({self.config.env_timeout:g} s)"
             return Failure(f"The agent neither called the endpoint nor ended within {limit}.")
         try:
-            return agent.read_result(ended.result(), is_scored)
+            return agent.read_result(ended.result(), task.rewards)
+        except CommandFailed as error:
+            return failure_of_a_program(str(error), error.status)
         except BaseException as error:
-            failure = Failure(str(error)) if isinstance(error, CommandFailed) else failure_of(error)
-        if not was_refused:
-            return failure
-        # The model has run into a limit. To leave out such episodes would be to never teach it otherwise.
-        self.say_once(
-            "An agent failed after its last call was refused at a limit. Such episodes count, with env.limit_reward "
-            f"unless env.reward scores them. The first: {failure.cause.splitlines()[-1]:.300}",
-            "limit",
-        )
-        return Result({} if is_scored else {"": agent.limit_reward})
+            return failure_of(error)
 
     def _server(self, host: str) -> "Server":
         from fastragen.rollout.agents.server import Server  # its library is an extra

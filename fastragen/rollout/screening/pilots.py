@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fastragen.episode import Episode
-from fastragen.rollout.judging import Case
+from fastragen.rollout.judging import Case, with_forfeits_last
 from fastragen.rollout.scheduler import Coroutine
 from fastragen.rollout.screening.waves import Waves
 
@@ -64,9 +64,11 @@ class Pilots:
                 case.game.close()
             return failure
         # A function that has failed is called again once the batch is played, and its failure is reported then.
-        self._waves.report(key, [] if failure else [self._return_of(member) for member in sound])
+        self._waves.report(key, [] if failure else self._returns_of(sound))
         return None
 
-    def _return_of(self, key: int) -> float:
-        case = self._cases.get(key)
-        return self._episodes[key].total_reward if case is None else case.expected_return
+    def _returns_of(self, keys: list[int]) -> list[float]:
+        pairs = [(self._episodes[key], self._cases.get(key)) for key in keys]
+        returns = [episode.total_reward if case is None else case.expected_return for episode, case in pairs]
+        forfeits = [episode.forfeit is not None if case is None else case.lacks_an_answer for episode, case in pairs]
+        return with_forfeits_last(returns, forfeits)
