@@ -13,6 +13,8 @@ import torch
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from transformers.utils import logging as transformers_logging
 
+from fastragen.envs.agent.running import NO_TRACING
+
 _SET_FOR_VLLM = ("RANK", "LOCAL_RANK", "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_NO_USAGE_STATS", "VLLM_LOGGING_LEVEL")
 
 
@@ -39,7 +41,7 @@ def as_a_guest() -> Iterator[None]:
     """Run inside someone else's program, which gets back its settings, its random state and the run's memory."""
     with ExitStack() as undo:
         undo.callback(_release_memory)
-        undo.callback(_set_variables, {name: os.environ.get(name) for name in _SET_FOR_VLLM})
+        undo.callback(_set_variables, {name: os.environ.get(name) for name in (*_SET_FOR_VLLM, NO_TRACING)})
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         # vLLM seeds all three.
         undo.callback(random.setstate, random.getstate())

@@ -28,6 +28,21 @@ def test_a_call_and_an_answer_make_one_sequence(frameworks, name, caplog):
     assert [message.split("'")[2] for message in caplog.messages] == (["strict"] if "sdk" in name else [])
 
 
+def test_the_agents_sdk_sends_no_traces_and_its_errors_are_the_models(frameworks, monkeypatch):
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
+    engine = Responder(lambda _: call("no_such_tool") + END)
+    (episode,) = play_agent(frameworks.agents_sdk, engine, {"reward": is_five})
+    assert (episode.usable, episode.forfeit) == (True, "agent_failed")
+    frameworks.PROCESSOR.force_flush()
+    assert frameworks.TRACES == []
+    frameworks.agents.set_tracing_disabled(False)
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "0")
+    play_agent(frameworks.agents_sdk, env={"reward": is_five})
+    frameworks.PROCESSOR.force_flush()
+    assert frameworks.TRACES
+    frameworks.TRACES.clear()
+
+
 def test_smolagents_rewrites_its_history_which_makes_a_branch(frameworks):
     last = call("final_answer", '{"answer": "5"}')
     engine = Responder(lambda prompt: (last if "Observation:\n5" in prompt else ASKED) + END)
