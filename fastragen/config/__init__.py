@@ -117,6 +117,10 @@ class RolloutConfig(Section):
     vllm_sleep: Switch = "auto"
     vllm: dict[str, Any] = {}
 
+    @property
+    def forgets_turns(self) -> bool:
+        return (self.context_turns or self.max_turns) < self.max_turns
+
     @field_validator("template")
     @classmethod
     def _only_variables_of_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:

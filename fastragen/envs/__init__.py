@@ -52,6 +52,7 @@ class Task:
     make: Callable[[], Env]  # one instance plays one episode
     max_actions: int  # in one turn
     blocking: bool  # its calls wait on something outside the process, so they run on threads
+    kind: type = object  # its class, which chooses its player
     needs_history: bool = False  # a later observation makes no sense without the first
     data_digest: str | None = None  # of a built-in task's data set, so that a resumed run can tell if that has changed
     counts: Mapping[str, int] = field(default_factory=dict)  # of distinct tasks in "train" and "val", if it says
@@ -67,9 +68,10 @@ class Task:
     # Only built-in tasks say these.
     gives_tools: bool = False
     gives_messages: bool = False
-    needs_a_reward: bool = False  # it gives none itself
-    is_agent: bool = False  # it calls the model itself
-    lends_instances: bool = False  # `close` lets another episode have its `environment`
+
+    @property
+    def deciders_take_the_answer(self) -> bool:
+        return any(reward.takes_the_answer for reward in self.rewards if reward.name in self.deciders)
 
 
 def find_task(config: EnvConfig, key: str = "env") -> Callable[[], Env]:
@@ -102,16 +104,19 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
     rewards = [*own_rewards, *added.rewards_for(declared("columns", None))]
     marked = [reward for reward in rewards if reward.decides_success]
     first = [reward for reward in rewards if reward.decides_success is None][:1]
-    deciders = marked or own_rewards or ([] if _names_success(env) and not declared("may_not_judge") else first)
-    if declared("needs_a_reward") and not rewards:
+    # An OpenEnv server that only offers tools never says whether an episode succeeded.
+    reports_success = _names_success(env) and not _is_one_of(type(env), "openenv")
+    deciders = marked or own_rewards or ([] if reports_success else first)
+    if _is_one_of(type(env), "dataset", "trl") and not rewards:
         raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
-    if declared("is_agent") and added.tools:
+    if _is_one_of(type(env), "agent") and added.tools:
         raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
-    runs_own_code = not _is_built_in(type(env)) or declared("lends_instances")
+    runs_own_code = not _is_built_in(type(env)) or _is_one_of(type(env), "trl")
     task = Task(
         make,
         max_actions=getattr(env, "max_actions", 2),
         blocking=bool(getattr(env, "blocking", False) or (added.blocking and runs_own_code)) or is_async(env),
+        kind=type(env),
         needs_history=bool(getattr(env, "needs_history", False)),
         data_digest=getattr(env, "data_digest", None),
         counts=getattr(env, "task_counts", {}),
@@ -121,14 +126,11 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
         deciders=[reward.name for reward in deciders],
         is_judged_by_rewards=bool(marked),
         success_reward=added.success_reward,
-        has_fixed_rewards=_has_fixed_rewards(type(env)),
+        has_fixed_rewards=_is_one_of(type(env), *_WITH_FIXED_REWARDS),
         rewards_block=bool(added.blocking),
         gives_images=any(tool.gives_images for tool in added.tools) or _gives_images(env),
         gives_tools=bool(added.tools) or declared("gives_tools"),
         gives_messages=declared("gives_messages"),
-        needs_a_reward=declared("needs_a_reward"),
-        is_agent=declared("is_agent"),
-        lends_instances=declared("lends_instances"),
     )
     if not isinstance(task.counts, Mapping) or not all(isinstance(n, int) and n > 0 for n in task.counts.values()):
         raise UserError(
@@ -144,10 +146,9 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
 
 
 def unknown_options(config: EnvConfig) -> list[str]:
-    """Return the config's options that were written for another task. A reward is, unless this task needs one."""
+    """Return the config's options that its task has no use for. `reward` is one, if the task gives its own rewards."""
     task, options = _class_and_options(config, "env")
-    is_scored = _is_built_in(task) and any(getattr(task, name, False) for name in ("needs_a_reward", "is_agent"))
-    suited = extras.NAMES if is_scored else ("tools",)
+    suited = extras.NAMES if _is_one_of(task, "dataset", "trl", "agent") else ("tools",)
     return [name for name in _unknown(task, options) if name not in suited]
 
 
@@ -198,9 +199,10 @@ def _names_success(env: Env) -> bool:
     return any("success" in (own if isinstance(own, tuple) else [own]) for own in constants)
 
 
-def _has_fixed_rewards(task: type) -> bool:
+def _is_one_of(task: type, *names: str) -> bool:
+    """Whether a class is one of these built-in tasks, or a subclass. It imports none of them, as some need extras."""
     references = {f"{kind.__module__}:{kind.__name__}" for kind in task.__mro__}
-    return any(BUILT_IN[name] in references for name in _WITH_FIXED_REWARDS)
+    return any(BUILT_IN[name] in references for name in names)
 
 
 def _gives_images(env: Env) -> bool | None:

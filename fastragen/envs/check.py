@@ -23,6 +23,7 @@ from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.common.results import checked_reset, checked_step
 from fastragen.envs.common.rewards import TrainerState, Transcript, row_of
 from fastragen.envs.common.tools import by_name, offered_tools, typed_call
+from fastragen.envs.trl_adapter import TrlEnvironment
 from fastragen.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ def _play(task: Task, split: str, seed: int, actions: list[str]) -> Story:
             picture.pixels()
         for function in task.rewards:
             doing = f"the reward {function.name}, for {action!r} with seed {seed},"
-            (score,) = function.score([_transcript(task, env, opening, action)], TrainerState(), _TIMEOUT)
+            (score,) = function.score([_transcript(env, opening, action)], TrainerState(), _TIMEOUT)
             story.append((function.name, score.value))
         doing = "close()"
         awaited(getattr(env, "close", lambda: None)(), _TIMEOUT)
@@ -129,10 +130,10 @@ def _play(task: Task, split: str, seed: int, actions: list[str]) -> Story:
     return story
 
 
-def _transcript(task: Task, env: Any, opening: Observation, answer: str) -> Transcript:
+def _transcript(env: Any, opening: Observation, answer: str) -> Transcript:
     """There is no tokenizer here, so the answer's bytes stand in for its token ids."""
     completion = [{"role": "assistant", "content": answer}]
-    environment = env.environment if task.lends_instances else env
+    environment = env.environment if isinstance(env, TrlEnvironment) else env
     return Transcript(row_of(env), answer, answer, list(answer.encode()), as_messages(opening), completion, environment)
 
 

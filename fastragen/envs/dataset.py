@@ -67,8 +67,6 @@ class _Asking(DataTask[Problem]):
 class Questions(_Asking):
     """The task `dataset`. It gives no reward itself: `env.reward` does."""
 
-    needs_a_reward = True
-
     instruction: str = ""
     question_column: Name | None = None
     family_column: Name | None = None

@@ -38,7 +38,6 @@ class OpenEnv:
     """An action of one text is the model's answer. Any other is a call: of the server's MCP tools, or else of `act`."""
 
     max_actions = 1
-    may_not_judge = True  # a server that only offers tools never says whether an episode succeeded
 
     def __init__(
         self,

@@ -62,8 +62,6 @@ class TrlEnvironment(DataTask[Problem]):
     """The episode ends when the model replies without calling a tool."""
 
     max_actions = 1
-    needs_a_reward = True
-    lends_instances = True
 
     data: Name | None = None  # type: ignore[assignment]
     factory: Importable | dict[str, Importable] = field(kw_only=True)

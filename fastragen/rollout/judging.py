@@ -2,31 +2,131 @@
 
 import math
 import time
-from functools import partial
+from collections import defaultdict
+from functools import cached_property, partial
 
-from fastragen.data.messages import Message, Messages, opening_messages
+from fastragen.data.messages import Message, Messages
 from fastragen.data.patches import plain_ids
 from fastragen.envs import Task
-from fastragen.envs.common.rewards import Reward, Score, TrainerState, Transcript, row_of
+from fastragen.envs.common.rewards import Reward, Score, TrainerState, Transcript
 from fastragen.episode import DECIMALS, Episode, Turn, by_group
 from fastragen.rollout.failures import Failure
 from fastragen.rollout.formats import ReplyFormat
-from fastragen.rollout.game import Game
-from fastragen.rollout.scheduler import Coroutine, Job
+from fastragen.rollout.play import Ending
+from fastragen.rollout.scheduler import Coroutine, Job, Scheduler
 
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before a reward function whose server is busy is called again
+
+
+class Judge:
+    """Scores a batch's episodes, which it knows by their indices. Each waits here until its group can be scored."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.trainer_state = TrainerState()
+        self._cases: dict[int, Case] = {}
+
+    @property
+    def waiting(self) -> list[int]:
+        return sorted(self._cases)
+
+    def begin_batch(self) -> None:
+        self._cases = {}
+
+    def score_episode(
+        self, key: int, episode: Episode, ending: Ending, task: Task, reply_format: ReplyFormat
+    ) -> Coroutine:
+        """Call the functions that take one episode."""
+        case = Case(episode, ending, task, reply_format)
+        if not task.rewards:
+            case.settle()
+            return None
+        failure = yield from self._score([case], [reward for reward in task.rewards if not reward.takes_a_group])
+        if failure is None:
+            self._cases[key] = case
+        return failure
+
+    def score_group(self, keys: list[int]) -> Coroutine:
+        """Call the functions that take a group. If it has grown since, all are scored again, as they may compare."""
+        cases = [self._cases[key] for key in keys if key in self._cases]
+        if all(case.is_scored for case in cases):
+            return None
+        return (yield from self._score(cases, [reward for reward in cases[0].task.rewards if reward.takes_a_group]))
+
+    def score_groups(self, scheduler: Scheduler, keys: list[int]) -> dict[int, Failure]:
+        """Score the groups of these episodes. A function that fails does so for all of its group's."""
+        groups = defaultdict(list)
+        for key in keys:
+            groups[self._cases[key].episode.group].append(key)
+        scorings = {group: self.score_group(members) for group, members in groups.items()}
+        return {key: failure for group, failure in scheduler.run(scorings).items() for key in groups[group]}
+
+    def expected_returns(self, group: dict[int, Episode]) -> list[float]:
+        """Return what these episodes of one group would earn, if the batch ended with the scores that they have."""
+        pairs = [(episode, self._cases.get(key)) for key, episode in group.items()]
+        returns = [episode.total_reward if case is None else case.expected_return for episode, case in pairs]
+        forfeits = [episode.forfeit is not None if case is None else case.is_forfeit for episode, case in pairs]
+        return _with_forfeits_last(returns, forfeits)
+
+    def forget(self, key: int) -> None:
+        """Drop any scores of an episode, and close its task if that was kept open for them."""
+        if (case := self._cases.pop(key, None)) and case.ending.close_later is not None:
+            case.ending.close_later()
+
+    def end_batch(self, is_complete: bool) -> None:
+        """Put the scores into the episodes, unless a stop has left the batch unfinished."""
+        for key, case in list(self._cases.items()):
+            if case.episode.error is None and is_complete:
+                case.settle()
+            self.forget(key)
+
+    def _score(self, cases: list["Case"], rewards: list[Reward]) -> Coroutine:
+        """Give the cases the scores of these functions. Several cases must be one group."""
+        transcripts = [case.transcript for case in cases]
+        is_blocking = cases[0].task.rewards_block
+        pauses = list(_PAUSES)
+        while rewards:
+            results = yield [
+                Job(
+                    partial(reward.score, transcripts, self.trainer_state, self.timeout), is_blocking or reward.is_async
+                )
+                for reward in rewards
+            ]
+            refused = []
+            for reward, scores in zip(rewards, results, strict=True):
+                if not isinstance(scores, Failure):
+                    for case, own in zip(cases, scores, strict=True):
+                        case.scores[reward.name] = own
+                elif scores.was_refused and pauses:
+                    refused.append(reward)
+                else:
+                    return scores.during(f"In the reward {reward.name}")
+            if rewards := refused:
+                yield [Job(partial(time.sleep, pauses.pop(0)), is_blocking=True)]
+        return None
 
 
 class Case:
     """One episode, and the scores that it has been given so far."""
 
-    def __init__(self, episode: Episode, game: Game, task: Task, reply_format: ReplyFormat) -> None:
+    def __init__(self, episode: Episode, ending: Ending, task: Task, reply_format: ReplyFormat) -> None:
         self.episode = episode
-        self.game = game
+        self.ending = ending
         self.task = task
+        self.reply_format = reply_format
         self.scores: dict[str, Score] = {}
-        if task.rewards:  # now, since closing the task may change what it holds
-            self.transcript = _transcript(episode, game, task, reply_format)
+
+    @cached_property
+    def transcript(self) -> Transcript:
+        episode = self.episode
+        ending = self.ending
+        tokens = episode.tokens[episode.turns[0].start :]
+        if episode.turns[-1].context:  # later prompts would repeat the task
+            tokens = [token for turn in episode.turns for token in episode.tokens[turn.start : turn.end]]
+        tokens = plain_ids(tokens)
+        text = _text(tokens, self.reply_format)
+        completion = _completion(episode, self.reply_format)
+        return Transcript(ending.row, ending.answer, text, tokens, ending.prompt, completion, ending.environment)
 
     @property
     def is_scored(self) -> bool:
@@ -41,8 +141,8 @@ class Case:
     def verdict(self) -> bool | None:
         """Whether the episode succeeded, or None if neither its task nor a function that decides this has said."""
         task = self.task
-        if self.game.success is not None and not task.is_judged_by_rewards:
-            return self.game.success
+        if self.ending.success is not None and not task.is_judged_by_rewards:
+            return self.ending.success
         verdicts = [
             reaches(score.value, task.success_reward) if score.success is None else score.success
             for name, score in self.scores.items()
@@ -51,22 +151,8 @@ class Case:
         return all(verdicts) if verdicts else None
 
     @property
-    def lacks_an_answer(self) -> bool:
-        """Whether the episode's judge needed an answer and got none. Its return then says nothing of the task."""
-        game = self.game
-        task = self.task
-        if task.is_agent:
-            has_answered = bool(game.answer) or game.success is not None  # the latter if it gave its own reward
-        else:
-            has_answered = any(action for turn in self.episode.turns for action in turn.actions)
-        acts_by_tools = any(tool.is_a_step for tool in game.tools.values())
-        if has_answered or acts_by_tools or task.has_fixed_rewards or self.verdict:
-            return False
-        deciders = [reward for reward in task.rewards if reward.name in task.deciders]
-        if not (task.needs_a_reward or task.is_agent) or any(reward.takes_the_answer for reward in deciders):
-            return True
-        # These functions have read the whole reply, or else the environment that its calls have changed.
-        return bool(self.episode.turns[-1].calls) and not task.lends_instances
+    def is_forfeit(self) -> bool:
+        return self.ending.is_unanswered and not self.verdict
 
     def settle(self) -> None:
         """Record the scores and the verdict, and put the weighted total in the last turn."""
@@ -79,12 +165,12 @@ class Case:
                 episode.rewards[reward.name] = score.value
         if any(score.value is not None for score in self.scores.values()):
             _add_reward(episode.turns[-1], self._weighted_total())
-        elif self.task.needs_a_reward or (self.task.is_agent and self.game.success is None):
+        elif not self.ending.gave_rewards:
             episode.error = "Every function in env.reward returned None, so the episode has no reward."
             return
         episode.success = bool(self.verdict)
         episode.unjudged = self.verdict is None and bool(self.task.deciders)
-        episode.forfeit = "no_answer" if self.lacks_an_answer else None
+        episode.forfeit = "no_answer" if self.is_forfeit else None
 
     def _weighted_total(self) -> float:
         return math.fsum(reward.weight * (self.scores[reward.name].value or 0.0) for reward in self.task.rewards)
@@ -94,61 +180,21 @@ def reaches(reward: float, success_reward: float) -> bool:
     return round(reward, DECIMALS) >= round(success_reward, DECIMALS)
 
 
-def with_forfeits_last(returns: list[float], forfeits: list[bool]) -> list[float]:
+def _with_forfeits_last(returns: list[float], forfeits: list[bool]) -> list[float]:
     """Lower a group's forfeited episodes to its lowest return, and to 0 at most, so that giving up never pays."""
     lowest = min([0.0, *returns])
     return [lowest if is_forfeit else own for own, is_forfeit in zip(returns, forfeits, strict=True)]
 
 
 def penalize_forfeits(episodes: list[Episode]) -> None:
-    """Apply `with_forfeits_last` to whole groups, in each episode's last turn."""
+    """Lower the returns of the forfeited episodes of whole groups, in their last turns."""
     for group in by_group([episode for episode in episodes if episode.usable]).values():
         returns = [episode.total_reward for episode in group]
-        lowered = with_forfeits_last(returns, [episode.forfeit is not None for episode in group])
+        lowered = _with_forfeits_last(returns, [episode.forfeit is not None for episode in group])
         for episode, before, after in zip(group, returns, lowered, strict=True):
             if after < before:
                 unrounded = math.fsum(reward for turn in episode.turns for reward in turn.rewards)
                 _add_reward(episode.turns[-1], after - unrounded)
-
-
-def score(cases: list[Case], rewards: list[Reward], state: TrainerState, timeout: float) -> Coroutine:
-    """Give the cases the scores of these functions. Several cases must be one group."""
-    is_blocking = bool(cases) and cases[0].task.rewards_block
-    pauses = list(_PAUSES)
-    while rewards:
-        transcripts = [case.transcript for case in cases]
-        results = yield [
-            Job(partial(reward.score, transcripts, state, timeout), is_blocking or reward.is_async)
-            for reward in rewards
-        ]
-        refused = []
-        for reward, scores in zip(rewards, results, strict=True):
-            if not isinstance(scores, Failure):
-                for case, own in zip(cases, scores, strict=True):
-                    case.scores[reward.name] = own
-            elif scores.was_refused and pauses:
-                refused.append(reward)
-            else:
-                return scores.during(f"In the reward {reward.name}")
-        if rewards := refused:
-            yield [Job(partial(time.sleep, pauses.pop(0)), is_blocking=True)]
-    return None
-
-
-def _transcript(episode: Episode, game: Game, task: Task, reply_format: ReplyFormat) -> Transcript:
-    tokens = episode.tokens[episode.turns[0].start :]
-    if episode.turns[-1].context:  # later prompts would repeat the task
-        tokens = [token for turn in episode.turns for token in episode.tokens[turn.start : turn.end]]
-    tokens = plain_ids(tokens)
-    return Transcript(
-        row=row_of(game.env),
-        answer=game.answer,
-        text=_text(tokens, reply_format),
-        tokens=tokens,
-        prompt=episode.messages or opening_messages(game.instruction, game.opening),
-        completion=_completion(episode, reply_format),
-        environment=game.env.environment if task.lends_instances else game.env,  # type: ignore[attr-defined]
-    )
 
 
 def _add_reward(turn: Turn, reward: float) -> None:

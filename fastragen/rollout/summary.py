@@ -13,6 +13,27 @@ logger = logging.getLogger(__name__)
 _ENOUGH_CALLS = 4  # fewer could well be the model's own mistakes
 
 
+class Notices:
+    """Gives only the first notice of each kind, since every episode of a batch may have the same to say."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._of_this_batch: dict[str, str] = {}
+
+    def once_in_a_run(self, notice: str, kind: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            logger.warning("%s", notice)
+
+    def once_in_a_batch(self, notice: str, kind: str) -> None:
+        self._of_this_batch.setdefault(kind, notice)
+
+    def end_batch(self) -> None:
+        for notice in self._of_this_batch.values():
+            logger.warning("%s", notice)
+        self._of_this_batch = {}
+
+
 def usable_episodes(episodes: list[Episode]) -> list[Episode]:
     """Drop the episodes whose environment failed, as that is not a reward of 0. If most have, stop the run."""
     if errors := [episode.error for episode in episodes if episode.error is not None]:

@@ -20,6 +20,7 @@ from fastragen.model.capturing import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
+from fastragen.rollout.driver import player_of
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose, describe_cache
 from fastragen.startup.machine import Machine, device_memory
@@ -228,19 +229,10 @@ def choose_engine(wanted: str, device: torch.device) -> str:
 
 def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, Task]) -> None:
     validated = {mixture.draw(number)[0] for number in range(config.eval.episodes)}
-    forgets = (config.rollout.context_turns or config.rollout.max_turns) < config.rollout.max_turns
     for label, task in tasks.items():
         if config.eval.every and label not in validated:
             raise UserError(f"eval.episodes is too few for the task {label} to be validated. Raise it.")
-        if task.is_agent and config.rollout.format == "tags":
-            raise UserError("An agent writes its own prompts, so rollout.format=tags does not apply. Leave it out.")
-        if forgets and task.is_agent:
-            raise UserError("An agent decides what history it sends. Set rollout.context_turns=null.")
-        if forgets and task.needs_history:
-            raise UserError(
-                f"{label or name_of(config.env.name)} states its task in the first turn only, which "
-                "rollout.context_turns would hide. Set rollout.context_turns=null."
-            )
+        player_of(task).check(task, label or name_of(config.env.name), config.rollout)
 
 
 def choose_device(config: Config, world: World) -> torch.device:

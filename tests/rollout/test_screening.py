@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from fastragen.episode import by_group
 from fastragen.rollout import driver
-from fastragen.rollout.screening import completed, evened_out, representative
 from fastragen.rollout.screening.memory import Memory
+from fastragen.rollout.screening.source import completed
 from fastragen.rollout.summary import summarize
 from tests.support.screening import Coins, Dice, Run, beta_rate
 from tests.support.tiers import exhaustive_case, slow_case
@@ -39,7 +39,8 @@ def test_the_first_promising_groups_are_completed_and_all_is_counted():
     varied = [group for group, own in groups.items() if len({episode.total_reward for episode in own[:4]}) > 1]
     assert list(groups) == list(range(len(groups)))
     assert {group: len(own) for group, own in groups.items()} == {g: 16 if g in varied[:8] else 4 for g in groups}
-    assert run.metrics == {
+    assert run.played.metrics == {
+        "screen/usual_tasks": 8,
         "screen/completed": 8,
         "screen/skipped": 0,
         "screen/episodes_avoided": 12 * (len(groups) - 8),
@@ -74,7 +75,7 @@ def test_what_is_logged_is_a_part_of_what_the_unscreened_run_plays():
     screened, plain = Run(env), Run(env, screen=False)
     for _ in range(12):
         played = screened.step()
-        sample = evened_out(representative(played, 8))
+        sample = screened.played.fair_sample
         counts = Counter(episode.group for episode in played if episode.pilot)
         expected = [
             e for group, own in by_group(plain.step()).items() for e in own[: counts[group]] * (4 // counts[group])
@@ -135,7 +136,7 @@ def test_a_mixtures_candidates_keep_its_weights_and_each_task_its_own_scale():
 def test_the_memory_is_json_and_is_dropped_with_its_data():
     run = Run({"count": 48})
     run.step()
-    chances = [run.memory.chance("", seed) for seed in range(48)]
+    chances = [run.source.memory.chance("", seed) for seed in range(48)]
     assert min(chances) == 0.05
     for count, expected in ((48, chances), (49, [1.0] * 48)):
         memory = Memory(Run({"count": count}).driver.tasks, json.loads(json.dumps(run.state)))

@@ -17,8 +17,8 @@ from fastragen.rollout.collector import Collector
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.engines import Completion
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.screening import completed
-from fastragen.rollout.screening.memory import Memory
+from fastragen.rollout.screening.source import ScreenedSource
+from fastragen.rollout.source import PlainSource
 from fastragen.update.selection import select
 from tests.support.scripted import CHAT
 
@@ -79,26 +79,24 @@ class Run:
         mixture = Mixture(config.env)
         tasks = mixture.each(load_task)
         self.driver = Driver(engine or Dice(), Formats(CHAT.tokenizer, config.rollout), tasks, config.rollout, 1000)
-        self.collector = Collector(self.driver, mixture, config, World(), StopRequest())
+        collector = Collector(self.driver, mixture, config, World(), StopRequest())
+        self.source = (ScreenedSource if config.filter.screen else PlainSource)(collector, config)
         self.state = {}
-        self.memory = Memory(tasks, self.state)
+        self.source.continue_from(self.state)
         self.steps = self.skipped = 0
 
     def step(self):
-        drawn = self.steps * self.config.rollout.prompts
         self.steps += 1
-        if not self.config.filter.screen:
-            return self.collector.training(self.steps, drawn)
-        played, self.metrics = self.collector.screened(self.steps, drawn, self.memory)
-        self.memory.learn(played, self.config.rollout.prompts)
-        self.skipped += self.metrics["screen/skipped"]
-        return played
+        self.played = self.source.play(self.steps, (self.steps - 1) * self.config.rollout.prompts)
+        self.source.learn_from(self.played.episodes)
+        self.skipped += self.played.metrics.get("screen/skipped", 0)
+        return self.played.episodes
 
     def variance_for_each_episode(self, steps, after=0):
         """In the groups that the filter then keeps."""
         total = count = 0
-        for played in [self.step() for _ in range(after + steps)][after:]:
-            kept = select(completed(played), self.config, 1, "cpu", None).episodes
+        for played in [self.step() and self.played for _ in range(after + steps)][after:]:
+            kept = select(played.candidates, self.config, 1, "cpu", None).episodes
             total += sum(variance(episode.total_reward for episode in group) for group in by_group(kept).values())
-            count += len(played)
+            count += len(played.episodes)
         return total / count

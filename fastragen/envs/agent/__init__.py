@@ -41,7 +41,6 @@ class Result(NamedTuple):
 @dataclass
 class Agent(DataTask[Problem]):
     max_actions = 1
-    is_agent = True
 
     data: Name | None = None  # type: ignore[assignment]
     run: Importable | None = field(default=None, kw_only=True)

@@ -1,6 +1,6 @@
 """Play the episodes of a user's own agent, which calls the model through an OpenAI-compatible endpoint."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from fastragen.envs import Task
 from fastragen.envs.agent import Agent, Result
 from fastragen.envs.agent.running import CommandFailed, Endpoint, kill_strays
 from fastragen.episode import AGENT_ERROR, Episode
+from fastragen.errors import UserError
 from fastragen.rollout.agents.answering import Answerer
 from fastragen.rollout.agents.protocol import MODEL
 from fastragen.rollout.agents.session import Call, Session
@@ -16,8 +17,10 @@ from fastragen.rollout.failures import Failure, failure_of, failure_of_a_program
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.game import Game
 from fastragen.rollout.judging import reaches
+from fastragen.rollout.play import Ending, Player, Playing, functions_need_an_answer
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.scheduler import Coroutine, Spawn, Wait
+from fastragen.rollout.summary import Notices
 
 if TYPE_CHECKING:
     from fastragen.rollout.agents.server import Server
@@ -25,22 +28,29 @@ if TYPE_CHECKING:
 _NO_REPLY = "The agent ended without a reply from the endpoint."
 
 
-class Agents:
-    """The endpoint of one batch. It listens from the first agent's start until `close`."""
+class AgentPlayer(Player):
+    """Runs an agent for each episode, and answers its calls. It listens from the first start until `close`."""
 
-    def __init__(self, config: RolloutConfig, say_once: Callable[[str, str], None]) -> None:
-        self.config = config
-        self.say_once = say_once
-        self._servers: dict[str, Server] = {}  # by host
+    def __init__(self, task: Task, config: RolloutConfig, notices: Notices) -> None:
+        super().__init__(task, config, notices)
+        self._server: Server | None = None
         self._commands_keys: set[str] = set()
 
-    def play(self, episode: Episode, game: Game, task: Task, chat: ChatFormat, sampler: Sampler) -> Coroutine:
+    @staticmethod
+    def check(task: Task, name: str, config: RolloutConfig) -> None:
+        if config.format == "tags":
+            raise UserError("An agent writes its own prompts, so rollout.format=tags does not apply. Leave it out.")
+        if config.forgets_turns:
+            raise UserError("An agent decides what history it sends. Set rollout.context_turns=null.")
+
+    def play(self, episode: Episode, game: Game, sampler: Sampler) -> Playing:
         agent = game.env
-        assert isinstance(agent, Agent)
+        chat = sampler.reply_format
+        assert isinstance(agent, Agent) and isinstance(chat, ChatFormat)
         episode.format = chat.name
-        server = self._server(agent.host)
+        server = self._server_on(agent.host)
         session = Session(self.config.max_turns)
-        answerer = Answerer(episode, session, chat, sampler, self.say_once)
+        answerer = Answerer(episode, session, chat, sampler, self.notices.once_in_a_run)
         if agent.command is not None:
             self._commands_keys.add(session.key)
         server.admit(session)
@@ -53,10 +63,10 @@ class Agents:
             running.stop()
         answerer.history.fill(episode)
         if session.has_hit_the_limit:
-            self.say_once(
+            self.notices.once_in_a_run(
                 f"An agent wanted more than {session.max_calls} calls, and was refused. See rollout.max_turns.", "calls"
             )
-        result = self._result(agent, ended, task)
+        result = self._result(agent, ended)
         if not episode.turns:
             failure = result if isinstance(result, Failure) else Failure(_NO_REPLY)
             return None if answerer.is_out_of_context else failure
@@ -70,35 +80,45 @@ class Agents:
             return None
         episode.rewards = {name: value for name, value in result.rewards.items() if name}
         episode.turns[-1].rewards = [sum(result.rewards.values())]
-        # A last reply that only calls a tool is no answer, whatever an earlier one said.
-        game.answer = next(iter(episode.turns[-1].actions), None) if result.answer is None else result.answer
-        if result.rewards:
-            game.success = reaches(next(iter(result.rewards.values())), task.success_reward)
-        return None
+        return self._ending(episode, agent, result)
 
     def close(self) -> None:
         if self._commands_keys:
             kill_strays(self._commands_keys)
-        for server in self._servers.values():
-            server.close()
+        if self._server is not None:
+            self._server.close()
 
-    def _result(self, agent: Agent, ended: Future[Any] | None, task: Task) -> Result | Failure:
+    def _ending(self, episode: Episode, agent: Agent, result: Result) -> Ending:
+        # A last reply that only calls a tool is no answer, whatever an earlier one said.
+        answer = next(iter(episode.turns[-1].actions), None) if result.answer is None else result.answer
+        first = next(iter(result.rewards.values()), None)
+        return Ending(
+            answer,
+            success=None if first is None else reaches(first, self.task.success_reward),
+            gave_rewards=first is not None,
+            is_unanswered=first is None and not answer and functions_need_an_answer(self.task, episode),
+            prompt=episode.messages,
+            row=agent.row,
+            environment=agent,
+        )
+
+    def _result(self, agent: Agent, ended: Future[Any] | None) -> Result | Failure:
         if ended is None:
             limit = f"rollout.env_timeout ({self.config.env_timeout:g} s)"
             return Failure(f"The agent neither called the endpoint nor ended within {limit}.")
         try:
-            return agent.read_result(ended.result(), task.rewards)
+            return agent.read_result(ended.result(), self.task.rewards)
         except CommandFailed as error:
             return failure_of_a_program(str(error), error.status)
         except BaseException as error:
             return failure_of(error)
 
-    def _server(self, host: str) -> "Server":
+    def _server_on(self, host: str) -> "Server":
         from fastragen.rollout.agents.server import Server  # its library is an extra
 
-        if host not in self._servers:
-            self._servers[host] = Server(host)
-        return self._servers[host]
+        if self._server is None:
+            self._server = Server(host)
+        return self._server
 
 
 def _answer_calls(session: Session, answerer: Answerer) -> Generator[Spawn | Wait, Any, Future[Any] | None]:

@@ -1,30 +1,28 @@
 """Follow a screened batch's episodes to their end, and tell the waves what each group's pilots have earned."""
 
-from collections.abc import Callable
-
 from fastragen.episode import Episode
-from fastragen.rollout.judging import Case, with_forfeits_last
+from fastragen.rollout.driver import Feed
+from fastragen.rollout.judging import Judge
 from fastragen.rollout.scheduler import Coroutine
 from fastragen.rollout.screening.waves import Waves
 
 _GROUPS_THAT_SHOW_AN_OUTAGE = 3
 
 
-class Pilots:
-    def __init__(
-        self, waves: Waves, episodes: list[Episode], cases: dict[int, Case], score: Callable[[list[int]], Coroutine]
-    ) -> None:
-        """`cases` gains each episode that reward functions are to score. `score` calls those that take a group."""
+class Pilots(Feed):
+    def __init__(self, waves: Waves, episodes: list[Episode], judge: Judge) -> None:
         self._waves = waves
         self._episodes = episodes
-        self._cases = cases
-        self._score = score
+        self._judge = judge
         self._is_sound: dict[int, bool] = {}  # of each pilot that has ended
         self._lost: set[int] = set()  # pilots with an I/O error, which may yet be played again
         self._tried: set[int] = set()
         self._failing_groups: set[int] = set()  # since the last episode without an I/O error
 
-    def seem_cut_off(self) -> bool:
+    def take(self) -> list[int]:
+        return self._waves.take()
+
+    def seems_cut_off(self) -> bool:
         """Whether a server seems to be down. Lost pilots hold back the next ones, so they are never most of a batch."""
         return len(self._failing_groups) >= _GROUPS_THAT_SHOW_AN_OUTAGE
 
@@ -57,18 +55,12 @@ class Pilots:
         if not all(member in self._is_sound for member in members):
             return None
         sound = [member for member in members if self._is_sound[member]]
-        failure = yield from self._score([member for member in sound if member in self._cases])
+        failure = yield from self._judge.score_group(sound)
         if failure and failure.is_io_error and not is_final:
             del self._is_sound[key]
-            if (case := self._cases.pop(key, None)) and case.task.lends_instances:
-                case.game.close()
+            self._judge.forget(key)
             return failure
         # A function that has failed is called again once the batch is played, and its failure is reported then.
-        self._waves.report(key, [] if failure else self._returns_of(sound))
+        returns = [] if failure else self._judge.expected_returns({member: self._episodes[member] for member in sound})
+        self._waves.report(key, returns)
         return None
-
-    def _returns_of(self, keys: list[int]) -> list[float]:
-        pairs = [(self._episodes[key], self._cases.get(key)) for key in keys]
-        returns = [episode.total_reward if case is None else case.expected_return for episode, case in pairs]
-        forfeits = [episode.forfeit is not None if case is None else case.lacks_an_answer for episode, case in pairs]
-        return with_forfeits_last(returns, forfeits)

@@ -1,0 +1,170 @@
+"""Players, which make an episode's calls of the model. Each kind of task has one; most have the turn loop."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fastragen.config import RolloutConfig
+from fastragen.data.messages import Messages, as_messages, as_text, opening_messages
+from fastragen.envs import Task
+from fastragen.envs.common.rewards import row_of
+from fastragen.episode import Episode, Turn
+from fastragen.errors import ImageError, UserError
+from fastragen.rollout.failures import Failure
+from fastragen.rollout.formats import ReplyFormat
+from fastragen.rollout.game import Game
+from fastragen.rollout.prompts import brief_for, next_prompt, note_opening
+from fastragen.rollout.replies import Sampler
+from fastragen.rollout.scheduler import Coroutine, result_of
+from fastragen.rollout.summary import Notices
+from fastragen.rollout.tool_calls import run_calls
+
+_KEPT_OF_AN_OVERSIZED_RESULT = 2000  # characters, in the episode's record
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an episode ended, which is all that scoring needs to know of its task."""
+
+    answer: str | None  # the last action
+    success: bool | None  # if the task has said
+    gave_rewards: bool  # if not, the reward functions have to
+    is_unanswered: bool  # whatever judges the episode needs an answer, and got none
+    prompt: Messages
+    row: dict[str, Any]
+    environment: Any  # for TRL's reward functions
+    close_later: Callable[[], None] | None = None  # if the task has to stay open until the whole batch is scored
+
+
+# It returns None for an episode that there is no scoring: one with no turn, or whose agent has failed.
+Playing = Generator[Any, Any, Ending | Failure | None]
+
+
+class Player:
+    """Plays one task's episodes in one batch."""
+
+    def __init__(self, task: Task, config: RolloutConfig, notices: Notices) -> None:
+        self.task = task
+        self.config = config
+        self.notices = notices
+
+    @staticmethod
+    def check(task: Task, name: str, config: RolloutConfig) -> None:
+        """Refuse settings under which the task cannot be played."""
+
+    def play(self, episode: Episode, game: Game, sampler: Sampler) -> Playing:
+        """Add the turns to `episode`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End whatever the batch has started."""
+
+
+class TurnPlayer(Player):
+    """Shows the model each observation, and gives its reply to the tools or the task."""
+
+    @staticmethod
+    def check(task: Task, name: str, config: RolloutConfig) -> None:
+        if task.needs_history and config.forgets_turns:
+            raise UserError(
+                f"{name} states its task in the first turn only, which rollout.context_turns would hide. Set "
+                "rollout.context_turns=null."
+            )
+
+    def play(self, episode: Episode, game: Game, sampler: Sampler) -> Playing:
+        reply_format = sampler.reply_format
+        brief = brief_for(game, self.task, self.config)
+        for turns_left in reversed(range(self.config.max_turns)):
+            texts = [game.instruction, *(message["content"] for message in as_messages(game.observation))]
+            if any(self._is_oversized(text, reply_format, sampler.context) for text in texts):
+                for call in episode.turns[-1].calls if episode.turns else ():
+                    call.result = call.result[:_KEPT_OF_AN_OVERSIZED_RESULT]
+                episode.out_of_context = True
+                break
+            if not episode.turns:
+                note_opening(episode, reply_format, brief, game.observation)
+            try:
+                context_start, prompt = next_prompt(
+                    episode, reply_format, brief, game.observation, self.config.context_turns
+                )
+            except ImageError as error:
+                return Failure(f"In turn {len(episode.turns) + 1} of the task with seed {episode.seed}, {error}")
+            if len(episode.tokens) - context_start + len(prompt) >= sampler.context:
+                episode.out_of_context = True
+                break
+            episode.tokens += prompt
+            start = len(episode.tokens)
+            sampled = yield from sampler.reply(episode.tokens[context_start:])
+            sampled.append_to(episode)
+            reply = reply_format.parse(episode.prompt_end(start), episode.tokens[start:], brief)
+            episode.turns.append(reply.as_turn(context_start, start, len(episode.tokens), as_text(game.observation)))
+            if failure := (yield from self._act(game, episode.turns[-1], is_last=not turns_left)):
+                return failure
+            if game.over:
+                break
+        return self._ending(episode, game) if episode.turns else None
+
+    def _act(self, game: Game, turn: Turn, is_last: bool) -> Coroutine:
+        """Give a turn's calls to the tools, or else its actions to the task."""
+        is_blocking = self.task.blocking
+        if turn.calls:
+            return (yield from run_calls(game, turn, is_blocking, is_last))
+        outcome = yield from result_of(partial(game.take, turn.actions, self.config.invalid_penalty), is_blocking)
+        if isinstance(outcome, Failure):
+            return outcome
+        turn.rewards = outcome.rewards
+        turn.invalid = outcome.invalid
+        return None
+
+    def _ending(self, episode: Episode, game: Game) -> Ending:
+        has_answered = any(action for turn in episode.turns for action in turn.actions)
+        acts_by_tools = any(tool.is_a_step for tool in game.tools.values())
+        return Ending(
+            game.answer,
+            game.success,
+            gave_rewards=True,
+            is_unanswered=not (has_answered or acts_by_tools or self.task.has_fixed_rewards),
+            prompt=episode.messages or opening_messages(game.instruction, game.opening),
+            row=row_of(game.env),
+            environment=game.env,
+        )
+
+    def _is_oversized(self, text: str, reply_format: ReplyFormat, context: int) -> bool:
+        """Whether a task's text is far longer than the context. Encoding all of it could take gigabytes."""
+        if not reply_format.template.is_longer_than(text, context):
+            return False
+        self.notices.once_in_a_batch(
+            f"A task gave a text of {len(text):,} characters, which is more than the whole context of "
+            f"{context:,} tokens. Its episode ends there, and is counted in out_of_context. Shorten the text.",
+            "oversized",
+        )
+        return True
+
+
+class DatasetPlayer(TurnPlayer):
+    """The turn loop for a data set, whose episodes only reward functions score."""
+
+    def _ending(self, episode: Episode, game: Game) -> Ending:
+        ending = super()._ending(episode, game)
+        is_unanswered = ending.is_unanswered and functions_need_an_answer(self.task, episode)
+        return replace(ending, gave_rewards=False, is_unanswered=is_unanswered)
+
+
+class TrlPlayer(TurnPlayer):
+    """The turn loop for a class of TRL's. Reward functions read its instance, so that is not reused before they do."""
+
+    def _ending(self, episode: Episode, game: Game) -> Ending:
+        ending = super()._ending(episode, game)
+        return replace(
+            ending,
+            gave_rewards=False,
+            is_unanswered=ending.is_unanswered and self.task.deciders_take_the_answer,
+            environment=ending.environment.environment,
+            close_later=game.close,
+        )
+
+
+def functions_need_an_answer(task: Task, episode: Episode) -> bool:
+    """A function that reads the whole reply can judge one without answer tags, but not one that only calls tools."""
+    return task.deciders_take_the_answer or bool(episode.turns[-1].calls)

@@ -1,0 +1,61 @@
+"""Where a training step's batch comes from. Screening is a third source, in screening/."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastragen.config import Config
+from fastragen.episode import Episode, varied_groups
+from fastragen.rollout.collector import Collector
+from fastragen.rollout.engines import Sampling
+
+
+@dataclass(frozen=True)
+class Played:
+    """A step's episodes, with any that failed."""
+
+    episodes: list[Episode]
+    candidates: list[Episode]  # whole groups, among which the filter chooses
+    unbiased: list[Episode]  # those that were played whatever any rewards were, for diagnostics
+    # If the source chooses what to play by the rewards, the step's means are of this sample of `unbiased`.
+    fair_sample: list[Episode] | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class PlainSource:
+    """Plays `rollout.group_size` episodes of each of `rollout.prompts` new tasks."""
+
+    def __init__(self, collector: Collector, config: Config) -> None:
+        self.collector = collector
+        self.config = config
+
+    def play(self, step: int, drawn: int) -> Played:
+        """Play a step's batch, given the number of tasks `drawn` by earlier steps."""
+        episodes = self._play_round(0, drawn, self.config.rng("sampling", step))
+        return Played(episodes, episodes, episodes)
+
+    def continue_from(self, state: dict[str, Any]) -> None:
+        """Take up a checkpoint's `state`, and keep it up to date in place. It is empty in a new run."""
+
+    def learn_from(self, episodes: list[Episode]) -> None:
+        """Take in a step's episodes once it has finished, so that a failed step leaves no trace in the state."""
+
+    def _play_round(self, number: int, drawn: int, rng: random.Random) -> list[Episode]:
+        rollout = self.config.rollout
+        groups = range(number * rollout.prompts, (number + 1) * rollout.prompts)
+        tasks = [self.collector.training_task(group, drawn) for group in groups for _ in range(rollout.group_size)]
+        return self.collector.play(tasks, "train", Sampling(rollout.temperature), rng)
+
+
+class ResamplingSource(PlainSource):
+    """Plays further rounds until enough groups have unequal returns, as DAPO does."""
+
+    def play(self, step: int, drawn: int) -> Played:
+        rng = self.config.rng("sampling", step)
+        first = self._play_round(0, drawn, rng)
+        episodes = list(first)
+        for number in range(1, 1 + self.config.algorithm.max_resamples):
+            if len(varied_groups([episode for episode in episodes if episode.usable])) >= self.config.rollout.prompts:
+                break
+            episodes += self._play_round(number, drawn, rng)
+        return Played(episodes, episodes, first)
