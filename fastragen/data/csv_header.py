@@ -1,4 +1,4 @@
-"""Find the header of a CSV or TSV file, and with it the delimiter.
+"""Find the header of a CSV or TSV file, and with it the delimiter, by the shape of the first records.
 
 `csv.Sniffer` fails on a single column, is misled by the commas in prose, and cannot tell a title from a header.
 """
@@ -6,76 +6,107 @@
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fastragen.data.cells import fold
-from fastragen.data.text import read_lines
+from fastragen.data.text import LARGEST_FILE, read_lines
 from fastragen.errors import UserError
 
-# The columns that the built-in tasks and `diagnose` look for.
-_USUAL_NAMES = (
-    *("question", "query", "problem", "prompt", "nums", "numbers", "input", "messages"),
-    *("answer", "answers", "solution", "target", "tests", "output", "response", "completion", "reward", "score"),
-    *("text", "contents", "content", "passage"),
-)
-_LINES_SEARCHED = 100
+QUOTING_RULE = 'To keep a quote as text, enclose its cell in quotes and double it, as in "a 5"" nail".'
+NUMBER = re.compile(r"-?\d+(\.\d+)?")
+
+_DELIMITERS = "\t;,|"  # the first wins a tie, as in `item;price, EUR` above `tea;1,5`
+_RECORDS_SEARCHED = 100
+_MOST_WORDS_IN_A_NAME = 6
 
 
-class Header(NamedTuple):
-    line: int
-    names: list[str]
+class Record(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str]
+    lines: list[str]  # as they are in the file
+
+
+class Top(NamedTuple):
+    """The start of a table, as one delimiter splits it."""
+
     delimiter: str
-    has_title: bool  # there is text above it
+    header: Record
+    rows: list[Record]
+    has_title: bool
 
 
-def find_header(path: Path, default_delimiter: str, chosen: Collection[str]) -> Header:
-    """Return the first record that has a known column name, split by the delimiter that gives the most of them.
+def read_records(
+    path: Path, delimiter: str, first_line: int = 1, *, quotes_are_text: bool = False, strict: bool = False
+) -> Iterator[Record]:
+    """Yield the records that are not blank, from `first_line` on."""
+    csv.field_size_limit(LARGEST_FILE - 1)
+    # Files that were joined may each begin with a byte-order mark.
+    unmarked = (line.removeprefix("\ufeff") for line in itertools.islice(read_lines(path), first_line - 1, None))
+    lines, copies = itertools.tee(unmarked)
+    quotechar = None if quotes_are_text else '"'
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quotechar, skipinitialspace=True, strict=strict)
+    done = 0
+    try:
+        for cells in reader:
+            own_lines = list(itertools.islice(copies, reader.line_num - done))
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield Record(first_line + done, stripped, own_lines)
+            done = reader.line_num
+    except csv.Error as error:
+        raise UserError(f"{path}, line {first_line + done}, is not valid CSV: {error}. {QUOTING_RULE}") from None
 
-    `chosen` are the names that the user gave. If no name is known, the first record is the header.
-    """
-    filled = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
-    top = list(itertools.islice(filled, _LINES_SEARCHED))
-    delimiters = default_delimiter + ",;\t|"
-    if top and (declared := re.fullmatch(r"sep=(.)\n", top[0][1])):  # Excel's way to name it
-        delimiters = declared[1]
-        top = top[1:]
-    candidates = [header for delimiter in delimiters for header in _candidates(top, delimiter)]
-    if not candidates:
+
+def find_top(path: Path, default_delimiter: str) -> Top:
+    """Return the table's start, split by the delimiter under which the most lines fit the header."""
+    if declared := re.fullmatch(r"sep=(.)\n", next(read_lines(path), "")):  # Excel's way to name it
+        return _top(path, declared[1], first_line=2)
+    tops = {delimiter: _top(path, delimiter) for delimiter in _DELIMITERS}
+    tables = [top for top in tops.values() if _has_columns(top, default_delimiter)]
+    return max(tables, key=_fit, default=tops[default_delimiter])
+
+
+def _has_columns(top: Top, default_delimiter: str) -> bool:
+    """Whether the delimiter divides the table, and is not just part of the text in a file of one column."""
+    are_divided = [len(row.cells) > 1 for row in top.rows]
+    if not top.has_title:
+        return len(top.header.cells) > 1 and any(are_divided)
+    # The name of a single column looks like a title, so this takes more evidence. In a TSV file, it takes tabs.
+    return all(are_divided) and (default_delimiter != "\t" or top.delimiter == "\t")
+
+
+def _top(path: Path, delimiter: str, first_line: int = 1) -> Top:
+    records = list(itertools.islice(read_records(path, delimiter, first_line), _RECORDS_SEARCHED))
+    if not records:
         raise UserError(f"{path} holds no rows.")
-    names = {*_USUAL_NAMES, *(fold(part) for name in chosen for part in (name, name.partition(".")[0]))}
-
-    def known(header: Header) -> set[str]:
-        return names.intersection(map(fold, header.names))
-
-    candidates.sort(key=lambda header: (not known(header), header.line, -len(known(header)), -len(header.names)))
-    # A title such as `Prompt,v2` has a known name too, but the header below it has that one and more.
-    header = next((other for other in candidates if known(other) > known(candidates[0])), candidates[0])
-    if repeated := [name for name in header.names if name and header.names.count(name) > 1]:
-        raise UserError(f"{path}, line {header.line}, has two columns named {repeated[0]!r}. Rename one.")
-    if not known(header):
-        _check_is_no_title(path, header, [other for other in candidates if other.delimiter == header.delimiter])
-    return header
+    place = _place_of_header(records)
+    return Top(delimiter, records[place], records[place + 1 :], has_title=place > 0)
 
 
-def _check_is_no_title(path: Path, header: Header, records: list[Header]) -> None:
-    """A title leaves columns without a name. So does pandas, but only the first, for its index."""
-    for place, name in enumerate(header.names[1:], 1):
-        if not name and any(any(record.names[place : place + 1]) for record in records):
-            raise UserError(
-                f"{path}, line {header.line}, is taken as the header, but has no name for column {place + 1}. Name "
-                "every column, and remove any text above the names."
-            )
+def _place_of_header(records: list[Record]) -> int:
+    """Return the place of the first record that fills as many cells as the table does. A title fills fewer."""
+    widths = [_width(record.cells) for record in records]
+    counts = Counter(widths)
+    table_width = max(counts, key=lambda width: (width * counts[width], width))  # that which holds the most cells
+    place = next(place for place, width in enumerate(widths) if width >= table_width)
+    # A header also has fewer cells than rows whose commas are not quoted, and those must not take its place.
+    return place if place + 1 < len(records) and all(map(_may_be_name, records[place].cells)) else 0
 
 
-def _candidates(top: list[tuple[int, str]], delimiter: str) -> Iterator[Header]:
-    reader = csv.reader((line for _, line in top), delimiter=delimiter, skipinitialspace=True)
-    start = 0
-    has_title = False
-    for record in reader:
-        names = [cell.strip() for cell in record]
-        if any(names):
-            yield Header(top[start][0], names, delimiter, has_title)
-            has_title = True
-        start = reader.line_num
+def _width(cells: list[str]) -> int:
+    """Count the filled cells. The first always counts, as pandas leaves its index without a name."""
+    is_comment = cells[0].startswith("# ")
+    return 0 if is_comment else 1 + sum(map(bool, cells[1:]))
+
+
+def _may_be_name(cell: str) -> bool:
+    return not NUMBER.fullmatch(cell) and not cell.endswith("?") and len(cell.split()) <= _MOST_WORDS_IN_A_NAME
+
+
+def _fit(top: Top) -> int:
+    """Count the lines of the records that have as many cells as the header, less those with more, or only one."""
+    width = len(top.header.cells)
+    records = [top.header, *top.rows]
+    fitting = sum(len(record.lines) for record in records if len(record.cells) == width)
+    return fitting - sum(len(record.lines) for record in records if not 1 < len(record.cells) <= width)

@@ -1,6 +1,6 @@
 """Stream the rows of a JSON, JSON Lines, CSV, TSV or Parquet file."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from fastragen.data.cells import is_blank
@@ -11,6 +11,7 @@ from fastragen.data.text import LARGEST_FILE
 from fastragen.errors import UserError, first_line, missing_extra
 
 FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}  # unless the file's content shows another
 
 
 def format_of(path: Path) -> str:
@@ -18,16 +19,16 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, is_log: bool = False, chosen: Collection[str] = ()) -> Iterator[Row]:
-    """Yield a file's rows, without blank ones. `chosen` are columns that the user named, which mark a CSV's header.
+def read_rows(path: Path, is_log: bool = False) -> Iterator[Row]:
+    """Yield a file's rows, without blank ones.
 
     A log may be of any size, may have any name, and may end in a line that is cut off.
     """
     suffix = format_of(path)
     if suffix == ".parquet":
         rows = _parquet_rows(path, limit=None if is_log else LARGEST_FILE)
-    elif suffix in (".csv", ".tsv"):
-        rows = csv_rows(path, "," if suffix == ".csv" else "\t", chosen)
+    elif suffix in DELIMITERS:
+        rows = csv_rows(path, DELIMITERS[suffix])
     elif suffix in FORMATS or is_log:
         rows = json_rows(path, is_log)
     else:

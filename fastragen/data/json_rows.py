@@ -54,8 +54,12 @@ def json_rows(path: Path, is_log: bool) -> Iterator[Row]:
             if error_line > line:
                 problem += f" The row starts on line {line}."
             is_last_line = "\n" not in rest.strip() and not any(map(str.strip, lines))
-            if not (is_log and is_last_line) or in_list:
+            # A line that was written to its end and has a fault within it is a bad row, which must not be lost.
+            is_cut_off = is_last_line and (not rest.endswith("\n") or error.pos >= len(text.rstrip()))
+            if not is_cut_off:
                 raise UserError(problem) from None
+            if in_list or not is_log:
+                raise UserError(f"{problem} The file seems cut off. Copy it again, or mend its end.") from None
             logger.warning("%s As the last line it may be cut off, and is left out.", problem)
             return
         except (RecursionError, ValueError) as error:

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from fastragen.data.cells import fold
-from fastragen.data.files import FORMATS, format_of, read_rows
+from fastragen.data.csv_header import find_top
+from fastragen.data.files import DELIMITERS, FORMATS, format_of, read_rows
 from fastragen.data.rows import Row
 from fastragen.errors import UserError, first_line, missing_extra
 
@@ -33,6 +34,12 @@ class Table:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row.cells))
 
+    @property
+    def is_sheet(self) -> bool:
+        """Whether this is a CSV or TSV file, which may hold more than rows, and has only text in its cells."""
+        path = Path(self.source).expanduser()
+        return format_of(path) in DELIMITERS and path.is_file()
+
     def find(self, *names: str) -> str | None:
         """Return the first of these columns that the table has, in any letter case. `a.b` is a nested one."""
         for name in names:
@@ -54,8 +61,13 @@ class Table:
 
     def _advice(self) -> str:
         """Name the likely cause of a missing column, if the file's layout shows one."""
-        if format_of(Path(self.source)) in (".csv", ".tsv"):
-            return " A CSV file needs a line of column names above its rows."
+        if self.is_sheet:
+            path = Path(self.source).expanduser()
+            top = find_top(path, DELIMITERS[format_of(path)])
+            return (
+                f" Line {top.header.line} is taken as the header. A CSV file needs a line of column names above its "
+                f"rows. Remove any title above the names, and quote any text that holds {top.delimiter!r}."
+            )
         lists = [column for column, cell in self.rows[0].cells.items() if isinstance(cell, list)]
         if len(self.rows) == 1 and lists:
             return f" The file is one object. If its rows are the list under {lists[0]!r}, save that list alone."
@@ -93,17 +105,16 @@ def read_table(
     subset: str | None = None,
     split: str = "train",
     skip_bad_rows: bool | None = None,
-    chosen: Collection[str] = (),
     section: str = "env",
 ) -> Table:
     """Read a file, a Hub data set, or a folder laid out like one. `subset` and `split` apply to the last two.
 
-    By default, bad rows are skipped only in a Hub data set, which its users cannot mend. `chosen` are the columns
-    that the user named, and `section` is where the config has these options.
+    By default, bad rows are skipped only in a Hub data set, which its users cannot mend. `section` is where the
+    config has these options.
     """
     path = Path(source).expanduser()
     if path.is_file():
-        rows = list(read_rows(path, chosen=chosen))
+        rows = list(read_rows(path))
     elif path.is_dir():
         rows = _read_data_set(str(path), subset, split, section)
     elif format_of(path) not in FORMATS and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):

@@ -52,15 +52,19 @@ class _Asking(DataTask[Problem]):
         family = self.family_column and table.column("family_column", self.family_column)
         read_prompt = prompt_reader(table, column, is_chosen=self.question_column is not None)
         images = ImageCells(table, self.image_column)
+        answer = _required_answer(table)
 
         def problem(row: Row) -> Problem:
+            if answer is not None and is_blank(row.cells.get(answer)):
+                raise row.error(
+                    f"{answer!r} is blank. Fill it, or remove the row if it is no question. If some questions are "
+                    "meant to have none, rename the column, or save the file as JSON Lines."
+                )
             prompt = images.add_to(row, read_prompt(row))
             question = whole_text(prompt)
             return Problem(question, row.text(family) if family else question, row.cells, prompt)
 
-        problems = table.each(problem)
-        _note_missing_answers(table)
-        return problems
+        return table.each(problem)
 
 
 @dataclass
@@ -120,11 +124,19 @@ class Dataset(_Asking):
         return "Done.", float(reward), True, False, {"success": float(reward) >= self.success_reward}
 
 
-def _note_missing_answers(table: Table) -> None:
-    """Warn of rows with no answer, such as a sheet's footer. Only the reward function knows if they are meant."""
+def _required_answer(table: Table) -> str | None:
+    """Return the column of answers, if every row must fill it.
+
+    In a sheet, a row without an answer may be a footer or a heading. Other formats hold only rows, and data for several
+    reward functions leaves answers out on purpose, so there it gets a notice.
+    """
     answer = table.find("answer", "answers", "solution", "ground_truth", "target", "label")
-    if answer is not None and (blank := [row for row in table.rows if is_blank(row.cells.get(answer))]):
-        logger.warning(
-            "%s has no %r in %d of its rows, first in %s. Remove any that is not a question.",
-            *(table.source, answer, len(blank), blank[0].place),
-        )
+    if answer is None or not (blank := [row for row in table.rows if is_blank(row.cells.get(answer))]):
+        return None
+    if table.is_sheet and len(blank) < len(table.rows):
+        return answer
+    logger.warning(
+        "%s has no %r in %d of its rows, first in %s. The reward functions get these rows as they are.",
+        *(table.source, answer, len(blank), blank[0].place),
+    )
+    return None

@@ -39,8 +39,8 @@ def test_a_log_saved_as_a_sheet(tmp_path, diagnose):
     (file := tmp_path / "a.csv").write_text(text)
     fields = "--prompt", "q", "--reply", "a", "--reward", "won"
     assert diagnose(file, *fields)["reward_variance"] == 0.5
-    file.write_text(text + "Total;;1\n")
-    assert "line 7: this row, 'Total'" in diagnose(file, *fields, status=2)
+    file.write_text("q;a;won\nx;b;1\nx;c;0.5\nTotal;;1.5\n")
+    assert "line 4: this row, 'Total'" in diagnose(file, *fields, status=2)
 
 
 def test_a_fraction_of_a_step_is_not_rounded(tmp_path, diagnose):

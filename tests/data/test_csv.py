@@ -33,7 +33,8 @@ def read(tmp_path):
         "Spring set,,\n,,\n",
         "# Exported: 2024-01-31\n# Source: a | b | c; d\n",
         "Details,,Values\n",
-        "Exported,2024-01-31,by Ann\n",
+        "Exported,2024-01-31\nBy,Ann\n\n",
+        '"Spring set, week 1, draft",,\n',
         "Question,version 2\n",
         '"Spring" set\n\n',
         '"A title\non two lines"\n',
@@ -44,12 +45,63 @@ def test_text_above_the_header_is_left_out_with_a_notice(above, delimiter, read,
     assert f"column names on line {len(above.splitlines()) + 1}." in caplog.text
 
 
-def test_the_header_is_found_by_a_tasks_usual_names_or_by_those_that_the_user_chose(tmp_path):
+def test_the_header_is_found_whatever_its_names_are(tmp_path):
     env = Math(str(CASES / "title_above_header.csv"))
     assert sorted(problem.answer for problem in env.train + env.val) == ["4", "5", "7"]
     (tmp_path / "a.csv").write_text("Set 1, spring\nZahlen;Ziel\n1 2;3\n2 2;4\n")
     env = Countdown(str(tmp_path / "a.csv"), numbers_column="zahlen", target_column="ziel")
     assert sorted(env.train + env.val) == [((1, 2), 3), ((2, 2), 4)]
+
+
+@pytest.mark.parametrize("name", ["keyword_in_a_row.csv", "row_named_count.csv"])
+def test_words_in_a_row_do_not_make_it_a_header_or_a_footer(name, caplog):
+    with (CASES / name).open() as file:
+        assert read_table(str(CASES / name)).each(lambda row: row.cells) == list(csv.DictReader(file))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Exported,2024-01-31,by Ann\n" + TABLE, 1),
+        ("Spring set\n\nquestion\nOne?\nTwo?\n", 1),
+        ("question,answer\nred, green,colours\ncat, dog,pets\n", 2),
+    ],
+    ids=["a title as wide as the table", "a title above one column", "a header narrower than the rows"],
+)
+def test_where_shape_cannot_tell_a_title_from_a_header_the_line_and_the_fix_are_named(text, line, tmp_path):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UserError, match=f"Line {line} is taken as the header.*Remove any title.*quote any text"):
+        Math(str(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("question,answer\nOne, two,3\nTwo, three,5\nSix,6\n", 2),
+        ("question\nOne, two?\nThree, four?\n", 2),
+        ("question,answer\n" + "Up,down\n" * 20 + "red, green,colours\ncat, dog,pets\n", 22),
+        ("question,answer,\nOne?,1,\nOne, two?,3,\n", 3),
+    ],
+)
+def test_commas_that_are_not_quoted_never_move_the_header(text, line, read):
+    with pytest.raises(UserError, match=f"line {line}, has . cells under the . of the header on line 1.*holds ','"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("above", "name"),
+    [("", "price"), ("", "price, EUR"), ("Prices, spring\n", "price"), ("Prices;\n;\n", "a, b"), ("sep=;\n", "a, b")],
+)
+def test_decimal_commas_are_no_delimiters(above, name, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{above}item;{name}\ntea;1,5\nbun;2,25\n", "utf-16")
+    rows = [row.cells for row in read_table(str(tmp_path / "a.csv")).rows]
+    assert rows == [{"item": "tea", name: "1,5"}, {"item": "bun", name: "2,25"}]
+
+
+def test_a_table_within_a_long_cell_does_not_choose_the_delimiter(read):
+    cell = "Add these.\na,b,c\n" + "1,2,3\n" * 50_000 + "Thanks"
+    assert read(f'question;answer\n"{cell}";1\nTwo?;2\n') == [(cell, "1"), ("Two?", "2")]
 
 
 @pytest.mark.parametrize(
@@ -61,8 +113,10 @@ def test_the_header_is_found_by_a_tasks_usual_names_or_by_those_that_the_user_ch
         'question,answer,a,b\nOne?,1,text,input\nTwo?,2,"x\n| input | output | score |\ny",\n',
         'question,answer\nOne?,1\n\ufeff"Question","Answer"\nTwo?,2\n',
         "\n" * 200 + TABLE + ",,\n  \n",
+        "question,answer\r\r\nOne?,1\r\r\nTwo?,2\r\r\n",
+        "question,answer,\nOne?,1,\nTwo?,2,too easy\n",
+        "question;answer;hint\nOne?;1\nTwo?;2\n",
     ],
-    ids=["pandas", "commas in a name", "wrapped name", "names among the rows", "joined files", "blank rows"],
 )
 def test_a_header_on_top_is_taken_without_a_notice(text, read, caplog):
     assert read(text) == [("One?", "1"), ("Two?", "2")]
@@ -70,10 +124,16 @@ def test_a_header_on_top_is_taken_without_a_notice(text, read, caplog):
 
 
 def test_one_column_with_commas_is_clear_in_a_tsv_file_only(read):
-    text = "question\nOne, two?\nA; b | c, d?\n"
-    assert read(text, "a.tsv") == [("One, two?", None), ("A; b | c, d?", None)]
-    with pytest.raises(UserError, match="line 2, has 2 cells under the 1 of the header on line 1"):
-        read(text)
+    text = "question\nOne, two\nA; b | c, d?\n"
+    assert read(text, "a.tsv") == [("One, two", None), ("A; b | c, d?", None)]
+    with pytest.raises(UserError, match="line 3, has 2 cells under the 1 of the header on line 1"):
+        read("question\nOne\nA, b\n")
+
+
+def test_one_column_may_hold_other_delimiters_and_line_breaks(read, caplog):
+    cells = ["Find |x|.", "A; b", "Two\nlines", "Find |y|?"]
+    assert read('question\nFind |x|.\nA; b\n"Two\nlines"\nFind |y|?\n') == [(cell, None) for cell in cells]
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";")])
@@ -88,12 +148,19 @@ def test_a_tsv_file_without_quoting_keeps_every_quote(read):
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";")])
-def test_two_stray_quotes_never_join_rows_silently(name, delimiter, read, caplog):
+def test_two_stray_quotes_never_join_rows(name, delimiter, read):
     text = (CASES / "stray_quotes.tsv").read_text().replace("\t", delimiter)
-    with pytest.raises(UserError, match="line 2, opens a quote that closes on line 4"):
-        read(text, name)
-    assert len(read(f'{text}"A{delimiter}b"{delimiter}1\n', name)) == 4  # this file does enclose cells in quotes
-    assert "line 2, opens a quote that closes on line 4, so these lines are read as one row" in caplog.text
+    for below in ("", f'"A{delimiter}b"{delimiter}1\n'):
+        with pytest.raises(UserError, match="line 2, opens a quote that closes on line 4"):
+            read(text + below, name)
+    with pytest.raises(UserError, match="line 2, opens a quote that closes on line 3"):
+        read(text.replace(f"Two plus two?{delimiter}4\n", ""), name)
+
+
+def test_a_cell_of_two_lines_may_hold_a_delimiter_in_a_file_that_quotes(read, caplog):
+    text = 'question,answer\n"It costs 1,000.\nIs that much?",no\n"One, two?",3\n'
+    assert read(text) == [("It costs 1,000.\nIs that much?", "no"), ("One, two?", "3")]
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -132,37 +199,47 @@ def test_real_data_saved_as_a_sheet_is_read_back_without_a_notice(source, delimi
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    "below", ["Total,,12", ",TOTAL:,3", 'Grand total,3,"1,261.5"', "Average,,=AVERAGE(C2:C3)", "Subtotal,,3\n3,Six?,6"]
-)
-def test_a_summary_row_is_named(below, read):
+@pytest.mark.parametrize("below", ["Total,,3", "Yhteensä,,3.0", "2 rows,,3"])
+def test_a_last_row_with_sums_and_a_gap_is_named_whatever_its_label(below, read):
     with pytest.raises(UserError, match=r"line 4: this row, .* seems to sum up the others"):
         read(TABLE + below)
 
 
-def test_a_summary_row_may_be_skipped_as_a_bad_one(read, caplog):
-    rows = "".join(f"{n}?,{n}\n" for n in range(100))
-    assert len(read(f"question,answer\n{rows}Total,4950\n", skip_bad_rows=True)) == 100
+@pytest.mark.parametrize("below", ["Average,,=AVERAGE(C2:C3)", "Subtotal,,3\n3,Six?,6", "Source: the spring exam"])
+def test_a_row_without_a_question_is_named(below, tmp_path):
+    (tmp_path / "a.csv").write_text(TABLE + below)
+    with pytest.raises(UserError, match="line 4: 'answer' must be text|line 4: 'question'"):
+        Math(str(tmp_path / "a.csv"))
+
+
+def test_a_footer_may_be_skipped_as_a_bad_row(read, caplog):
+    rows = "".join(f"{n}?,{n},1\n" for n in range(100))
+    assert len(read(f"question,answer,points\n{rows}Total,,100\n", skip_bad_rows=True)) == 100
     assert "line 102" in caplog.text
+
+
+def test_a_whole_row_is_a_row_even_if_it_holds_the_sums(read, caplog):
+    assert read("question,answer\na,1\nb,2\nTotal,3\n")[-1] == ("Total", "3")
+    assert not caplog.text
+    assert read("question,answer\na,1\nb,2\nc,4\nTotal,7\n")[-1] == ("Total", "7")
+    assert "line 5, sums up the rows above it" in caplog.text
+
+
+def test_a_row_of_units_is_named(read):
+    with pytest.raises(UserError, match="line 2: this row has only text above columns of numbers"):
+        read("question,answer\n,cm\nOne?,1\nTwo?,2\n")
+    assert len(read("question,answer\nWhere?,Bern\nOne?,1\nTwo?,2\n")) == 3
 
 
 def test_joined_files_may_have_their_columns_in_another_order(read):
     assert read("question,answer\n1+1?,2\nAnswer,Question\n4,2+2?\n") == [("1+1?", "2"), ("2+2?", "4")]
 
 
-def test_a_total_may_say_what_it_counts(read):
-    with pytest.raises(UserError, match="'Total questions', seems to sum up"):
-        read("question,answer\n1+1?,2\nTotal questions,1\n")
-
-
-def test_a_question_may_be_a_summarys_word(read):
-    assert read("question,answer\ntotal,5\nmean,unkind\n") == [("total", "5"), ("mean", "unkind")]
-
-
-@pytest.mark.parametrize("above", ["Trips,,\n,,\n", "Details,Values,\n", "Trips\n"])
-def test_a_title_is_not_taken_for_a_header_of_unknown_names(read, above):
-    with pytest.raises(UserError, match=r"(?i)line 1.* remove any \w+ above the names"):
-        read(above + "city,budget,goal\nBern,12,rest\n")
+@pytest.mark.parametrize("above", ["Trips,,\n,,\n", "Details,Values,\n", "Trips\n", "# Trips, by day, in euros\n"])
+def test_a_title_above_unknown_names_is_left_out(above, tmp_path):
+    (tmp_path / "a.csv").write_text(above + "city,budget,goal\nBern,12,rest\n")
+    (row,) = read_table(str(tmp_path / "a.csv")).rows
+    assert row.cells == {"city": "Bern", "budget": "12", "goal": "rest"}
 
 
 @pytest.mark.parametrize("text", [",city,goal\n0,Bern,rest\n", "city,goal,\nBern,rest,\n"])

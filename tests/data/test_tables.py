@@ -140,6 +140,18 @@ def test_a_log_may_end_within_a_line_but_not_within_a_list(name, tmp_path, caplo
         list(files.read_rows(path, is_log=True))
 
 
+def test_only_a_line_that_is_cut_off_is_left_out_and_only_of_a_log(tmp_path):
+    path = tmp_path / "a.jsonl"
+    for end in ('{"question": "a", "ans', '{"question": "a", "ans\n', '{"question": tr'):
+        path.write_text(LINES + end)
+        assert [row.cells for row in files.read_rows(path, is_log=True)] == ROWS
+        with pytest.raises(UserError, match=r"line 21, is not valid JSON.*seems cut off"):
+            read_table(str(path))
+    path.write_text(LINES + '{"question": "a" "answer": "1"}\n')
+    with pytest.raises(UserError, match="line 21, is not valid JSON"):
+        list(files.read_rows(path, is_log=True))
+
+
 def test_only_a_list_may_pass_a_logs_limit_for_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr("fastragen.data.text.LONGEST_LINE", 50)
     path = tmp_path / "a.jsonl"

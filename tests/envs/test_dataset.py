@@ -1,8 +1,8 @@
 import pytest
 
-from fastragen.envs.dataset import Dataset
+from fastragen.envs.dataset import Dataset, Questions
 from fastragen.errors import UserError
-from tests.support.helpers import start
+from tests.support.helpers import start, write_rows
 
 
 def task(folder, text, expression='answer == row["answer"]'):
@@ -27,10 +27,14 @@ def test_every_way_to_ask_for_a_cell_finds_it_in_any_letter_case(expression, tmp
     assert [env.step(answer)[1] for answer in "121"] == [1, 0, 1]
 
 
-def test_a_row_below_the_questions_is_named(tmp_path, caplog):
-    table = "question,answer,points\nOne?,1,5\nTwo?,2,7\n"
-    with pytest.raises(UserError, match="line 4: this row, 'Total'"):
-        task(tmp_path, table + "Total,,12\n")
-    assert not caplog.text
-    task(tmp_path, table + "Source: the spring exam\n")
-    assert "no 'answer' in 1 of its rows, first in line 4" in caplog.text
+@pytest.mark.parametrize("row", ["Total,,12", "Average,,6", "Source: the spring exam", "Three?,,1\nFour?,4,1"])
+def test_a_sheets_row_without_an_answer_is_named(row, tmp_path):
+    with pytest.raises(UserError, match=r"line 4: .*[Rr]emove"):
+        task(tmp_path, f"question,answer,points\nOne?,1,5\nTwo?,2,7\n{row}\n")
+
+
+def test_other_formats_may_leave_an_answer_out(tmp_path, caplog):
+    rows = [{"question": "One?", "answer": 1}, {"question": "A poem?", "answer": None}]
+    env = Questions(write_rows(tmp_path, rows))
+    assert len(env.train + env.val) == 2
+    assert "no 'answer' in 1 of its rows, first in line 2" in caplog.text

@@ -49,7 +49,7 @@ def diagnose(options: Options) -> dict[str, Any]:
 def _read(options: Options, task_id: str | None = None) -> "_Tally":
     tally = _Tally(options)
     for file in find_files(options.path):
-        for row in read_rows(file, is_log=True, chosen=options.fields.names):
+        for row in read_rows(file, is_log=True):
             for part, rollout in parse(row, options.fields, task_id):
                 tally.add(part, rollout)
     return tally

@@ -66,10 +66,6 @@ class Fields:
     rewards: dict[str, float] = field(default_factory=dict)  # each with its weight
     tags: tuple[str, str] = TAGS
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name in (self.prompt, self.reply, self.group, self.step, *self.rewards) if name]
-
 
 class _Layout(NamedTuple):
     format: str

@@ -100,8 +100,7 @@ class DataTask(Generic[Problem]):
         return train, val, digest_of([digest, val_digest])
 
     def _read_source(self, source: str, split: str) -> tuple[list[Problem], str]:
-        chosen = [name for option, name in vars(self).items() if option.endswith("_column") and name]
-        table = read_table(source, self.subset, split, self.skip_bad_rows, chosen)
+        table = read_table(source, self.subset, split, self.skip_bad_rows)
         # Of the rows, not of the file or the problems, so that neither saving it again nor a new release changes it.
         digest = digest_of(sorted(row.cells.items()) for row in table.rows)
         return self.read(table), digest
