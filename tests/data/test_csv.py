@@ -208,7 +208,7 @@ def test_a_last_row_with_sums_and_a_gap_is_named_whatever_its_label(below, read)
 @pytest.mark.parametrize("below", ["Average,,=AVERAGE(C2:C3)", "Subtotal,,3\n3,Six?,6", "Source: the spring exam"])
 def test_a_row_without_a_question_is_named(below, tmp_path):
     (tmp_path / "a.csv").write_text(TABLE + below)
-    with pytest.raises(UserError, match="line 4: 'answer' must be text|line 4: 'question'"):
+    with pytest.raises(UserError, match=r"line 4: '(question|answer)' "):
         Math(str(tmp_path / "a.csv"))
 
 

@@ -148,7 +148,11 @@ def test_a_submissions_tests_run_at_the_same_time(tmp_path, monkeypatch):
         ("assert f(", "not valid Python"),
         ("assert True", "no assertion"),
         ([{"stdin": "1"}], "must be Python with assertions"),
-        ({"inputs": ["1"], "outputs": []}, "must be Python with assertions"),
+        ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
+        ({"input": "1", "output": "2"}, "must be Python with assertions"),
+        ([{"input": "1", "output": "2", "testtype": "functional"}], "no fn_name, metadata.func_name or starter_code"),
+        ([{"input": "x = 1", "output": "2", "fn_name": "f"}], "must be JSON, not 'x = 1'"),
+        ("eJxrYJnqwcgA", "cannot be unpacked"),
         ("[{", "must hold JSON"),
     ],
 )

@@ -7,10 +7,10 @@ from fastragen.envs.code import Code, judge
 from tests.support.helpers import start, write_rows
 
 
-def task(folder, row, **options):
+def task(folder, row, val=None, **options):
     """Start the task on one row."""
     folder = Path(tempfile.mkdtemp(dir=folder))  # a process reads each file's name only once
-    other = {"problem": "Other.", "tests": [{"input": "", "output": "1"}]}
+    other = val or {"problem": "Other.", "tests": [{"input": "", "output": "1"}]}
     return start(Code(write_rows(folder, [row]), write_rows(folder, [other], "val.jsonl"), **options))
 
 

@@ -1,6 +1,5 @@
 """Write a Python function or program, which hidden tests then run."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,16 +8,14 @@ from pydantic import Field
 from fastragen.config import Count, Integer, Name
 from fastragen.data.tables import Table
 from fastragen.envs.code.judge import judge
-from fastragen.envs.code.problems import Problem, read_problems
+from fastragen.envs.code.problems import Problem, long_integers, read_problems
+from fastragen.envs.code.replies import LONGEST_CODE, program_in
 from fastragen.envs.code.sandbox import Kind, Sandbox
 from fastragen.envs.common.data_task import DataTask, shared
 
 INSTRUCTION = (
     "Solve the problem in Python 3, with the standard library only. Your answer is the complete code, and nothing else."
 )
-LONGEST_CODE = 100_000
-
-_FENCE = re.compile(r"^ {0,3}```[\w+ ]*$", re.M)
 
 
 @dataclass
@@ -47,9 +44,10 @@ class Code(DataTask[Problem]):
         return self.problem.question, {"instruction": INSTRUCTION}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if len(action) > LONGEST_CODE:
+        code = program_in(action, self.problem)
+        if len(code) > LONGEST_CODE:
             return f"The code must have at most {LONGEST_CODE:,} characters.", 0.0, False, False, {"success": False}
-        results = judge(self.runner, self.problem, _code_in(action))
+        results = judge(self.runner, self.problem, code)
         failures = [failure for failure in results if failure is not None]
         passed = len(results) - len(failures)
         gain = max(passed / len(results) - self.best, 0.0)
@@ -62,8 +60,6 @@ class Code(DataTask[Problem]):
     def read(self, table: Table) -> list[Problem]:
         return read_problems(table, self.question_column, self.tests_column, self.max_tests)
 
-
-def _code_in(answer: str) -> str:
-    """Return the answer's first fenced block, which need not be closed, or else the whole answer."""
-    parts = _FENCE.split(answer.encode(errors="replace").decode().replace("\r\n", "\n"))
-    return (parts[1] if len(parts) > 1 and parts[1].strip() else parts[0]).strip("\n").removesuffix("```")
+    def _load(self) -> Any:
+        with long_integers():
+            return super()._load()

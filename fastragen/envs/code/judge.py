@@ -3,14 +3,18 @@
 import atexit
 import json
 import os
+import sys
 import tempfile
+from decimal import Decimal
 from functools import cache
 from multiprocessing.pool import ThreadPool
 from subprocess import PIPE
 
 from fastragen.distributed.launch import cores_for_each
+from fastragen.envs.code.cases import Case
 from fastragen.envs.code.compare import same_output, same_value
-from fastragen.envs.code.problems import Case, Problem
+from fastragen.envs.code.names import usual_imports
+from fastragen.envs.code.problems import Problem
 from fastragen.envs.code.sandbox import TIMED_OUT, Sandbox, read_back
 from fastragen.envs.code.script import Assertions
 
@@ -19,10 +23,9 @@ WRONG = "wrong result"
 
 def judge(sandbox: Sandbox, problem: Problem, code: str) -> list[str | None]:
     """Run the tests, and return why each failed, or None. Those after the first time-out fail with it."""
-    # An indented submission is the body of the function that the preamble ends in.
-    sources = [problem.preamble + code] if code[:1] in (" ", "\t") else [problem.preamble, code]
     if isinstance(problem.tests, Assertions):
-        return _workers().apply(_check, (sandbox, sources, problem.tests))
+        return _workers().apply(_check, (sandbox, [problem.preamble, code], problem.tests))
+    sources = [usual_imports(code, problem.names), code]
     cases = problem.tests
     slow = [len(problem.tests)]
 
@@ -74,7 +77,15 @@ def _try(sandbox: Sandbox, sources: list[str], case: Case) -> str | None:
         printed, failure = sandbox.run("program", sources, stdin=case.given)
         return failure or (None if same_output(printed, case.expected) else WRONG)
     printed, failure = sandbox.run("call", sources, case.function, case.given)
+    if failure:
+        return failure
     try:
-        return failure or (None if any(same_value(json.loads(printed), value) for value in case.expected) else WRONG)
+        result = json.loads(printed, parse_int=_integer)
+        return None if any(same_value(result, value) for value in case.expected) else WRONG
     except (ValueError, RecursionError):
         return WRONG
+
+
+def _integer(digits: str) -> int | Decimal:
+    """A Decimal equals the same int, and is read in linear time, however many digits a submission returns."""
+    return int(digits) if len(digits) < sys.int_info.str_digits_check_threshold else Decimal(digits)
