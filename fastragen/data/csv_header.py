@@ -90,6 +90,7 @@ def _place_of_header(records: list[Record]) -> int:
     counts = Counter(widths)
     table_width = max(counts, key=lambda width: (width * counts[width], width))  # that which holds the most cells
     place = next(place for place, width in enumerate(widths) if width >= table_width)
+    place += _is_set_off_as_title(records[place : place + 3])
     # A header also has fewer cells than rows whose commas are not quoted, and those must not take its place.
     return place if place + 1 < len(records) and all(map(_may_be_name, records[place].cells)) else 0
 
@@ -98,6 +99,16 @@ def _width(cells: list[str]) -> int:
     """Count the filled cells. The first always counts, as pandas leaves its index without a name."""
     is_comment = cells[0].startswith("# ")
     return 0 if is_comment else 1 + sum(map(bool, cells[1:]))
+
+
+def _is_set_off_as_title(records: list[Record]) -> bool:
+    """Whether the first record is a phrase, with a blank row between it and a table that starts with single words.
+
+    This finds a title that is as wide as its table, as any is above one column.
+    """
+    gaps = [below.line > above.line + len(above.lines) for above, below in itertools.pairwise(records)]
+    are_words = [all(len(cell.split()) <= 1 for cell in record.cells) for record in records[:2]]
+    return gaps == [True, False] and are_words == [False, True]
 
 
 def _may_be_name(cell: str) -> bool:

@@ -36,6 +36,7 @@ def read(tmp_path):
         "Exported,2024-01-31\nBy,Ann\n\n",
         '"Spring set, week 1, draft",,\n',
         "Question,version 2\n",
+        "Spring set, week 1, draft\n\n",
         '"Spring" set\n\n',
         '"A title\non two lines"\n',
     ],
@@ -64,7 +65,7 @@ def test_words_in_a_row_do_not_make_it_a_header_or_a_footer(name, caplog):
     ("text", "line"),
     [
         ("Exported,2024-01-31,by Ann\n" + TABLE, 1),
-        ("Spring set\n\nquestion\nOne?\nTwo?\n", 1),
+        ("Spring set\nquestion\nOne?\nTwo?\n", 1),
         ("question,answer\nred, green,colours\ncat, dog,pets\n", 2),
     ],
     ids=["a title as wide as the table", "a title above one column", "a header narrower than the rows"],
@@ -128,6 +129,11 @@ def test_one_column_with_commas_is_clear_in_a_tsv_file_only(read):
     assert read(text, "a.tsv") == [("One, two", None), ("A; b | c, d?", None)]
     with pytest.raises(UserError, match="line 3, has 2 cells under the 1 of the header on line 1"):
         read("question\nOne\nA, b\n")
+
+
+def test_a_blank_row_sets_a_title_off_from_one_column(read):
+    for text in ("Spring set\n\nquestion\nOne\nTwo\n", "question\n\nOne\nTwo\n"):
+        assert read(text) == [("One", None), ("Two", None)]
 
 
 def test_one_column_may_hold_other_delimiters_and_line_breaks(read, caplog):
