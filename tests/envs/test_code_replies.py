@@ -94,10 +94,28 @@ def test_fences_in_strings_and_comments_are_code(form):
         (READS, "n = int(input())\nfor"),
         (DEFINES, "def triple(x):\n    return x +"),
         (DEFINES, "triple = lambda x: 0"),
+        (DEFINES, "def triple(x):\n    return 3"),
     ],
 )
 def test_a_faulty_last_program_is_not_replaced_by_a_draft(problem, last):
     assert program_in(f"```python\n{PROGRAM}\n```\nOr rather:\n```python\n{last}\n```", problem) == last
+
+
+def test_a_walk_through_the_program_does_not_replace_it():
+    parts = [
+        "def triple(x):\n    y = x",
+        "    if y < 0:\n        print('NO')",
+        "    return 3 * y",
+        "print(triple(int(input())))",
+    ]
+    program = "\n".join(parts)
+    reply = "\nThen:\n".join(f"```python\n{code}\n```" for code in (program, *parts))
+    assert program_in(reply, READS) == program_in(reply, DEFINES) == program
+
+
+def test_a_last_program_may_be_a_part_of_its_draft():
+    last = "print(3 * int(input()))"
+    assert program_in(f"```python\n{last}\nprint('debug')\n```\n```python\n{last}\n```", READS) == last
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from fastragen.envs.code import Code, judge
+from fastragen.envs.code.replies import program_in
 from tests.support.helpers import start, write_rows
 
 
@@ -17,4 +18,4 @@ def task(folder, row, val=None, **options):
 def verdicts(folder, row, code):
     """Return, for each of a row's tests, why the code fails it, or None."""
     env = task(folder, row)
-    return judge(env.runner, env.problem, code)
+    return judge(env.runner, env.problem, program_in(code, env.problem))

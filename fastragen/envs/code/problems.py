@@ -39,7 +39,8 @@ class Problem(NamedTuple):
         """What a submission may define to be tested. There are none for a program that reads its input."""
         if isinstance(self.tests, Assertions):
             return tuple(self.tests.wanted)
-        return (function, "Solution") if (function := self.tests[0].function) else ()
+        function = self.tests[0].function
+        return (function, "Solution") if function else ()
 
 
 @contextmanager

@@ -86,19 +86,24 @@ def _is_program(block: _Block, problem: Problem, earlier: str) -> bool:
     if len(block.code) > LONGEST_CODE:
         return block.is_marked_as_python
     tree = _parsed(_runnable(block.code, problem))
-    is_quoted = " ".join(block.code.split()) in " ".join(earlier.split())
+    is_quoted = _bare_lines(block.code) in _bare_lines(earlier)
     if tree is None and (is_quoted or not block.is_marked_as_python or block.code.lstrip().startswith(">>>")):
         return False
     if problem.names:
-        return _defines(block.code, problem.names) or (
-            bool(problem.signature) and not is_quoted and _is_body(block.code, may_be_a_part=bool(earlier))
-        )
+        is_body = bool(problem.signature) and _is_body(block.code, may_be_a_part=bool(earlier))
+        return not is_quoted and (is_body or _defines(block.code, problem.names))
     if tree is None:
         return re.search(r"\b(input|print)\(|\bstd(in|out)\b", block.code) is not None
     names = names_in(tree, ast.Load)
     used = names | {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    reads = not used.isdisjoint(_READS)
     stands_alone = names <= defined_in(tree) | vars(builtins).keys()
-    return bool(used & _WRITES) and (bool(used & _READS) or stands_alone)
+    return not used.isdisjoint(_WRITES) and ((reads and stands_alone) if is_quoted else (reads or stands_alone))
+
+
+def _bare_lines(code: str) -> str:
+    """Return the lines without indents or blank ones, each between line ends, so that only whole lines match."""
+    return "\n".join(["", *filter(None, map(str.strip, code.split("\n"))), ""])
 
 
 def _is_body(code: str, may_be_a_part: bool) -> bool:
