@@ -1,84 +1,107 @@
 """Put the images of a data set's column into its prompts."""
 
-import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from fastragen.data.cells import is_blank, unpacked
+from fastragen.data.cells import fold, is_blank, unpacked
 from fastragen.data.images import PLACE, Picture, is_bare_base64, is_pil_image, joined, parts_of, picture_of, unwrapped
-from fastragen.data.messages import Observation, as_messages, with_pictures
+from fastragen.data.messages import Messages, Observation, as_messages, pictures_of, with_pictures
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 AddImages = Callable[[Row, Observation], Observation]
 
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*$", re.I)
 _NUMPY_LIST = re.compile(r"\[('[^']*'\s+)+'[^']*'\]")
+_NAMED_FOR_IMAGES = re.compile(r"(decoded)?(image|img|picture|photo|figure|diagram)s?(path|file|filename|url|\d)?s?")
+_SPEAKS_OF_IMAGE = re.compile(r"\b(th(e|is|ese) (image|picture|photo|figure|diagram|chart)s?|shown|pictured)\b", re.I)
+_SPEAKS_OF_MARKUP = re.compile(r"</image>|`|<image>\W{1,2}(tag|element)|\b(svg|xml|html|rss)\b", re.I)
 _LOOKED_AT = 1000  # values, to tell what a column holds
 _EMPTY = Picture(None, "")  # an image part without data
 
 
 class ImageCells:
-    def __init__(self, table: Table, chosen: str | Literal[False] | None) -> None:
-        """With `chosen` at False, no column has any images."""
+    """A table's images. Data whose prompts need images that cannot be shown is refused."""
+
+    def __init__(self, table: Table, chosen: str | Literal[False] | None, task_gets_rows: bool = False) -> None:
+        """With `chosen` at False, no column has any images. A task that gets the rows may show images by itself."""
         self._is_off = chosen is False
-        self._has_warned = False
         self._key = f"{table.section}.image_column"
-        self._columns = [table.column("image_column", chosen)] if chosen else []
+        columns = [table.column("image_column", chosen)] if chosen else []
         if chosen is None:
             usual = filter(None, map(table.find, ("image", "images")))
-            self._columns = [column for column in usual if _holds_images(table, column)]
-        self._missing = {column: why for column in self._columns if (why := _all_missing(table, column))}
-        if chosen and self._missing:
-            raise self._refusal()
-        # File names beside a text may be a mere remark, unless a prompt has a place for the images.
-        for column, why in self._missing.items():
-            self._columns.remove(column)
-            logger.warning("%s So the model is shown none. To say that this is meant, set %s=false.", why, self._key)
+            columns = [column for column in usual if _holds(_is_an_image, table, column)]
+        faults = {column: why for column in columns if (why := _all_missing(table, column))}
+        self.columns = [column for column in columns if column not in faults]
+        if faults and not self.columns:
+            raise UserError(f"{' '.join(faults.values())} To train without them, set {self._key}=false.")
+        # Addresses, or images under another name, may be a mere remark beside a text, such as a product's photo.
+        self._unshown = None if columns or self._is_off or task_gets_rows else _unshown_column(table)
+        self._first_cell_of: dict[str, Any] = {}  # by prompt
 
     def add_to(self, row: Row, prompt: Observation) -> Observation:
         """Return the prompt with its row's images."""
         messages = as_messages(prompt)
-        if self._columns:
-            values = next(filter(None, (_values(row, column) for column in self._columns)), [])
+        if self.columns:
+            values = next(filter(None, (_values(row, column) for column in self.columns)), [])
             try:
                 messages = with_pictures(messages, [picture_of(value, row.image_name, row.folder) for value in values])
             except ValueError as error:
-                raise row.error(f"{error} in {self._columns[0]!r}.") from None
+                raise row.error(f"{error} in {self.columns[0]!r}.") from None
         elif self._is_off:
             messages = [message | {"content": _without_empty_images(message["content"])} for message in messages]
-        elif self._missing and any(map(_has_a_place, messages)):
-            raise self._refusal()
-        elif not self._has_warned and any(PLACE in part for part in _texts(messages)):
-            self._has_warned = True
-            logger.warning(
-                "%s, %s has %s in its prompt, but no column of images was found. Name it in %s, or set that to false.",
-                *(row.source, row.place, PLACE, self._key),
+        elif self.lacks_image(messages) or self._is_told_apart_by_image(row, messages):
+            found = "no column of images was found"
+            if self._unshown is not None:
+                found = f"those in {self._unshown!r} are not shown"
+            raise row.error(
+                f"its prompt needs an image, but {found}. Set {self._key} to a column of files or bytes, as no address "
+                f"is fetched. To train without images, set {self._key}=false."
             )
         return messages[0]["content"] if isinstance(prompt, str) else messages
 
-    def _refusal(self) -> UserError:
-        return UserError(f"{' '.join(self._missing.values())} To train without them, set {self._key}=false.")
+    def lacks_image(self, messages: Messages) -> bool:
+        """Whether a prompt has a place for an image, or speaks of one while the table has some that are not shown."""
+        texts = [message["content"] for message in messages if message["role"] in ("system", "user")]
+        if any(map(_has_a_place, texts)):
+            return True
+        return self._unshown is not None and not pictures_of(messages) and any(map(_SPEAKS_OF_IMAGE.search, texts))
+
+    def _is_told_apart_by_image(self, row: Row, messages: Messages) -> bool:
+        """Whether an earlier row asks the same of another image that is not shown."""
+        if self._unshown is None or pictures_of(messages):
+            return False
+        cell = row.cells.get(self._unshown)
+        question = "\n".join(message["content"] for message in messages if message["role"] != "assistant")
+        return bool(self._first_cell_of.setdefault(question, cell) != cell)
 
 
-def _holds_images(table: Table, column: str) -> bool:
-    """A column of this name may well hold something else, such as the name of a container."""
-    found = [(row, unwrapped(value)) for row, value in _first_values(table, column)]
-    addresses = [isinstance(value, str) and value.startswith(("http://", "https://")) for _, value in found]
-    if any(
-        _is_an_image(value, row.folder) for (row, value), is_url in zip(found, addresses, strict=True) if not is_url
-    ):
-        return True
-    if any(addresses):
-        logger.warning("%r holds addresses. Nothing is fetched, so the model is shown no images.", column)
-    return False
+def refuse_images(table: Table, chosen: Literal[False] | None, questions: Iterable[str]) -> None:
+    """Refuse a table whose questions come with images, for a task that shows only text."""
+    if chosen is False:
+        return
+    cells = ImageCells(table, chosen)
+    if cells.columns or any(cells.lacks_image(as_messages(question)) for question in questions):
+        raise UserError(
+            f"The questions in {table.source} come with images, and this task shows only text. The task dataset shows "
+            f"them. To train without them, set {table.section}.image_column=false."
+        )
+
+
+def _holds(is_wanted: Callable[[Any, Path], bool], table: Table, column: str) -> bool:
+    """A column named `image` may well hold something else, such as the name of a container."""
+    return any(is_wanted(unwrapped(value), row.folder) for row, value in _first_values(table, column))
+
+
+def _unshown_column(table: Table) -> str | None:
+    """Return a column that is named for images, and holds them or their addresses."""
+    named = [column for column in table.columns if _NAMED_FOR_IMAGES.fullmatch(fold(column))]
+    return next((name for name in named if _holds(_is_an_image, table, name) or _holds(_is_address, table, name)), None)
 
 
 def _all_missing(table: Table, column: str) -> str | None:
@@ -110,20 +133,25 @@ def _values(row: Row, column: str) -> list[Any]:
 def _is_an_image(value: Any, folder: Path) -> bool:
     if not isinstance(value, str):
         return isinstance(value, bytes) or is_pil_image(value)
+    if _is_address(value, folder):
+        return False
     is_inline = value.startswith("data:image/") or is_bare_base64(value)
     return is_inline or bool(_IMAGE_FILE.search(value)) or _is_a_file(folder / value)
+
+
+def _is_address(value: Any, _: Path) -> bool:
+    return isinstance(value, str) and "://" in value[:10] and not value.startswith("file://")
 
 
 def _is_a_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on a text that is too long for a name)
 
 
-def _texts(messages: list[dict[str, Any]]) -> list[str]:
-    return [part for message in messages for part in parts_of(message["content"]) if isinstance(part, str)]
-
-
-def _has_a_place(message: dict[str, Any]) -> bool:
-    return any(PLACE in part if isinstance(part, str) else part == _EMPTY for part in parts_of(message["content"]))
+def _has_a_place(text: str) -> bool:
+    """Whether a text leaves room for an image. Past its start, <image> may be the tag of that name in SVG or RSS."""
+    parts = parts_of(text)
+    words = " ".join(part for part in parts if isinstance(part, str)).lstrip()
+    return _EMPTY in parts or words.startswith(PLACE) or (PLACE in words and not _SPEAKS_OF_MARKUP.search(words))
 
 
 def _without_empty_images(text: str) -> str:

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from fastragen.config import Integer, Name, Positive
 from fastragen.data.cells import unpacked
+from fastragen.data.image_cells import refuse_images
 from fastragen.data.passages import context_passages, corpus_passages
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
@@ -61,6 +62,7 @@ class Search(DataTask[Problem]):
     question_column: Name | None = None
     answer_column: Name | None = None
     context_column: Name | None = None
+    image_column: Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if self.corpus is not None and self.url is not None:
@@ -109,7 +111,9 @@ class Search(DataTask[Problem]):
         def problem(row: Row) -> Problem:
             return Problem(row.text(question), _answers(row, answer), context_passages(row, context) if context else ())
 
-        return table.each(problem)
+        problems = table.each(problem)
+        refuse_images(table, self.image_column, (problem.question for problem in problems))
+        return problems
 
     def _local(self) -> tuple[Callable[[str], list[str]], str]:
         """Return a search of the passages, and a digest of all the task's data, which takes in any corpus."""

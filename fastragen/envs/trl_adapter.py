@@ -120,7 +120,7 @@ class TrlEnvironment(DataTask[Problem]):
 
     def read(self, table: Table) -> list[Problem]:
         column = table.find("prompt")
-        images = ImageCells(table, self.image_column)
+        images = ImageCells(table, self.image_column, task_gets_rows=True)
 
         def problem(row: Row) -> Problem:
             if isinstance(self.factory, dict) and row.cells.get("environment") not in list(self.factory):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from math_verify import verify
 
-from fastragen.envs.math.answers import same_answer
+from fastragen.envs.math.answers import is_right
 from fastragen.rollout.env_calls import EnvCalls
 from tests.support import math_fuzz
 from tests.support.math_answers import DATA_SETS, in_prose, misjudged
@@ -227,13 +227,13 @@ TABLES = SIZES + ROUNDING + UNITS + PERCENTAGES + GUESSES + PROSE + LISTS + EQUA
 
 @pytest.mark.parametrize(("expected", "right", "wrong"), TABLES, ids=[row[0] for row in TABLES])
 def test_only_right_answers_are_right(expected, right, wrong):
-    refused = [answer for answer in right if not same_answer(expected, answer)]
-    accepted = [answer for answer in wrong if same_answer(expected, answer)]
+    refused = [answer for answer in right if not is_right(expected, answer)]
+    accepted = [answer for answer in wrong if is_right(expected, answer)]
     assert (refused, accepted) == ([], [])
 
 
 @pytest.mark.parametrize(
-    ("question", "is_right"),
+    ("question", "is_accepted"),
     [
         ("If $a = 3$ and $b = 4$, find $a^{2}+b^{2}$.", True),
         ("What is a^2 + b^2?", True),
@@ -241,14 +241,14 @@ def test_only_right_answers_are_right(expected, right, wrong):
         ("Find $1 + a^2 + b^2$.", False),
     ],
 )
-def test_a_formula_may_stand_before_the_result_if_it_is_asked_for(question, is_right):
-    assert same_answer("25", "a^2 + b^2 = 25", question) == is_right
+def test_a_formula_may_stand_before_the_result_if_it_is_asked_for(question, is_accepted):
+    assert is_right("25", "a^2 + b^2 = 25", question) == is_accepted
 
 
 def verdict(expected, given):
     """Judge on another thread, as the trainer may. An error or a hang comes back as a `Failure`."""
     calls = EnvCalls(timeout=30)
-    calls.submit(0, lambda: same_answer(expected, given), blocking=True)
+    calls.submit(0, lambda: is_right(expected, given), blocking=True)
     return calls.collect(wait=True)[0][1]
 
 
@@ -296,7 +296,7 @@ def test_threads_take_turns_as_sympys_precision_is_global(monkeypatch):
 
     monkeypatch.setattr("fastragen.envs.math.values.verify", slow_verify)
     with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(same_answer, ["x + 1"] * 4, ["1 + 2x - x"] * 4))
+        assert all(threads.map(is_right, ["x + 1"] * 4, ["1 + 2x - x"] * 4))
     assert events == ["start", "end"] * 4
 
 
@@ -304,8 +304,8 @@ def test_typed_arithmetic_has_its_exact_value():
     rng = random.Random(0)
     for _ in range(6):
         text, value = math_fuzz.arithmetic(rng)
-        assert same_answer(str(value), text), text
-        assert not same_answer(f"{value} + 1e-40", text), text
+        assert is_right(str(value), text), text
+        assert not is_right(f"{value} + 1e-40", text), text
 
 
 @pytest.mark.parametrize("name", DATA_SETS)
@@ -318,5 +318,5 @@ def test_real_results_are_right_when_rewritten_and_wrong_when_changed(name, samp
 
 @pytest.mark.parametrize("name", ["gsm8k/test.jsonl", "math/math500.jsonl"])
 def test_a_result_is_found_in_the_datas_own_prose(name, data):
-    verdicts = [same_answer(result, answer) for result, answer in in_prose(data, name)]
+    verdicts = [is_right(result, answer) for result, answer in in_prose(data, name)]
     assert sum(verdicts) > 0.99 * len(verdicts) > 400

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from fastragen.config import Count, Integer, Name
+from fastragen.data.image_cells import refuse_images
 from fastragen.data.tables import Table
 from fastragen.envs.code.judge import judge
 from fastragen.envs.code.problems import Problem, read_problems
@@ -35,6 +36,7 @@ class Code(DataTask[Problem]):
     max_tests: Count = 15
     question_column: Name | None = None
     tests_column: Name | None = None
+    image_column: Literal[False] | None = None
 
     def __post_init__(self) -> None:
         self.runner = Sandbox(self.sandbox, self.time_limit, self.memory_mb)
@@ -60,7 +62,9 @@ class Code(DataTask[Problem]):
         return feedback, gain, False, False, {"success": False}
 
     def read(self, table: Table) -> list[Problem]:
-        return read_problems(table, self.question_column, self.tests_column, self.max_tests)
+        problems = read_problems(table, self.question_column, self.tests_column, self.max_tests)
+        refuse_images(table, self.image_column, (problem.question for problem in problems))
+        return problems
 
 
 def _code_in(answer: str) -> str:

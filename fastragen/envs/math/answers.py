@@ -8,9 +8,9 @@ from functools import lru_cache
 import sympy
 
 from fastragen.envs.math.equations import are_multiples, conclusion, is_definition, stated_value, without_asked_side
+from fastragen.envs.math.final_answer import Answer, final_answer
 from fastragen.envs.math.latex import variable_name
 from fastragen.envs.math.magnitude import LONGEST_ANSWER, too_long
-from fastragen.envs.math.prose import as_text, is_word, last_value, split_choice, without_lead_in
 from fastragen.envs.math.regions import same_region
 from fastragen.envs.math.shapes import (
     ELLIPSIS,
@@ -26,24 +26,42 @@ from fastragen.envs.math.shapes import (
     values_in,
 )
 from fastragen.envs.math.spelling import respell
-from fastragen.envs.math.statements import stated_result
 from fastragen.envs.math.tokens import Unreadable, tokenize
 from fastragen.envs.math.values import Value, same_value
+from fastragen.envs.math.words import as_text, is_word, split_choice
 
 # sympy keeps its working precision in a global, and math-verify's parser its tables, so threads take turns.
 _judging = threading.Lock()
 
 
-def same_answer(expected: str, given: str, question: str = "") -> bool:
-    """Whether an answer states the expected result, and no other.
-
-    An answer that is too long or too large to compare is right only if it is written as expected.
-    """
-    if given.strip() == expected:
+def is_right(expected: str, reply: str, question: str = "") -> bool:
+    """Whether a reply's final answer is the expected result."""
+    if reply.strip() == expected:
         return True
-    stated = None if len(given) > LONGEST_ANSWER else stated_result(given)
-    if stated is None:
-        return False
+    with _judging:
+        result = _read_expected(expected)
+    # A result that is a list may also come as a box for each item, with words between them.
+    counts = {1, len(result.items)} if isinstance(result, Group) and result.is_collection else {1}
+    answers = [final_answer(reply, question, count) for count in counts]
+    readings = dict.fromkeys(reading for answer in answers for reading in _readings(answer) if reading)
+    return any(_same_answer(expected, reading, question) for reading in readings)
+
+
+def _readings(answer: Answer) -> list[str]:
+    """Return the ways to read one answer.
+
+    Words may cut off a formula's start, as in "20% of 50 = 10", so among words its last side is read alone too.
+    """
+    is_one_formula = re.search(r", |;|,\D*=|\b(?:and|or)\b|[<>!]=", answer.value[:LONGEST_ANSWER]) is None
+    if is_one_formula and answer.value != answer.statement and len(answer.value) <= LONGEST_ANSWER:
+        return [answer.value.rpartition("=")[2].strip(), answer.value, answer.statement]
+    return [answer.value, answer.statement]
+
+
+def _same_answer(expected: str, stated: str, question: str) -> bool:
+    """An answer that is too long or too large to compare is right only if it is written as expected."""
+    if stated == expected or len(stated) > LONGEST_ANSWER:
+        return stated == expected
     expected_choice = None if len(expected) > LONGEST_ANSWER else split_choice(expected)
     stated_choice = split_choice(stated)
     if expected_choice and stated_choice:
@@ -84,17 +102,13 @@ def _is_text(result: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _read_expected(result: str) -> Shape:
-    shape = _read(stated_result(result) or result, None)
-    is_prose = any(value.expression is None or len(value.units) > 3 for value in values_in(shape))
-    if is_prose and (last := last_value(result)):
-        return _read(last, None)
-    return shape
+    return _read(result, None)
 
 
 def _read(text: str, variables: frozenset[str] | None) -> Shape:
     if too_long(text):
         return Value(text)
-    text = without_lead_in(respell(text), variables or frozenset())
+    text = respell(text)
     try:
         return read_shape(tokenize(text), variables)
     except Unreadable:

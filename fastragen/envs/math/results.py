@@ -1,93 +1,66 @@
 """Find the expected result in a data set's row."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fastragen.data.rows import Row
-from fastragen.envs.math.spelling import respell
+from fastragen.envs.math.final_answer import count_words, final_answer
+from fastragen.envs.math.units import unit_named
 
-_MISSING = re.compile(r"nan|#?n/a|#[a-z/0]+[!?]|\[\s*\]", re.I)  # as pandas and spreadsheets write it
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s$]+))")
-_BETWEEN_PARTS = re.compile(r"(?:[\s$,;.{}]|\\[()\[\] ]|\\text|\\q?quad|\band\b|\bor\b|\b[a-z](?:_\S+)?\s*=)*")
-_LONGEST_JOIN = 40
-_LONGEST_NUMBER = 100
+# As pandas and spreadsheets write a missing value, or a solution that ends in an empty box.
+_MISSING = re.compile(r"nan|#?n/a|#[a-z/0]+[!?]|\[\s*\]|.*\\boxed\{\s*\}\W*", re.I | re.S)
+_WITH_DECIMAL_COMMA = re.compile(r"([^\d,.(\[{]*)(\d{1,3}(?:\.\d{3})+|\d+)(?:,(\d+))?([^\d,]*)")
 
 
-def read_result(row: Row, column: str) -> str:
+def read_result(row: Row, column: str, question: str) -> str:
     """Return the result in a row's cell, which holds a result, a worked solution, or a list of one of those."""
-    result = final_result(_without_list(row, column).text(column))
+    result = _result_in(_without_list(row, column).text(column))
     if not result or _MISSING.fullmatch(result):
         raise row.error(f"there is no result at the end of {column!r}.")
-    return result
+    if re.fullmatch(r"\d[\d.,]*-", result):  # as accounting programs write a negative number
+        return "-" + result[:-1]
+    return _with_plain_unit(result, question)
 
 
-def final_result(solution: str) -> str:
-    """Return what follows MetaMathQA's or GSM8K's marker, or else what is boxed, or else the whole text."""
-    if marked := re.findall(r"The answer is:[ \t]*(.*)", solution):
-        return _boxed_result(marked[-1]) or marked[-1].strip() or _after_last_marker(solution)
-    if find_boxes(solution):
-        return _boxed_result(solution)
-    # Anywhere but on the last line, or beside a box, #### is a Markdown heading.
-    last = re.search(r"(?:^|\s)####(.*)\Z", solution)
-    return last[1].strip() if last else solution
+def decimal_comma_readings(results: Sequence[str]) -> dict[str, str]:
+    """Return the number that each result would be if its comma were a decimal one, as in 1,25.
+
+    That is none if no result looks so, or if the others show that a comma separates items: they hold lists or LaTeX.
+    """
+    numbers = {result: _WITH_DECIMAL_COMMA.fullmatch(result) for result in results if re.search(r"[.,\\]", result)}
+    has_lists = any(re.search(r"\d,[^,]*,(?!\d{3})|\d,[-\d]+\.|\\[a-z]", result) for result in numbers)
+    if has_lists or not any(number and number[3] and len(number[3]) != 3 for number in numbers.values()):
+        return {}
+    return {
+        result: f"{number[1]}{number[2].replace('.', '')}.{number[3] or 0}{number[4]}"
+        for result, number in numbers.items()
+        if number
+    }
 
 
-def is_ambiguous(result: str) -> bool:
-    """Whether a number has a decimal comma or a trailing minus, as some spreadsheets write them."""
-    if len(result) > _LONGEST_NUMBER or ("," not in result and not result.endswith("-")):  # quick, for large files
-        return False
-    return bool(re.fullmatch(r"-?[\d.]+,(\d{1,2}|\d{4,})|[\d.,]+-", respell(result)))
+def _result_in(cell: str) -> str:
+    """Read a worked solution as a reply is read. Any other cell is all result."""
+    _, marker, label = cell.rpartition("The answer is:")
+    if marker:  # MetaMathQA's label, which counts over any box in the working
+        cell = marker + label
+    answer = final_answer(cell)
+    text = answer.statement if answer.is_marked else cell
+    words = count_words(text)
+    is_prose = words >= 5 or (words >= 2 and re.search(r"=|\. |\n| is ", text) is not None)
+    return answer.value if is_prose and answer.value else text
 
 
-def find_boxes(text: str) -> list[tuple[int, int, str]]:
-    r"""Return the start, the end and the content of each outermost \boxed{} that is closed."""
-    boxes = []
-    position = 0
-    while box := _BOX.search(text, position):
-        if box[1]:  # without braces
-            position = box.end()
-            boxes.append((box.start(), position, box[1]))
-            continue
-        closing = closing_brace(text, box.end())
-        if closing is None:
-            break
-        position = closing + 1
-        boxes.append((box.start(), position, text[box.end() : closing].strip()))
-    return boxes
-
-
-def closing_brace(text: str, start: int) -> int | None:
-    """Return the place of the brace that closes the group whose content begins at `start`."""
-    depth = 1
-    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
-        if depth == 0:
-            return brace.start()
-    return None
-
-
-def _after_last_marker(solution: str) -> str:
-    """Return a result that stands on the lines below its marker."""
-    below = solution.rpartition("The answer is:")[2].strip()
-    return _boxed_result(below) or below.partition("\n")[0]
-
-
-def _boxed_result(solution: str) -> str:
-    """Return the last box's content. Boxes that lead up to it, joined by commas, "and" or "or", make a list."""
-    parts: list[str] = []
-    next_start = None
-    for start, end, content in reversed(find_boxes(solution)):
-        if next_start is not None:
-            between = solution[end:next_start]
-            if len(between) > _LONGEST_JOIN or not _BETWEEN_PARTS.fullmatch(between):
-                break
-        if content not in parts:
-            parts.insert(0, content)
-        next_start = start
-    return ", ".join(parts)
+def _with_plain_unit(result: str, question: str) -> str:
+    """Write the m of 5m as a unit if the question speaks of metres, and has no variable m. Likewise for other units."""
+    quantity = re.fullmatch(r"(-?[\d.,]+) ?([A-Za-z])", result)
+    if quantity is None or (unit := unit_named(quantity[2])) is None:
+        return result
+    letter = quantity[2]
+    without_quantities = re.sub(rf"\d ?{letter}\b(?! ?[-+*/^=$\\])", " ", question)
+    is_variable = re.search(rf"(?<![A-Za-z'\u2019]){letter}(?![A-Za-z])", without_quantities) is not None
+    is_named = any(unit_named(word) == unit for word in re.findall("[A-Za-z]+", question))
+    return rf"{quantity[1]} \text{{{letter}}}" if is_named and not is_variable else result
 
 
 def _without_list(row: Row, column: str) -> Row:

@@ -27,7 +27,7 @@ _COMMANDS = {
     **dict.fromkeys(("dfrac", "tfrac", "cfrac"), r"\frac"),
     **dict.fromkeys(("dbinom", "tbinom"), r"\binom"),
     **dict.fromkeys(("textrm", "textbf", "textit", "textnormal", "mbox", "mathrm", "operatorname"), r"\text"),
-    **dict.fromkeys(("boxed", "fbox", "mathbf", "mathit", "boldsymbol", "bm"), r"\style"),
+    **dict.fromkeys(("boxed", "fbox", "framebox", "mathbf", "mathit", "boldsymbol", "bm"), r"\style"),
     **dict.fromkeys(("dots", "ldots", "cdots", "dotsc", "dotsb"), "..."),
     **dict.fromkeys(("le", "leq", "leqslant"), "≤"),
     **dict.fromkeys(("ge", "geq", "geqslant"), "≥"),
@@ -65,6 +65,7 @@ _ORDER = r"(?:\^[{(]?(\d)[})]?)?\s*"
 # Applied in order, before and after the commands are replaced.
 _BEFORE_COMMANDS = (
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+    (r"(?<=\d)\{,\}(?=\d)", "."),  # LaTeX's decimal comma
     (r"\\(?:left|right)\.", ""),
     (r"(?<!\S)\*\*(?=\S)(.+?)(?<=\S)\*\*(?![\w(])", r"\1"),  # Markdown's bold
 )

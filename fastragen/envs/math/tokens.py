@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fastragen.envs.math.prose import CALLED_FUNCTIONS, FUNCTIONS, INFINITY
 from fastragen.envs.math.spelling import GREEK
+from fastragen.envs.math.words import CALLED_FUNCTIONS, FUNCTIONS, INFINITY
 
 _DIGITS = r"(?:[0-9]*\.[0-9]*\\overline\{[0-9]+\}|(?:[0-9]+(?:\.(?!\.)[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
 _THOUSANDS = re.compile(r"(?<![0-9],)[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]+)?(?!,?[0-9])")
@@ -13,7 +13,7 @@ _TOKEN = re.compile(
     rf"\.\.\.|{_DIGITS}|[A-Za-z]+|[^\W\d_]+|\\begin\{{array\}}\{{[lcr]*\}}|\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+|\\.|\S"
 )
 _CLOSING = {"(": ")]", "[": ")]", "{": "}", r"\{": (r"\}",), r"\lfloor": (r"\rfloor",), r"\lceil": (r"\rceil",)}
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 
 class Unreadable(Exception):
@@ -116,8 +116,8 @@ def _append_bracket(tokens: list[Token], bracket: Token) -> None:
 def _named(token: Token, following: str) -> list[Token]:
     """Turn a typed name, such as "pi" or "sinx", into its command, and "million" into a factor."""
     text = token.text
-    if text in _SCALES:
-        return [Token("*"), Token(str(_SCALES[text]))]
+    if text in SCALES:
+        return [Token("*"), Token(str(SCALES[text]))]
     if re.fullmatch(INFINITY, text):
         return [replace(token, text=r"\infty")]
     if text == "mod" or (re.fullmatch(GREEK, text) and text not in ("xi", "psi")):  # x times i, and a pressure

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fastragen.envs.math.prose import is_short_word, is_word, qualifies
 from fastragen.envs.math.tokens import Token, flatten, written
+from fastragen.envs.math.words import is_short_word, is_word
 
 # Each line holds the spellings of one unit, in the singular.
 _SPELLINGS = """
@@ -23,6 +23,9 @@ _UNITS = {name: names.split()[0] for names in re.split("[;\n]", _SPELLINGS) for 
 _ALSO_PRODUCTS = set("mg ml mL ms mm mi nm pc pt qt cc cu sq eV mV kV mA kW Pa".split())  # noqa: SIM905
 _SPEEDS = {"mph": {"mi", "h"}, "kph": {"km", "h"}}
 _ORDINALS = ("st", "nd", "rd", "th")
+_CHANGES_THE_VALUE = re.compile(
+    r"squared|cubed|factorial|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten)ths|lakhs?|crores?"
+)
 _IN_UNITS = {"/", "*", "-", "'", ".", "(", "[", "{", "°", r"\mu", r"\Omega"}
 
 
@@ -63,10 +66,11 @@ def _begins_units(tokens: Sequence[Token], start: int, variables: frozenset[str]
     if token.text == r"\Omega" or (token.text == r"\mu" and following.text in _UNITS):
         return variables is not None and not variables and token.spaced
     if token.text == "(":
-        return all(word.is_letters and is_word(word.text, variables or frozenset()) for word in token.inside)
+        names = [word.text for word in token.inside if word.is_letters and len(word.text) > 1]
+        return any(is_word(name, variables or frozenset()) or (token.spaced and unit_named(name)) for name in names)
     if not token.is_letters:
         return False
-    unit = _unit(token.text)
+    unit = unit_named(token.text)
     if token.upright:
         return unit is not None or len(token.text) > 1
     if variables is not None and set(token.text) <= variables:
@@ -76,7 +80,7 @@ def _begins_units(tokens: Sequence[Token], start: int, variables: frozenset[str]
     if token.text in _ORDINALS:
         return variables is not None and previous.text.isdigit() and not token.spaced
     if unit is not None and len(token.text) == 1:
-        return variables is not None and token.spaced and not _has_sum(tokens[:start])
+        return variables is not None and (token.spaced or not variables) and not _has_sum(tokens[:start])
     if unit is not None:
         return variables is not None or token.text not in _ALSO_PRODUCTS
     known = variables or frozenset()
@@ -97,16 +101,17 @@ def _read_units(tokens: Sequence[Token]) -> frozenset[str] | None:
     words = re.sub(r"\^ (?:[{(] )?(?:- )?[0-9]\b", "", text).split()
     if not all(word.isalpha() or word in _IN_UNITS for word in words):
         return None
-    if qualifies(" ".join(words).replace(" ' ", "'").replace("second squared", "second")):
+    if words and _CHANGES_THE_VALUE.fullmatch(words[0]):
         return None
     words = " ".join(words).replace("\\mu ", "micro").replace("\\Omega", "ohm").split()
-    names = {_unit(word) or word.casefold().removesuffix("s") for word in words if word.isalpha() or word == "°"}
+    names = {unit_named(word) or word.casefold().removesuffix("s") for word in words if word.isalpha() or word == "°"}
     names.discard("unit")  # it names none
     names = {part for name in names for part in _SPEEDS.get(name, [name])}
     return frozenset(names | {f"^{power}" for power in powers if power != "1"})
 
 
-def _unit(word: str) -> str | None:
+def unit_named(word: str) -> str | None:
+    """Return the short name of the unit that a word spells, or None if it spells none."""
     if word in _UNITS:
         return _UNITS[word]
     if len(word) < 3:
