@@ -3,16 +3,19 @@
 import json
 import os
 import time
+import timeit
 import tracemalloc
 from pathlib import Path
 
 import pytest
 
+from fastragen.envs.math.answers import is_right
 from fastragen.envs.search import Search
 from fastragen.envs.sokoban import Sokoban
 from fastragen.envs.webshop import WebShop
 from fastragen.envs.webshop.catalogue import Catalogue
 from tests.support.experts import shop_for
+from tests.support.math_answers import LOOPS
 
 TRAIN = {"split": "train"}
 
@@ -91,3 +94,20 @@ def test_search_recall(data, note):
         f"and both for {shares.count(1)} of {len(shares)} questions"
     )
     assert any(shares)
+
+
+def test_math_judges_a_reply_in_proportion_to_its_length(note):
+    """128,000 characters are about 32,000 tokens. No reply ends in a box, so all of each is searched."""
+
+    def seconds(loop, length):
+        reply = "So " + loop * (length // len(loop)) + "z"
+        return min(timeit.repeat(lambda: is_right("18", reply), timer=time.process_time, number=1, repeat=5))
+
+    times = {loop: (seconds(loop, 12_800), seconds(loop, 128_000)) for loop in LOOPS}
+    ratios = {loop: long / short for loop, (short, long) in times.items()}
+    working = LOOPS[0]
+    note(
+        f"math: 128,000 characters of working take {times[working][1] * 1e3:.0f} ms, {ratios[working]:.1f}× as long as "
+        f"12,800. Of {len(LOOPS)} repeated texts, the largest ratio is {max(ratios.values()):.1f}×, for "
+        f"{max(ratios, key=ratios.get)!r}, and the longest time {max(long for _, long in times.values()) * 1e3:.0f} ms"
+    )

@@ -13,6 +13,7 @@ from fastragen.envs.common.rewards import TrainerState, Transcript
 from fastragen.errors import UserError
 from tests.support.chat import is_five
 from tests.support.helpers import write_rows
+from tests.support.tiers import slow_case
 from tests.support.vision import file_of, noise
 
 
@@ -74,26 +75,75 @@ def test_the_split_does_not_depend_on_where_the_data_lies(load, tmp_path):
     assert [problem.row for problem in splits[0]] == [problem.row for problem in splits[1]]
 
 
-def test_images_that_are_not_found_are_not_passed_over(load, caplog):
-    load(lambda n: {"prompt": f"<image>{n}", "image_path": f"in/{n}.png"})
-    assert caplog.text.count("Name it in env.image_column") == 1
+def test_a_row_that_lacks_its_image_is_named(load):
     with pytest.raises(UserError, match=r"line 4: the text has 1 places for an image, but there are 0"):
         load(lambda n: {"prompt": "<image>What?", "image": "" if n == 3 else f"in/{n}.png"})
 
 
-@pytest.mark.parametrize(
-    ("prompt", "options"), [("What?", {"image_column": "image"}), ("<image>What?", {}), (with_part({}), {})]
-)
-def test_missing_files_are_refused_if_their_images_are_asked_for(load, prompt, options):
+@pytest.mark.parametrize("name", ["dataset", "math"])
+@pytest.mark.parametrize("prompt", ["How many are there?", "<image>What?", with_part({})])
+def test_missing_files_are_refused(load, prompt, name):
     with pytest.raises(UserError, match=r"are not there, such as .*data/0\.png.* set env\.image_column=false"):
-        load(lambda n: {"prompt": prompt, "image": f"{n}.png"}, **options)
+        load(lambda n: {"prompt": prompt, "image": f"{n}.png", "answer": 5}, name=name)
 
 
-def test_file_names_beside_a_text_leave_it_a_task_of_text(load, caplog):
-    task = load(lambda n: {"prompt": f"Describe product {n}.", "image": f"{n}.png"})
+@pytest.mark.parametrize(
+    "make_row",
+    [
+        lambda n: {"prompt": f"<image>Write the HTML of page {n}."},
+        lambda n: {"prompt": f"Look at <image> and find x{n}. Use <think> tags."},
+        lambda n: {"prompt": [{"role": "system", "content": str(n)}, *with_part({})]},
+        lambda n: {"prompt": f"Find x{n}.\n<image>", "image_path": f"in/{n}.png"},
+        lambda n: {"prompt": f"Find x{n} in the figure.", "image_path": f"in/{n}.png"},
+        lambda n: {"prompt": f"Is {n} in this picture?", "image": f"https://example.com/{n}.png"},
+        lambda n: {"prompt": f"Which animal? {n % 2}", "image": f"https://example.com/{n}.png"},
+    ],
+)
+def test_a_prompt_that_needs_an_image_is_not_asked_without_it(load, make_row):
+    with pytest.raises(UserError, match=r"line \d: its prompt needs an image.* set env\.image_column=false"):
+        load(make_row)
+    assert not load(make_row, image_column=False).gives_images
+
+
+@pytest.mark.parametrize(
+    "make_row",
+    [
+        lambda n: {"prompt": f"Describe product {n}.", "image": f"https://example.com/{n}.png"},
+        lambda n: {"prompt": f"Describe product {n}.", "photo": f"in/{n}.png"},
+        lambda n: {"prompt": f"Count the <image> elements in file {n}."},
+        lambda n: {"prompt": f"What does `docker run <image>` do in version {n}?"},
+        lambda n: {"prompt": f"Parse this:\n<image>\n{n}\n</image>"},
+        lambda n: {"prompt": f"Build the image for {n}.", "image": "python:3.11"},
+    ],
+)
+def test_a_task_of_text_stays_one(load, make_row):
+    task = load(make_row)
     problem = task.make().val[0]
-    assert (task.gives_images, problem.prompt) == (False, f"Describe product {problem.row['n']}.")
-    assert caplog.text.count("So the model is shown none") == 1
+    assert (task.gives_images, problem.prompt) == (False, problem.row["prompt"])
+
+
+@pytest.mark.parametrize("prompt", ["How long?", [{"role": "user", "content": "<image>How long?"}]])
+def test_math_shows_a_rows_image(load, prompt):
+    task = load(lambda n: {"prompt": prompt, "images": [f"in/{n}.png"], "answer": n}, name="math")
+    env = task.make()
+    (picture,) = pictures_of(env.reset(seed=0, options={"split": "train"})[0])
+    assert task.gives_images
+    assert picture.pixels().tobytes() == noise(env.row["n"]).tobytes()
+    assert env.step(str(env.row["n"]))[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        ({"answer": "a", "context": "A passage."}, {"name": "search"}),
+        slow_case({"tests": "assert f() == 1"}, {"name": "code", "sandbox": "subprocess"}),
+    ],
+)
+def test_a_task_that_shows_only_text_refuses_images(load, cells, options):
+    for make_row in (lambda n: {"question": f"f{n}", "image": f"in/{n}.png"}, lambda n: {"question": f"<image>{n}"}):
+        with pytest.raises(UserError, match=r"shows only text.* set env\.image_column=false"):
+            load(lambda n, make_row=make_row: cells | make_row(n), **options)
+    assert load(lambda n: cells | make_row(n), image_column=False, **options).counts == {"train": 11, "val": 1}
 
 
 def test_the_column_can_be_ignored(load):

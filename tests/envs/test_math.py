@@ -1,12 +1,17 @@
+import re
 import threading
 
+import pyarrow.parquet as pq
 import pytest
 
+from fastragen.data.messages import as_text
 from fastragen.envs.math import Math
 from fastragen.errors import UserError
 from fastragen.rollout.env_calls import EnvCalls
 from tests.support.helpers import read_lines, start, write_rows
+from tests.support.math_answers import as_validation, episodes, first_reward, judge_replies
 from tests.support.rows import ROWS
+from tests.support.tiers import exhaustive_case, slow_case
 
 
 def judge(tmp_path, solution):
@@ -50,6 +55,9 @@ def judge(tmp_path, solution):
         ("The answer is:\n7", ["7"], ["8"]),
         ("She sells 9 eggs for $2 each, and so makes $18 a day.", ["18"], ["9", "2"]),
         ("We add 1 to both sides. Then $x = 2y$.", ["2y"], ["1", "2"]),
+        ("So $\\boxed{12}$, and x is 3.\n#### 3\nThe answer is: 3", ["3"], ["12"]),
+        ("<think>Is it \\boxed{3}?</think><answer>8</answer>", ["8"], ["3"]),
+        ("Add them.\nThe answer is 18 dollars for the whole 2 days.", ["18"], ["2"]),
         (["21"], ["21"], ["2"]),
         ([21], ["21"], ["2"]),
         ([r"\frac{1}{2}"], ["0.5"], ["2"]),
@@ -81,6 +89,7 @@ def test_a_list_of_one_in_a_csv_cell_is_its_item(cell, right, wrong, tmp_path):
         ("question,answer,points\na,1,5\nb,2,7\nTotal,,12\n", "line 4: this row, 'Total'"),
         ("id,question,answer\n1,a,5\n2,b,7\nTotal,,12\n", "line 4: this row, 'Total'"),
         ('question,answer\na,1\nb,"[""1"", ""2""]"\n', "line 3: 'answer' is a list of 2 results"),
+        ("question,answer\na,1\nb,So. The answer is:\n", "line 3: there is no result"),
         ("question,answer\na,1\nb,[]\n", "line 3: there is no result"),
         ("question,answer\na,1\nb,so \\boxed{}\n", "line 3: there is no result"),
     ],
@@ -91,9 +100,39 @@ def test_a_row_without_one_result_is_named(text, message, tmp_path):
         Math(str(tmp_path / "a.csv"))
 
 
-def test_a_decimal_comma_is_pointed_out(tmp_path, caplog):
-    judge(tmp_path, "1,25")
-    assert "such as '1,25' in line 1" in caplog.text
+@pytest.mark.parametrize(
+    ("results", "right", "wrong"),
+    [
+        (["1,25", "7"], ["1.25", "5/4", "1,25"], ["125", "1", "25"]),
+        (["-1.234,5 €", "7"], ["-1234.5"], ["1234.5", "-1.234"]),
+        (["1,250", "0,5"], ["1.25", "1250"], ["125"]),
+        (["1,250", "7"], ["1250"], ["1.25"]),
+        (["1,3", "7"], ["3, 1"], ["3"]),
+        (["1,3", r"\frac12"], ["3, 1"], ["1.3"]),
+        (["1,3", "1,-1,7"], ["3, 1"], ["1.3"]),
+        (["7-", "7"], ["-7"], ["7"]),
+    ],
+)
+def test_a_comma_may_be_a_decimal_one_unless_the_column_shows_otherwise(results, right, wrong, tmp_path):
+    rows = [{"question": f"q{number}", "answer": result} for number, result in enumerate(results)]
+    env = as_validation(write_rows(tmp_path, rows), tmp_path)
+    seed = dict(episodes(env))["q0"]
+    assert [answer for answer in right + wrong if first_reward(env, seed, answer)] == right
+
+
+@pytest.mark.parametrize(
+    ("question", "is_unit"),
+    [
+        ("A rope of 7m loses 2m. What is left?", True),
+        ("How many metres is it?", True),
+        ("Simplify 3m + 2m.", False),
+        ("Five ropes have $m$ metres each. How long are they?", False),
+        ("Simplify it.", False),
+    ],
+)
+def test_the_question_tells_whether_a_results_letter_is_a_unit(question, is_unit, tmp_path):
+    env = as_validation(write_rows(tmp_path, [{"question": question, "answer": "5m"}]), tmp_path)
+    assert [first_reward(env, 0, answer) for answer in ("5m", "5", "6m")] == [1, is_unit, 0]
 
 
 def test_each_retry_halves_the_reward_on_any_thread(tmp_path):
@@ -126,13 +165,61 @@ def test_validation_rows_are_taken_out_of_training(tmp_path):
     assert (len(env.train), len(env.val)) == (15, 5)
 
 
-def test_every_gsm8k_answer_is_recognized(data):
-    rows = read_lines(data / "gsm8k/test.jsonl")
-    numbers = {row["question"].strip(): int(row["answer"].split("#### ")[1].replace(",", "")) for row in rows}
-    env = Math(str(data / "gsm8k/train_1000.jsonl"), str(data / "gsm8k/test.jsonl"))
-    for seed in range(len(rows)):
-        number = numbers[env.reset(seed=seed, options={"split": "val"})[0]]
-        assert [env.step(str(answer))[1] for answer in (number + 1, number)] == [0, 0.5]
+def last_box(solution):
+    """By counting braces, with no code of the judge."""
+    rest = solution.rpartition("\\boxed{")[2]
+    return next(rest[:end] for end in range(len(rest)) if rest[: end + 1].count("}") > rest[:end].count("{"))
+
+
+def after_marker(solution):
+    return solution.rpartition("#### ")[2]
+
+
+# For each file: the task's options, and a row's question, result and worked solution.
+DATA_SETS = {
+    "gsm8k/test.jsonl": ({}, lambda row: (row["question"], after_marker(row["answer"]), row["answer"])),
+    "math/math500.jsonl": ({}, lambda row: (row["problem"], row["answer"], row["solution"])),
+    "math/math500.jsonl by its solutions": (
+        {"answer_column": "solution"},
+        lambda row: (row["problem"], row["answer"], row["solution"]),
+    ),
+    "math/minerva.jsonl": ({}, lambda row: (row["problem"], last_box(row["solution"]), row["solution"])),
+    "math/olympiadbench_60.jsonl": (
+        {},
+        lambda row: (row["question"], row["final_answer"][0], f"So the answer is {row['final_answer'][0]}."),
+    ),
+    "verl/gsm8k_test.parquet": (
+        {},
+        lambda row: (row["prompt"][-1]["content"], row["reward_model"]["ground_truth"], row["extra_info"]["answer"]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DATA_SETS)
+@pytest.mark.parametrize("count", [slow_case(20), exhaustive_case(None)])
+def test_a_data_sets_own_results_and_solutions_are_right_and_other_values_wrong(name, count, data, tmp_path):
+    path = data / name.split()[0]
+    options, read = DATA_SETS[name]
+    rows = pq.read_table(path).to_pylist() if path.suffix == ".parquet" else read_lines(path)
+    env = as_validation(path, tmp_path, **options)
+    seeds = {as_text(prompt): seed for prompt, seed in episodes(env)}
+    misjudged = []
+    for question, result, solution in map(read, rows[:count]):
+        wrong = re.sub(r"\d(?=\D*$)", lambda digit: "3" if digit[0] == "7" else "7", result)
+        wrong = "7" if wrong == result else wrong
+        replies = [rf"So it is \boxed{{{result}}}.", solution, rf"{solution} No, it is \boxed{{{wrong}}}."]
+        if [first_reward(env, seeds[question.strip()], reply) for reply in replies] != [1, 1, 0]:
+            misjudged.append(result)
+    assert (misjudged, env.task_counts["val"]) == ([], len(rows))
+
+
+@pytest.mark.slow
+def test_real_replies_are_judged_at_least_as_well_as_by_math_verify(data, tmp_path):
+    judged = judge_replies(data, tmp_path)
+    assert sum(one.ours for one in judged if one.published) == sum(one.published for one in judged) == 728
+    assert sum(one.corrected for one in judged) == 737
+    assert [one for one in judged if one.ours != one.corrected] == []
+    assert all(one.ours for one in judged if one.math_verify)
 
 
 @pytest.mark.parametrize(

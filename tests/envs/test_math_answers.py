@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,8 +10,7 @@ from math_verify import verify
 from fastragen.envs.math.answers import is_right
 from fastragen.rollout.env_calls import EnvCalls
 from tests.support import math_fuzz
-from tests.support.math_answers import DATA_SETS, in_prose, misjudged
-from tests.support.tiers import exhaustive_case, slow_case
+from tests.support.tiers import exhaustive_case
 
 SIZES = [
     (r"\frac{1}{2^{70}}", ["2^{-70}", "8.47033e-22"], [r"\frac{1}{3^{80}}", "0", "2^{-71}", "8e-22"]),
@@ -38,12 +36,15 @@ UNITS = [
     ("7-3t", ["-3t+7", "7 - 3*t"], ["4", "7-3", "7-3s", "7-3T", "7 - 3 s"]),
     (
         "4",
-        ["4 m", "4cm", "4th", r"4\text{ m}", "4 m/s^2", "4 °C", "4 (apples)"],
-        ["4t", "4m", "4 x", "7-3t", "7 - 3 s"],
+        ["4 m", "4m", "4g", "4cm", "4 (cm)", "4th", r"4\text{ m}", "4 m/s^2", "4 °C", "4 (apples)"],
+        ["4t", "4 x", "7-3t", "7 - 3 s"],
     ),
     (r"\frac{37}{4} m", ["9.25m", "37m/4", "37/4 m"], ["37/4", r"9.25 \text{ cm}"]),
     ("2mg", ["2 g m", "2 m*g"], ["2", "2m", "2g"]),
     ("1.77e-6", ["1.77*10^-6 m", "1.77e-6 μm", r"1.77e-6 \Omega"], [r"1.77e-6 \mu", "1.77e-6 t"]),
+    ("4x", ["4x m"], ["4m", "4xm"]),
+    ("14 (slices of bread)", ["14", "14 slices"], ["15", "14 loaves"]),
+    ("1{,}25", ["1.25"], ["125"]),
     ("3ab", ["3ba"], ["3", "3a"]),
     (r"15\mbox{ cm}^2", ["15", "15 cm²", "15 square centimeters"], ["15 cm", "15 m^2", r"15 \text{ cm}^3", "225"]),
     (r"5.4 \text{ cents}", ["5.4", "5.4 cents"], ["5.4 dollars", r"\$5.4"]),
@@ -64,72 +65,24 @@ PERCENTAGES = [
 GUESSES = [
     (
         "8",
+        ["x = 8", "8 = x", "2 * 4 = 8", "8 in total", "8 or 8.0", "8 eggs are left over", "'8'", "$8 per day"],
         [
-            *("She has 8 eggs left.", "So, the total is **8**.", "x = 8", "8 = x", "2 * 4 = 8", "8 in total", "#### 8"),
-            *(r"3 + 5 = \boxed{8}", r"It is not 3, so it is $\boxed{8}$.", "3 + 5 is 8. The answer is 8.", "8 or 8.0"),
-            *("8 eggs are left over", "'8'"),
-            *(r"\text{The answer is } 8", "Answer: $8", "$8 per day", r"\boxed{8} dollars. That took 2 steps."),
-        ],
-        [
-            *("3 and 8", "8 and 3", "3 or 8", "3, 8", "3; 8", "3 8", "3\n8", "3/8", "3-8", "8 (or 3)", "8 (3)", "3. 8"),
-            *(r"\boxed{3} \boxed{8}", r"\boxed{3} or \boxed{8}", r"\boxed{8} or 3", r"3 or \boxed{8}", "$3$ $8$"),
-            *(
-                "The answer is 3. The answer is 8.",
-                "3 = 8",
-                "x = 3 = 8",
-                "x = 3, x = 8",
-                r"8 \pm 1",
-                r"\pm 8",
-                "3 to 8",
-            ),
-            *("maybe 8", "three or 8", "8 or more", "8 or", "8 apples and 3 pears", "8 apples 3", r"8 \text{ or } 3"),
-            *("The answer is 8. It could be 3.", "doesnt equal 8"),
-            *(r"\boxed{8}. Or maybe 3.", r"8\text{ (or 3)}", r"\phantom{3}8", "(8, 8)", "[3, 8]", r"3 \approx 8"),
+            *("3 and 8", "8 and 3", "3 or 8", "3, 8", "3; 8", "3 8", "3/8", "3-8", "8 (or 3)", "8 (3)", "$3$ $8$"),
+            *("3 = 8", "x = 3 = 8", "x = 3, x = 8", r"8 \pm 1", r"\pm 8", "8 or more", "8 or", r"8 \text{ or } 3"),
+            *(r"8\text{ (or 3)}", r"\phantom{3}8", "(8, 8)", "[3, 8]", r"3 \approx 8", "3 or maybe 8"),
         ],
     ),
     (
         "18",
         [],
         [
-            *("not 18", "It isn't 18.", "It isn’t 18", r"\text{not } 18", r"not \boxed{18}", "The answer is not 18"),  # noqa: RUF001
-            *("anything but 18", "18 is wrong", r"\boxed{18} is incorrect", r"x \ne 18", "x != 18", "x > 18", "<18"),
-            *("at least 18", "18 at most", "more than 18", "up to 18", "half of 18", "18 squared", "negative 18"),
-            *(r"-\boxed{18}", r"x \neq \boxed{18}", r"\boxed{18}^2", "the square root of 18", "不是18"),
-            *("sqrt of 18", "log of 18", "root 18", "Sin 18", "one third of 18", "a quarter of 18", "18 below zero"),
-            *("The total is not 18", "The total is at least 18", "18 eggs is wrong", "The answer is 18. Also 19."),
+            *("not 18", "It isn't 18.", "It isn’t 18", r"\text{not } 18", "The answer is not 18", "more than 18"),  # noqa: RUF001
+            *(r"x \ne 18", "x != 18", "x > 18", "So x >= 18", "<18", "18 squared", "negative 18", "18 lakh"),
         ],
     ),
 ]
-PROSE = [
-    (
-        "7",
-        [
-            *("7 DVDs", "7 iPhones", "7 t-shirts", "7 pts", "7 dozen", "7 miles from home", "7 more apples than Tom"),
-            *("7 pupils did not pass", "The least possible value is 7.", "So the cost of 2 shirts is 7 dollars."),
-            "Final Answer: The final answer is $7$. I hope it is correct.",
-        ],
-        ["7 more than x", "7 xYz", "7 lakh"],
-    ),
-    (
-        "7",
-        [
-            *("x &= \\boxed{7}\n\\end{align*}", r"\boxed{7} \pmod{9}", r"It takes \boxed{7} hours for 3 tanks."),
-            *(r"The number of boys or girls who did not pass is $\boxed{7}$.", r"\boxed{7}. This is not even."),
-            *(
-                r"=> \boxed{7}",
-                r"3+4 -> \boxed{7}",
-                r"Final answer - \boxed{7}",
-                "---\n\\boxed{7}",
-                r"\boxed{7} for it",
-            ),
-            *(r"**\boxed{7}**", r"So $\boxed{7}$. Another way also gives $\boxed{7}$.", r"\boxed{7}^\circ"),
-        ],
-        [
-            *(r"2\boxed{7}", r"2 \times \boxed{7}", r"\pm\boxed{7}", r"1.\boxed{7}", r"\sqrt{\boxed{7}}"),
-            *(r"\frac{1}{\boxed{7}}", r"\boxed{7} + 1", r"\boxed{7}\pi", r"\boxed{7} million", r"9 - \boxed{7}"),
-            *(r"\boxed{7}. Wait, actually it is 9.", "\\boxed{7}\n\n8\n\n9", r"\boxed{7} eggs or 9 eggs"),
-        ],
-    ),
+WORDS = [
+    ("7", ["7 DVDs", "7 iPhones", "7 t-shirts", "7 pts", "7 dozen", "7 miles from home"], ["7 xYz", "7 million"]),
     (r"60 \text{ miles per hour}", ["60 mph"], ["60 kph"]),
     ("(1, 2)", [r"$y = \boxed{2}$ and $x = \boxed{1}$"], [r"$y = \boxed{1}$ and $x = \boxed{2}$"]),
     (r"\textbf{(B)}\ 12", ["B", "12", "(B) 12"], ["C", "13", "(C) 12", "(B) 13"]),
@@ -222,7 +175,7 @@ TEXT = [
     ("x = 3 or no solution", [], ["3"]),
     ("3 hours 20 minutes", ["3 Hours 20 minutes"], ["20", "3", "4 hours 15 minutes"]),
 ]
-TABLES = SIZES + ROUNDING + UNITS + PERCENTAGES + GUESSES + PROSE + LISTS + EQUATIONS + TYPED + TIMES + TEXT
+TABLES = SIZES + ROUNDING + UNITS + PERCENTAGES + GUESSES + WORDS + LISTS + EQUATIONS + TYPED + TIMES + TEXT
 
 
 @pytest.mark.parametrize(("expected", "right", "wrong"), TABLES, ids=[row[0] for row in TABLES])
@@ -306,17 +259,3 @@ def test_typed_arithmetic_has_its_exact_value():
         text, value = math_fuzz.arithmetic(rng)
         assert is_right(str(value), text), text
         assert not is_right(f"{value} + 1e-40", text), text
-
-
-@pytest.mark.parametrize("name", DATA_SETS)
-@pytest.mark.parametrize("sample", [4, slow_case(20), exhaustive_case(None)])
-def test_real_results_are_right_when_rewritten_and_wrong_when_changed(name, sample, data):
-    counts = Counter()
-    assert list(misjudged(data, name, counts, sample)) == []
-    assert min(counts["rewritten"], counts["changed"]) > 2 * counts["own"] > 0
-
-
-@pytest.mark.parametrize("name", ["gsm8k/test.jsonl", "math/math500.jsonl"])
-def test_a_result_is_found_in_the_datas_own_prose(name, data):
-    verdicts = [is_right(result, answer) for result, answer in in_prose(data, name)]
-    assert sum(verdicts) > 0.99 * len(verdicts) > 400

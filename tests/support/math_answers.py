@@ -13,6 +13,40 @@ from math_verify import parse, verify
 
 from fastragen.envs.math import Math
 
+# Texts that a reply may repeat until it is cut off, and on which a careless pattern takes quadratic time.
+LOOPS = [
+    *(
+        "Adding 12 brings the total to 78.\n",
+        "\\boxed{",
+        "\\boxed{1} ",
+        "\\boxed ",
+        "\\text{",
+        "<answer>",
+        "<answer>1</answer>",
+    ),
+    *(
+        "<think>",
+        "$",
+        "1",
+        " ",
+        "\n",
+        "\\",
+        "{",
+        "(",
+        ".",
+        "*",
+        "#",
+        "#### ",
+        "Answer: ",
+        "a",
+        "1, ",
+        "1 or ",
+        "x = ",
+        "1 egg ",
+    ),
+]
+RIGHT_SPELLINGS = {r"\text{4:30 p.m.}": r"4:30 \text{ p.m.}", "10{,}000": "10000"}
+
 
 class Verdicts(NamedTuple):
     result: str
@@ -21,9 +55,15 @@ class Verdicts(NamedTuple):
     ours: bool
     math_verify: bool
 
+    @property
+    def corrected(self):
+        """The published verdict, but for the replies that it rejects for spelling the result differently."""
+        spelling = RIGHT_SPELLINGS.get(self.result)
+        return self.published or (spelling is not None and rf"\boxed{{{spelling}}}" in self.reply)
+
 
 def episodes(env):
-    """Yield each question of a task whose data is all for validation, with the task reset to it."""
+    """Yield the prompt and the seed of each validation episode."""
     for seed in range(env.task_counts["val"]):
         yield env.reset(seed=seed, options={"split": "val"})[0], seed
 
@@ -32,7 +72,7 @@ def as_validation(path, folder, **options):
     """Return the math task with all of a file's rows as its validation data."""
     names = ("question", "answer", *options.values())
     other = Path(folder) / "other.jsonl"
-    other.write_text(json.dumps(dict.fromkeys(names, "1")))
+    other.write_text(json.dumps(dict.fromkeys(names, "0")))
     return Math(str(other), str(path), **options)
 
 
@@ -74,5 +114,6 @@ if __name__ == "__main__":
     for judge in ("ours", "math_verify"):
         print(
             f"{judge}: 1 for {sum(getattr(one, judge) for one in right)} of {len(right)} right replies; agrees on "
-            f"{sum(getattr(one, judge) == one.published for one in judged)} of {len(judged)}"
+            f"{sum(getattr(one, judge) == one.published for one in judged)} of {len(judged)} as published, "
+            f"and on {sum(getattr(one, judge) == one.corrected for one in judged)} as corrected"
         )

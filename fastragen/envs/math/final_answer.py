@@ -21,11 +21,13 @@ _PLACEHOLDER = re.compile(r"[\s.?_]*|\\phantom\{[^{}]*\}|\W*(?:text\{)?(?:your )
 _BETWEEN_ITEMS = re.compile(r"(?:[\s$,;.{}*-]|\\[()\[\] ,;]|\\text|\\q?quad|\band\b|\bor\b|\b[a-z](?:_\S+)? ?=)*+")
 _LONGEST_JOIN = 40
 
-_ANSWER_LINE = re.compile(r"\banswer(?: is\b:?| ?:)|(?:^|\bfinal )answer$", re.I | re.M)
+_ANSWER_LINE = re.compile(
+    r"\banswer(?: is(?: about| approximately| therefore)?\b:?| ?:)|(?:^|\bfinal )answer$", re.I | re.M
+)
 _SENTENCE_END = re.compile(r"(?<!\.)\.(?:\$|\\[\])])*+\s|[?。]|(?<!\\\\)(?<!matrix\})\n(?!\\end)")
 _DECORATION = re.compile(
     r"(?P<kept>(?<=[\w)])\*\*(?=[\w(-])| \*\* )|"  # a power, as Python writes it
-    r"\*\*|`|(?<=\n)[-*•] |[\u2600-\u27bf\U0001f300-\U0001faff]|"  # Markdown and emoji
+    r"\*\*|__|[`\"]|(?<=\n)[-*•] |[\u2600-\u27bf\U0001f300-\U0001faff]|"  # Markdown and emoji
     r"(?i:</?answer>)|\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?==)"
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text[a-z]{0,6}|mbox) ?\{([^{}]*)\}")
@@ -34,7 +36,7 @@ _WORD = re.compile(
     r"(?<! ): |<<|>>|[-=]>|[→⇒]|(?<!\S)[aAI] (?=[$\d]|[A-Za-z]{2})|"  # these part two values as a word does
     r"[A-Za-zÀ-ÖØ-öø-ɏ]+(?:['\u2019](?:s|t|re|ve|ll)\b)?|[\u0400-\u1fff\u3000-\ud7ff\uff0c\uff1a]+"  # not Greek letters
 )
-_PART_OF_VALUES = {*SCALES, "mod", "negative", "minus", "math", "and", "or"}
+_PART_OF_VALUES = {*SCALES, "mod", "negative", "Negative", "minus", "Minus", "math", "and", "or"}
 _HAS_VALUE = re.compile(r"[\d=π∞½⅓¼¾]|\\(?:pi|infty|[dt]?frac|sqrt)")
 _DENIALS = ("not", "n't", "n\u2019t", "except", "than")
 
@@ -131,17 +133,22 @@ def _without_box(text: str) -> Answer:
 
 
 def _plain(text: str) -> str:
-    """Drop Markdown, and write GSM8K's #### as "Answer:". Before words, on any line but the last, it is a heading."""
+    """Drop Markdown, and write GSM8K's #### as "Answer:" unless it begins a heading above the last line."""
     text = _DECORATION.sub(lambda mark: mark["kept"] or "", text)
     text = _TEXT_COMMAND.sub(lambda command: command[1] if "answer" in command[1].lower() else command[0], text)
     lines = [line for raw in text.splitlines() if (line := " ".join(raw.split()))]
     for place, line in enumerate(lines):
         before, marker, after = line.rstrip("# ").rpartition("####")
-        if marker and (place == len(lines) - 1 or not count_words(after)):
+        if marker and (place == len(lines) - 1 or not _is_heading(after)):
             lines[place] = f"{before.rstrip('#')} Answer: {re.sub(r'^ ?<(.*)>$', lambda tag: tag[1], after)}"
         else:
             lines[place] = line.strip("# ")
     return "\n".join(lines)
+
+
+def _is_heading(title: str) -> bool:
+    """Whether what follows #### is like "Step 2" or "1. Apples", and unlike "18" or "18 apples"."""
+    return count_words(title) > 0 and re.match(r" ?\$?-?[\d.,]*\d [a-z]", title) is None
 
 
 def _opens_with_a_word(sentence: str) -> bool:
@@ -169,9 +176,13 @@ def _values(sentence: str) -> Iterator[str]:
 
 
 def _ends_a_value(word: re.Match[str]) -> bool:
+    """A word does, unless it is a unit, a subscript, a second guess after "or", or a product such as the end of 2at."""
     before = word.string[max(word.start() - 4, 0) : word.start()]
+    after = word.string[word.end() : word.end() + 2].lstrip()
     is_unit = word[0] != "in" and unit_named(word[0]) and re.search(r"\d {0,3}$", before)
-    return _is_prose(word[0]) and not is_unit and not before.endswith((" or ", "_", "_{"))
+    is_term = re.search(r"(?:\d|[-+/] ?)$", before) or after.startswith(("+", "^"))
+    is_product = is_term and is_short_word(word[0], frozenset())
+    return _is_prose(word[0]) and not (is_unit or is_product or before.endswith((" or ", "_", "_{")))
 
 
 def _is_prose(word: str) -> bool:
@@ -181,11 +192,10 @@ def _is_prose(word: str) -> bool:
 
 
 def _trimmed(value: str) -> str:
-    """Drop the punctuation, and the halves of brackets, that belong to the sentence around a value."""
-    value = (
-        re.sub(r"^[ ,;:.)]*(?<!\.)(?:and |or )?", "", value).rstrip(' ,;:(/-"\u2014').removesuffix(" and").rstrip(" ,")
-    )
-    unclosed = value.count("(") + value.count("[") - value.count(")") - value.count("]")
+    """Drop the punctuation, and the half of a bracket, that belong to the sentence around a value."""
+    value = value.lstrip(" ,;:*)").removeprefix("and ").removeprefix("or ").removeprefix(". ")
+    value = re.sub(r"(?<!\.)\.$", "", value.rstrip()).removesuffix(" and").rstrip(" ,;:(*/-\u2014")
+    unclosed = sum(map(value.count, "([{")) - sum(map(value.count, ")]}"))
     if unclosed > 0:
         return value.removeprefix("(")
-    return value.rstrip(".").removesuffix(")") if unclosed else value
+    return value[:-1] if unclosed and value.endswith((")", "}")) else value

@@ -8,15 +8,16 @@ from fastragen.data.rows import Row
 from fastragen.envs.math.final_answer import count_words, final_answer
 from fastragen.envs.math.units import unit_named
 
-# As pandas and spreadsheets write a missing value, or a solution that ends in an empty box.
-_MISSING = re.compile(r"nan|#?n/a|#[a-z/0]+[!?]|\[\s*\]|.*\\boxed\{\s*\}\W*", re.I | re.S)
+# As pandas and spreadsheets write a missing value, or a solution that ends in an empty box or marker.
+_MISSING = re.compile(r"nan|#?n/a|#[a-z/0]+[!?]|\[\s*\]|.*\\boxed\{\s*\}\W*|[^#]*####", re.I | re.S)
 _WITH_DECIMAL_COMMA = re.compile(r"([^\d,.(\[{]*)(\d{1,3}(?:\.\d{3})+|\d+)(?:,(\d+))?([^\d,]*)")
 
 
 def read_result(row: Row, column: str, question: str) -> str:
     """Return the result in a row's cell, which holds a result, a worked solution, or a list of one of those."""
-    result = _result_in(_without_list(row, column).text(column))
-    if not result or _MISSING.fullmatch(result):
+    cell = _without_list(row, column).text(column)
+    result = _result_in(cell)
+    if not result or _MISSING.fullmatch(cell) or _MISSING.fullmatch(result):
         raise row.error(f"there is no result at the end of {column!r}.")
     if re.fullmatch(r"\d[\d.,]*-", result):  # as accounting programs write a negative number
         return "-" + result[:-1]
@@ -43,7 +44,7 @@ def _result_in(cell: str) -> str:
     """Read a worked solution as a reply is read. Any other cell is all result."""
     _, marker, label = cell.rpartition("The answer is:")
     if marker:  # MetaMathQA's label, which counts over any box in the working
-        cell = marker + label
+        cell = f"Answer: {label}"
     answer = final_answer(cell)
     text = answer.statement if answer.is_marked else cell
     words = count_words(text)

@@ -9,14 +9,14 @@ CALLED_FUNCTIONS = "abs|floor|ceil|min|max|gcd|lcm|binom"  # functions only befo
 INFINITY = "[iI]nf(?:inity)?|oo"
 
 _SHORT_WORDS = {"is", "it", "in", "of", "on", "to", "so", "we", "he", "be", "no", "at", "as", "by", "an", "if", "up"}
-_AFTER_A_CHOICE = r"(?:\)(?: ?\} ?| )(?![+*/^]|- )|\)?,? (?=because|since))"
 _NOT_WORDS = re.compile(rf"[a-z]?(?:{FUNCTIONS})[xyz]?|{CALLED_FUNCTIONS}|{INFINITY}|{GREEK}|pi[rixyz]|and")
 
 
 def as_text(result: str) -> str | None:
     """Return a result that is only words, or a choice such as (C), in a form to compare. Otherwise None."""
     text = " ".join(re.sub(r"\\(?:text|style)\b|[{}]", "", respell(result)).split())
-    text = re.sub(r"(?i)^(?:(?:it|(?:\w+,? )?the .*) is |it's )?(?:option |choice )?", "", text).removesuffix(".")
+    text = re.sub(r"(?i)^(?:(?:it|(?:.*, |\w+ )?the .*) is |it's )?(?:option |choice )?", "", text).removesuffix(".")
+    text = re.sub(r",? (?:because|since) .*", "", text)
     if choice := re.fullmatch(r"\(?([A-Za-z])\)?", text):
         return choice[1].casefold()
     return text.casefold() if re.fullmatch(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*", text) else None
@@ -24,7 +24,7 @@ def as_text(result: str) -> str | None:
 
 def split_choice(result: str) -> tuple[str, str] | None:
     """Return the letter and the value of a choice that gives both, as in "(B) 12"."""
-    both = re.fullmatch(rf"(?:\\text ?\{{ ?)?\(?([A-E]){_AFTER_A_CHOICE}(.+)", respell(result))
+    both = re.fullmatch(r"(?:\\text ?\{ ?)?\(?([A-E])\)(?: ?\} ?| )(?![+*/^]|- )(.+)", respell(result))
     if both is None or re.search(r"\b[A-E]\)|^(?:or|and)\b", both[2]):
         return None
     return both[1], both[2]
