@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = ["ba9744c"]
+RELEASES = ["ba9744c", "1fbdb0a"]
 
 
 @pytest.fixture(params=RELEASES)

@@ -1,8 +1,9 @@
 """Write what a release stores, for later code to be tested on. Run it with that release's code, and never again:
 
     git archive COMMIT --prefix=release/ | tar -x -C /tmp
-    export PYTHONPATH=/tmp/release:/tmp/release/kernels:tests/support
+    export PYTHONPATH=/tmp/release:/tmp/release/kernels:/tmp/release/tests/support
     python tests/release/generate.py tests/release/COMMIT
+    python tests/release/generate_kinds.py tests/release/COMMIT
 
 Then add COMMIT to conftest.py. All paths in the result are relative to its folder, so a copy works anywhere.
 """
@@ -17,10 +18,11 @@ from pathlib import Path
 import surface
 import synthetic
 import yaml
-from fastragen.config_file import dump_config, load_config, preset_names
 
 from fastragen import CollapseMonitor
 from fastragen.cli import main
+from fastragen.config.loading import dump_config, load_config
+from fastragen.config.presets import preset_names
 
 TASK = '''import zlib
 
@@ -74,9 +76,8 @@ def write_runs(model):
 
 def make_adapter_relocatable():
     """peft records its base model's absolute path. This is the only change made to what the release wrote."""
-    for name in ("adapter_config.json", "README.md"):
-        path = Path("ppo_lora/model", name)
-        path.write_text(path.read_text().replace(str(Path("model").resolve()), "model"))
+    path = Path("ppo_lora/model/adapter_config.json")
+    path.write_text(path.read_text().replace(str(Path("model").resolve()), "model"))
 
 
 def write_monitor(model):

@@ -7,16 +7,17 @@ from importlib import import_module
 BUILT_IN_TASKS = [
     "code.Code", "countdown.Countdown", "dataset.Dataset", "frozen_lake.FrozenLake", "gymnasium_adapter.Gymnasium",
     "math.Math", "navigate.Navigate", "reasoning_gym_adapter.ReasoningGym", "remote.Remote", "search.Search",
-    "sokoban.Sokoban", "webshop.WebShop",
+    "sokoban.Sokoban", "webshop.WebShop", "agent.Agent", "openenv_adapter.OpenEnv", "trl_adapter.TrlEnvironment",
 ]  # fmt: skip
 MONITOR_MEMBERS = ["update", "regime", "should_stop", "state_dict", "load_state_dict"]
 PUBLIC_NAMES = {
     "fastragen": [
-        "CollapseMonitor", "check_env", "collapse_metrics", "cross_score", "snr_filter",
+        "CollapseMonitor", "check_env", "collapse_metrics", "cross_score", "snr_filter", "train", "sft", "evaluate",
         *(f"CollapseMonitor.{member}" for member in MONITOR_MEMBERS),
     ],
     "fastragen.cli": ["main"],
     "fastragen.config": ["Config"],
+    "fastragen.config.loading": ["load_config"],
     "fastragen.config_file": ["load_config"],
     "fastragen.errors": ["Interrupted", "RunError", "UserError"],
     "fastragen.integrations.trl": ["CollapseCallback", "add_snr_filter"],

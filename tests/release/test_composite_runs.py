@@ -1,4 +1,4 @@
-"""A release's runs of composite models still open. generate_composites.py wrote them."""
+"""ba9744c's runs of composite models still open. generate_composites.py wrote them."""
 
 import shutil
 from pathlib import Path
@@ -22,8 +22,9 @@ each_run = pytest.mark.parametrize("run", ["grpo", "ppo_lora"])
 
 
 @pytest.fixture(params=["qwen3_5", slow_case("gemma3")])
-def model_type(request, release, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(release / "composite" / request.param, tmp_path / "release"))
+def model_type(request, tmp_path, monkeypatch):
+    stored = Path(__file__).parent / "ba9744c/composite" / request.param
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "release"))
     return request.param
 
 

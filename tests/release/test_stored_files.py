@@ -13,15 +13,18 @@ from transformers import AutoModelForCausalLM
 from fastragen import CollapseMonitor, collapse_metrics
 from fastragen.cli import main
 from fastragen.config.loading import dump_config, load_config
+from tests.release.conftest import RELEASES
 from tests.support.helpers import read_lines
+from tests.support.tiers import tiered
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
 each_run = pytest.mark.parametrize("run", ["grpo", "ppo_lora"])
 
 
-@pytest.fixture
-def in_a_copy(release, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(release, tmp_path / "release"))
+@pytest.fixture(params=tiered(RELEASES, quick=["ba9744c"]))
+def in_a_copy(request, tmp_path, monkeypatch):
+    others = shutil.ignore_patterns("composite", "kinds")
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "release", ignore=others))
 
 
 def read_json(path):
@@ -51,7 +54,7 @@ def checkpoint_tensors(folder):
 
 def test_every_preset_still_exists_and_its_saved_config_means_the_same():
     presets = read_lines("presets.jsonl")
-    assert len(presets) == 44
+    assert len(presets) >= 44
     for preset in presets:
         stored = yaml.safe_load(preset["resolved"])
         Path("resolved.yaml").write_text(preset["resolved"])
