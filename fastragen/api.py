@@ -11,7 +11,7 @@ from typing import Any
 from fastragen.commands import evaluate as evaluation
 from fastragen.commands.process import as_a_guest
 from fastragen.commands.settings import configure
-from fastragen.config import Config, Section
+from fastragen.config import Config
 from fastragen.config.loading import Override, read_values
 from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
@@ -71,7 +71,7 @@ def _config(source: Source, overrides: Overrides) -> Config:
     if isinstance(source, str | os.PathLike):
         values = read_values(os.fspath(source))
     elif isinstance(source, Config):
-        values = {name: dict(section) if isinstance(section, Section) else section for name, section in source}
+        values = source.as_given()
     elif isinstance(source, Mapping):
         values = as_config_values(source)
     else:

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -26,6 +27,7 @@ from fastragen.distributed.launch import follow_launcher, launch
 from fastragen.envs import find_task
 from fastragen.envs.mixture import Mixture
 from fastragen.errors import Interrupted, RunError, UserError, blame_old_transformers, first_line
+from fastragen.redaction import redacted_command, without_secrets
 from fastragen.run.folder import RunFolder
 
 
@@ -37,7 +39,7 @@ def run_program() -> None:
         status = main()
     except Exception as error:
         blame_old_transformers(error)
-        raise
+        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
     finally:
         exit_despite_leftovers(status)
     sys.exit(status)
@@ -48,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, rest = parser.parse_known_args(argv)
     # argparse stops collecting overrides at the first flag.
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)} (a setting is written key.path=value)")
+        parser.error(
+            f"unrecognized arguments: {redacted_command(' '.join(rest))} (a setting is written key.path=value)"
+        )
     logger = logging.getLogger("fastragen")
     notices = _Notices()
     logger.addHandler(notices)
@@ -313,6 +317,6 @@ class _Notices(logging.Handler):
         self.said: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.said.append(record.getMessage())
+        self.said.append(without_secrets(record.getMessage()))
         if _is_main_rank():  # every rank has the same to say
             print(f"note: {printable(self.said[-1])}", file=sys.stderr, flush=True)

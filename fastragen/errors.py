@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.metadata import version
 
+from fastragen.redaction import without_secrets
+
 OLDEST_TRANSFORMERS = (5, 16)
 NEWEST_TRANSFORMERS = (5, 27)
 
@@ -27,6 +29,9 @@ _EXTRAS = {
 class UserError(ValueError):
     """A mistake in a config, a command or a data file. Exit status 2."""
 
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
+
 
 class ModelError(UserError):
     """A model that cannot be used. `problem` does not name the setting, for commands that take a model by a flag."""
@@ -36,7 +41,7 @@ class ModelError(UserError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"model.name: {self.problem}"
+        return f"model.name: {without_secrets(self.problem)}"
 
 
 class ImageError(UserError):
@@ -45,6 +50,9 @@ class ImageError(UserError):
 
 class RunError(RuntimeError):
     """A run that cannot go on, for a known reason. Exit status 1."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class Interrupted(BaseException):
@@ -79,5 +87,5 @@ def blame_old_transformers(error: Exception) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -239,7 +239,10 @@ class Trainer:
         rows = progress.history if progress.unlogged is None else [*progress.history, progress.unlogged]
         self.meter.load_state_dict(progress.averages)
         self.alarm = Alarm(config.collapse.window, rows)
-        self.early_stopping = EarlyStopping(config.convention, rows, after_step=config.critic.warmup)
+        remedied_after, rescaled_after = self.record.revisions
+        # The policy is not trained in the critic's warm-up, and variances under other weights are no baseline.
+        after_step = max([config.critic.warmup, *rescaled_after])
+        self.early_stopping = EarlyStopping(config.convention, rows, after_step, remedied_after)
         self.memory = Memory(self.plan.tasks, progress.screening)
         self.filter_hint = FilterHint(config.filter, progress.history)
 
@@ -311,7 +314,8 @@ class Trainer:
             return Ending("Done")
         if self._is_called_off:
             return Ending("Stopped by the callback")
-        if config.collapse.alarm == "stop" and (reason := self.alarm.reason_to_stop()):
+        remedied_after = self.record.revisions.remedied_after
+        if config.collapse.alarm == "stop" and (reason := self.alarm.reason_to_stop(remedied_after)):
             return Ending(reason, override="collapse.alarm=warn")
         if config.train.early_stop and (reason := self.early_stopping.reason_to_stop()):
             return Ending(reason, override="train.early_stop=false")

@@ -115,13 +115,16 @@ class Alarm:
             if not any(state.collapsed for state in found[-1 - self._window : -1])
         ]
 
-    def reason_to_stop(self) -> str | None:
+    def reason_to_stop(self, remedied_after: int | None = None) -> str | None:
         """Return why the alarm stops the run, or None.
 
-        A model that starts at chance may yet learn, so only a run that has lost something is stopped.
+        A model that starts at chance may yet learn, so only a run that has lost something is stopped. If its
+        settings changed after the step `remedied_after`, it is first given a whole window of measurements.
         """
         for task, series in self._judged().items():
             if series.was_healthy and series.states[-1].collapsed:
+                if remedied_after is not None and series.readings[-self._window].step <= remedied_after:
+                    continue
                 where = f" in {task}" if task else ""
                 return f"Stopped by the collapse alarm: {series.states[-1].regime}{where}"
         return None

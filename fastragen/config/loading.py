@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastragen.config import Config
+from fastragen.config import SAVED, Config
 from fastragen.config.messages import validated
 from fastragen.config.objects import copy_containers
 from fastragen.config.presets import preset_names, preset_text
+from fastragen.config.variables import fill_in_saved, read_environment
 from fastragen.config.yaml_dialect import dump_yaml, parse_yaml
 from fastragen.errors import UserError, suggest
+from fastragen.redaction import forget_short_secrets, redacted, redacted_command
 
 Override = tuple[str, Any]  # a dotted key, and its value
 
@@ -21,6 +23,17 @@ _NEEDS_REASONING = {"rollout": ("think_budget",), "collapse": ("every", "alarm",
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """Load a file or a preset, and apply overrides such as `train.steps=20`."""
     return build_config(read_values(source), [parse_override(override) for override in overrides])
+
+
+def load_saved_config(path: Path) -> Config:
+    """Load a run's config in order to read the run, which takes neither its secrets nor the environment."""
+    return saved_config(read_values(str(path)))
+
+
+def saved_config(values: dict[str, Any]) -> Config:
+    values = dict(values)
+    variables = values.pop("variables", {})
+    return validated(Config, fill_in_saved(values, variables), context=SAVED)
 
 
 def read_values(source: str) -> dict[str, Any]:
@@ -36,12 +49,14 @@ def read_values(source: str) -> dict[str, Any]:
 def parse_override(override: str) -> Override:
     path, equals, text = override.partition("=")
     if not equals or not all(path.split(".")):
-        raise UserError(f"{override!r} is not an override. Write key.path=value, such as train.steps=20.")
-    return path, text if path in _NAMES else parse_yaml(text, f"The value in {override!r}")
+        shown = redacted_command(override)
+        raise UserError(f"{shown!r} is not an override. Write key.path=value, such as train.steps=20.")
+    return path, text if path in _NAMES else parse_yaml(text, f"The value of {path}")
 
 
 def build_config(values: dict[str, Any], overrides: Sequence[Override] = ()) -> Config:
-    """Write the overrides into `values`, and check the result."""
+    """Write the overrides into `values`, read the environment, and check the result."""
+    forget_short_secrets()
     overridden: dict[str, Any] = {}
     for path, value in overrides:
         _apply(values, path, value)
@@ -52,11 +67,15 @@ def build_config(values: dict[str, Any], overrides: Sequence[Override] = ()) -> 
         if overridden["train"].get("epochs") is not None:
             raise UserError("train.epochs decides the number of steps. Give that or train.steps.")
         _drop({"train": ("epochs",)}, values, overridden)
-    return validated(Config, values)
+    values.pop("variables", None)  # a saved config's record of what they held
+    values, references = read_environment(values)
+    config = validated(Config, values)
+    config.note_references(references)
+    return config
 
 
 def dump_config(config: Config) -> str:
-    """Return the config as YAML, with every key written out."""
+    """Return the config as YAML, with every key written out, and without its secrets."""
     return dump_yaml(config.written_out())
 
 
@@ -100,11 +119,28 @@ def _drop(unwanted: Mapping[str, Sequence[str]], values: dict[str, Any], overrid
 
 
 def _apply(values: dict, path: str, value: Any) -> None:
-    *sections, key = path.split(".")
-    for name in sections:
-        section = {} if values.get(name) is None else values[name]
-        if not isinstance(section, dict):
-            raise UserError(f"Cannot set {path}: {name} holds {section!r}, not keys.")
-        values[name] = dict(section)  # a YAML alias may share it
-        values = values[name]
-    values[key] = value
+    """Set a dotted key. Within a list, a part of the key is a position, from 0."""
+    names = path.split(".")
+    holder: Any = values
+    for depth, name in enumerate(names):
+        slot = int(name) if isinstance(holder, list) else name
+        if depth == len(names) - 1:
+            holder[slot] = value
+            return
+        section = holder[slot] if isinstance(holder, list) else holder.get(slot)
+        following = names[depth + 1]
+        if section is None:
+            section = {}
+        elif _is_a_bare_reward(section, names[: depth + 1]) and following in ("weight", "kwargs", "success"):
+            section = {"function": section}
+        if isinstance(section, list) and following not in map(str, range(len(section))):
+            raise UserError(f"Cannot set {path}: {name} is a list, whose positions are 0 to {len(section) - 1}.")
+        if not isinstance(section, dict | list):
+            raise UserError(f"Cannot set {path}: {name} holds {redacted({name: section})[name]!r}, not keys.")
+        holder[slot] = section.copy()  # a YAML alias may share it
+        holder = holder[slot]
+
+
+def _is_a_bare_reward(value: Any, names: list[str]) -> bool:
+    """Whether a reward is given as its function alone, with no options beside it."""
+    return names[0] == "env" and "reward" in names[-2:] and (isinstance(value, str) or callable(value))

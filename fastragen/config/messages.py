@@ -4,16 +4,16 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fastragen.config.other_trainers import advice, known_keys
+from fastragen.config.other_trainers import hints
 from fastragen.errors import UserError, suggest
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def validated(schema: type[Schema], values: Any, prefix: str = "") -> Schema:
+def validated(schema: type[Schema], values: Any, prefix: str = "", context: Any = None) -> Schema:
     """Check values against a schema, and raise a `UserError` that names each wrong key behind `prefix`."""
     try:
-        return schema.model_validate(values)
+        return schema.model_validate(values, context=context)
     except ValidationError as error:
         raise UserError(_explain(error, schema, prefix)) from None
 
@@ -26,8 +26,8 @@ def _explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") 
         kind = mistake["type"]
         key = prefix + ".".join(location)
         if kind == "extra_forbidden":
-            translations = [] if prefix else known_keys(key, mistake["input"])
-            lines.append(f"Unknown key {key}. {_suggest_key(schema, location, translations)}")
+            found = [] if prefix else hints(key, mistake["input"])
+            lines.append(f"Unknown key {key}. {' '.join(found) or _suggest_key(schema, location, mistake['input'])}")
         elif kind == "missing":
             lines.append(f"{key} is missing. Set {key + '.name' if key in ('model', 'env') else key}.")
         elif kind == "model_type":
@@ -55,20 +55,16 @@ def _section(schema: Any, location: list[str]) -> type[BaseModel]:
     return schema
 
 
-def _suggest_key(schema: type[BaseModel], location: list[str], translations: list[str]) -> str:
+def _suggest_key(schema: type[BaseModel], location: list[str], value: Any) -> str:
     *section, wrong = location
     siblings = list(_section(schema, section).model_fields)
     elsewhere = [
         f"{name}.{key}"
         for name, field in schema.model_fields.items()
-        for key in getattr(field.annotation, "model_fields", ())
-        if wrong in (key, f"{name}.{key}")
+        for key, own in getattr(field.annotation, "model_fields", {}).items()
+        # verl's `data`, with keys under it, is not a misplaced `sft.data`.
+        if wrong in (key, f"{name}.{key}") and isinstance(value, dict) == isinstance(own.default, dict)
     ]
-    if section == ["rollout"] and wrong in ("top_p", "top_k"):
-        return f"Training samples from the whole distribution, to keep its log-probs exact; eval.{wrong} is allowed."
-    # What is under the key tells more than its name: verl's `data.train_files` is not a misplaced `sft.data`.
-    if elsewhere and all(theirs == ".".join(location) for theirs in translations):
+    if elsewhere:
         return f"It belongs under {' or '.join(key.split('.')[0] + ':' for key in elsewhere)} ({elsewhere[0]})."
-    if translations:
-        return " ".join(map(advice, translations))
     return suggest(wrong, siblings)

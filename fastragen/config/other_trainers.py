@@ -1,5 +1,6 @@
 """The keys of RAGEN's, verl's and TRL's configs, and ours that do the same, for the message about an unknown key."""
 
+_SAMPLES = "`fastragen eval --samples`; validation during training plays each task once"
 _OURS = {
     "model_path": "model.name",
     "actor_rollout_ref.model.path": "model.name",
@@ -11,15 +12,18 @@ _OURS = {
     "data.train_files": "env.data",
     "data.val_files": "env.val_data",
     "data.prompt_key": "env.question_column",
+    "data.image_key": "env.image_column",
+    "data.seed": "seed",
     "data.train_batch_size": "rollout.prompts",
     "data.max_response_length": "rollout.max_tokens",
-    "data.max_prompt_length": "rollout.max_context",
-    "custom_reward_function.path": "env.reward",
-    "custom_reward_function.name": "env.reward",
-    "custom_reward_function.reward_kwargs": "env.reward.kwargs",
+    "data.max_prompt_length": "rollout.max_context, which also counts the replies",
+    "reward.custom_reward_function.path": "env.reward",
+    "reward.custom_reward_function.name": "env.reward",
+    "reward.custom_reward_function.reward_kwargs": "env.reward.kwargs",
     "data.apply_chat_template_kwargs": "rollout.template",
     "actor_rollout_ref.model.custom_chat_template": "model.chat_template",
-    "actor_rollout_ref.rollout.multi_turn.tool_config_path": "env.tools",
+    "actor_rollout_ref.rollout.multi_turn.tool_config_path": "env.tools, which takes functions",
+    "actor_rollout_ref.rollout.multi_turn.function_tool_path": "env.tools",
     "actor_rollout_ref.rollout.multi_turn.format": "rollout.tool_syntax",
     "es_manager.train.env_groups": "rollout.prompts",
     "es_manager.train.group_size": "rollout.group_size",
@@ -41,10 +45,11 @@ _OURS = {
     "actor_rollout_ref.rollout.max_num_seqs": "rollout.max_active",
     "actor_rollout_ref.rollout.gpu_memory_utilization": "rollout.gpu_memory",
     "actor_rollout_ref.rollout.tensor_model_parallel_size": "rollout.tensor_parallel",
-    "actor_rollout_ref.rollout.enforce_eager": "rollout.vllm",
+    "actor_rollout_ref.rollout.enforce_eager": "rollout.vllm.enforce_eager",
     "actor_rollout_ref.rollout.val_kwargs.temperature": "eval.temperature",
     "actor_rollout_ref.rollout.val_kwargs.top_p": "eval.top_p",
     "actor_rollout_ref.rollout.val_kwargs.top_k": "eval.top_k",
+    "actor_rollout_ref.rollout.val_kwargs.n": _SAMPLES,
     "actor_rollout_ref.rollout.multi_turn.max_assistant_turns": "rollout.max_turns",
     "actor_rollout_ref.rollout.rollout_filter_strategy": "filter.strategy",
     "actor_rollout_ref.rollout.rollout_filter_value": "filter.value",
@@ -60,11 +65,11 @@ _OURS = {
     "actor_rollout_ref.actor.optim.betas": "train.betas",
     "actor_rollout_ref.actor.optim.weight_decay": "train.weight_decay",
     "actor_rollout_ref.actor.grad_clip": "train.max_grad_norm",
-    "actor_rollout_ref.actor.ppo_mini_batch_size": "train.mini_batch",
-    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": "train.token_budget",
+    "actor_rollout_ref.actor.ppo_mini_batch_size": "train.mini_batch, which counts episodes and not prompts",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": "train.token_budget, which counts tokens",
     "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": "train.token_budget",
-    "micro_batch_size_per_gpu": "train.token_budget",
-    "actor_rollout_ref.actor.clip_ratio": "algorithm.clip_low",
+    "micro_batch_size_per_gpu": "train.token_budget, which counts tokens",
+    "actor_rollout_ref.actor.clip_ratio": "algorithm.clip_low and algorithm.clip_high",
     "actor_rollout_ref.actor.clip_ratio_low": "algorithm.clip_low",
     "actor_rollout_ref.actor.clip_ratio_high": "algorithm.clip_high",
     "actor_rollout_ref.actor.clip_ratio_c": "algorithm.dual_clip",
@@ -81,12 +86,13 @@ _OURS = {
     "actor_rollout_ref.actor.optim.lr_scheduler_type": "train.lr_schedule",
     "actor_rollout_ref.actor.optim.min_lr_ratio": "train.lr_floor",
     "trainer.total_epochs": "train.epochs",
-    "algorithm.norm_adv_by_std_in_grpo": "algorithm.name=dr_grpo",
+    "algorithm.norm_adv_by_std_in_grpo": "algorithm.name=dr_grpo to turn it off",
     "algorithm.filter_groups.enable": "algorithm.name=dapo",
-    "algorithm.filter_groups.max_num_gen_batches": "algorithm.max_resamples",
-    "algorithm.use_kl_in_reward": "algorithm.kl_in",
+    "algorithm.filter_groups.max_num_gen_batches": "algorithm.max_resamples, which does not count the first batch",
+    "algorithm.use_kl_in_reward": "algorithm.kl_in=reward",
+    "algorithm.rollout_correction.rollout_is_threshold": "algorithm.importance_cap",
     "algorithm.kl_penalty": "algorithm.kl_estimator",
-    "algorithm.kl_ctrl.kl_coef": "algorithm.kl_coef",
+    "algorithm.kl_ctrl.kl_coef": "algorithm.kl_coef, with algorithm.kl_in=reward",
     "algorithm.high_level_gamma": "algorithm.turn_gamma",
     "algorithm.bi_level_gae": "algorithm.credit",
     "algorithm.soft_advantage_reweight": "filter.soft_weights",
@@ -112,8 +118,9 @@ _OURS = {
     "environment_factory": "env.factory, with env.name=trl",
     "chat_template_kwargs": "rollout.template",
     "num_generations": "rollout.group_size",
+    "num_generations_eval": _SAMPLES,
     "max_completion_length": "rollout.max_tokens",
-    "max_tool_calling_iterations": "rollout.max_turns",
+    "max_tool_calling_iterations": "rollout.max_turns, which also counts the last reply",
     "learning_rate": "train.lr",
     "num_train_epochs": "train.epochs",
     "max_steps": "train.steps",
@@ -123,46 +130,57 @@ _OURS = {
     "gradient_accumulation_steps": "train.mini_batch",
     "gradient_checkpointing": "train.activation_checkpointing",
     "beta": "algorithm.kl_coef",
-    "epsilon": "algorithm.clip_low",
+    "epsilon": "algorithm.clip_low and algorithm.clip_high",
+    "delta": "algorithm.dual_clip",
     "epsilon_high": "algorithm.clip_high",
     "loss_type": "algorithm.aggregation or algorithm.loss",
-    "scale_rewards": "algorithm.name=dr_grpo",
+    "scale_rewards": "algorithm.name=dr_grpo to turn it off",
     "importance_sampling_level": "algorithm.loss=gspo",
     "use_vllm": "rollout.engine",
     "vllm_gpu_memory_utilization": "rollout.gpu_memory",
     "vllm_tensor_parallel_size": "rollout.tensor_parallel",
+    "vllm_max_model_length": "rollout.max_context",
+    "data_seed": "seed",
+    "resume_from_checkpoint": "--resume",
+    "save_total_limit": "checkpoint.keep",
     "eval_steps": "eval.every",
     "save_steps": "checkpoint.every",
     "report_to": "log.wandb or log.tensorboard",
 }
+# Keys that suggest themselves, and whose last word we use for something else.
+_GUESSES = {
+    **dict.fromkeys(("eval.samples", "eval.num_samples", "eval.n"), _SAMPLES),
+    **dict.fromkeys(("rollout.samples", "rollout.num_samples", "train.samples"), "rollout.group_size"),
+    "eval.data": "env.val_data",
+    "train.data": "env.data",
+    "critic.strategy": "nothing in its place: several ranks always shard with FSDP2",
+}
 _REPEATS = ("ppo_epochs", "num_iterations")
+_TRUNCATIONS = ("top_p", "top_k", "min_p")
+# Under these, another trainer's name means what it means there. Under a reward model or a teacher it would not.
+_OF_THE_POLICY = ("model", "rollout", "algorithm", "train", "critic", "lora", "checkpoint")
 
 
-def known_keys(key: str, value: object) -> list[str]:
-    """Return an unknown key, or else the keys under it, as far as there is `advice` for them."""
-    if _is_a_repeat(key) or _translate(key):
-        return [key]
+def hints(key: str, value: object) -> list[str]:
+    """Return what to use in place of an unknown key, or else in place of the keys under it."""
+    if hint := _hint(key.lstrip("+")):  # Hydra's mark for a key that is added
+        return [hint]
     inner = value.items() if isinstance(value, dict) else ()
-    return [known for name, setting in inner for known in known_keys(f"{key}.{name}", setting)]
+    return [hint for name, setting in inner for hint in hints(f"{key}.{name}", setting)]
 
 
-def advice(key: str) -> str:
-    if _is_a_repeat(key):
+def _hint(key: str) -> str | None:
+    section, _, name = key.rpartition(".")
+    if name in _REPEATS:
         return f"Another trainer's {key} has no counterpart: each batch of rollouts is trained on once."
-    return f"For another trainer's {key}, use {_translate(key)}."
-
-
-def _is_a_repeat(key: str) -> bool:
-    return key.lstrip("+").rpartition(".")[2] in _REPEATS
-
-
-def _translate(key: str) -> str | None:
-    """Look up a whole key, or else its end, as in `rollout.n` and `train.ppo_mini_batch_size`."""
-    key = key.lstrip("+")  # Hydra's mark for a key that is added
-    name = key.rpartition(".")[2]
-    endings = [key, name] if "_" in name else [key]  # a lone word may mean anything
-    for ending in endings:
+    if name in _TRUNCATIONS and section in ("", "train", "rollout", "actor_rollout_ref.rollout"):
+        reason = "Training samples from the whole distribution, to keep its log-probs exact"
+        return f"{reason}; eval.{name} is allowed." if key in ("rollout.top_p", "rollout.top_k") else f"{reason}."
+    if key in _GUESSES:
+        return f"Use {_GUESSES[key]}."
+    # A key may be given by its end, as in `rollout.n`. A lone word, such as `lr`, may mean anything.
+    for ending in [key, name] if section in _OF_THE_POLICY and "_" in name else [key]:
         matches = {ours for theirs, ours in _OURS.items() if f".{theirs}".endswith(f".{ending}")}
-        if len(matches) == 1:
-            return matches.pop()
+        if len(matches) == 1 and ("." in ending or "_" in ending or ending in _OURS):
+            return f"For another trainer's {key}, use {matches.pop()}."
     return None

@@ -54,10 +54,19 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin}, line {number}, is not valid UTF-8. Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
+        raise UserError(f"{origin}{line} is not valid YAML: {_explained(str(error.problem))}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
+        raise UserError(f"{origin} is not valid YAML: {_explained(str(error))}") from None
+
+
+def _explained(problem: str) -> str:
+    """Add the likely fix. PyYAML quotes a value that begins with * or !, which may be a password, so that is cut."""
+    problem = re.sub(r"""(alias|anchor|tag|handle|:) ['"].*""", r"\1", problem).rstrip(":")
+    if "'\\t'" in problem:
+        return f"{problem}. Indent with spaces, not tabs."
+    if problem.endswith(("alias", "tag", "handle", "got '{'")):
+        return f"{problem}. Put the value in quotes if it is text that begins with * or !, or holds ${{NAME}}."
+    return f"{problem}."
 
 
 def dump_yaml(values: Any) -> str:

@@ -48,7 +48,8 @@ def launch(ranks: int, command: Sequence[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, forward)
         try:
-            torchrun.main([*options, "-m", "fastragen", *command])
+            # torchrun reads each word as a template, in which $$ stands for $.
+            torchrun.main([*options, "-m", "fastragen", *(word.replace("$", "$$") for word in command)])
         except SignalException as error:
             raise Interrupted(error.sigval) from None
         except ChildFailedError as error:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from fastragen.redaction import without_secrets
 from fastragen.rollout.time_limit import CutShort, TimeLimit
 
 # The longest single wait, in seconds. A signal that the system hands to another thread does not wake this one.
@@ -22,6 +23,9 @@ class Failure:
     is_io_error: bool = False  # such as a broken connection, which the same call may not meet again
     was_refused: bool = False  # nothing was listening at a server's address
     timed_out: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", without_secrets(self.cause))  # it is printed, and saved with the episode
 
     def during(self, activity: str) -> "Failure":
         """Return the failure with this put before its last line, which is the one that notices quote."""

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from fastragen.config import Config
-from fastragen.config.loading import dump_config, load_config
+from fastragen.config.loading import dump_config
 from fastragen.data.images import Picture
 from fastragen.data.saved_images import as_saved
 from fastragen.data.text import read_text
 from fastragen.episode import ROLLOUTS_VERSION, Episode
 from fastragen.errors import RunError, UserError, first_line
+from fastragen.redaction import without_secrets
 from fastragen.run import resuming
 from fastragen.run.files import flush, write_atomically
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
+from fastragen.run.stretches import SETTINGS_FILE, Revisions, Stretch, read_stretches, record_stretch
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +89,7 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: Progress) -> Revisions:
         """Record the config, and take the metrics back to the point from which the run goes on."""
         metrics = self.path / "metrics.jsonl"
         history = progress.history
@@ -109,7 +111,7 @@ class RunFolder:
                 f"Set train.steps={progress.step} to end it there."
             )
         for key, (old, new) in self._changes().items():
-            logger.warning("%s changes from %r to %r.", key, old, new)
+            logger.warning("%s", resuming.describe_change(key, old, new))
         if change := self._new_data():
             logger.warning(change)
         if self.digests:
@@ -120,12 +122,14 @@ class RunFolder:
             write_atomically(self.path / CHAT_TEMPLATE, read_text(Path(template).expanduser()))
         else:
             (self.path / CHAT_TEMPLATE).unlink(missing_ok=True)
+        revisions = record_stretch(self.path, self._stretches(), self.config, progress.step)
         write_atomically(self.path / "config.yaml", dump_config(self.config))
         logged = metrics.read_text(encoding="utf-8", errors="replace").splitlines() if metrics.exists() else []
         if superseded := logged[len(history) :]:
             with (self.path / "metrics.superseded.jsonl").open("a", encoding="utf-8") as file:
                 file.writelines(line + "\n" for line in superseded)
         write_atomically(metrics, "".join(map(_metrics_line, history)))
+        return revisions
 
     def append_metrics(self, row: Metrics) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
@@ -172,16 +176,19 @@ class RunFolder:
         """
         names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
         names -= {"eval", "tensorboard", "wandb", "wandb_id", "report.html", resuming.DATA_FILE, STARTING_MODEL}
-        names.discard(CHAT_TEMPLATE)
+        names -= {CHAT_TEMPLATE, SETTINGS_FILE}
         return names == {".lock", "config.yaml", "metrics.jsonl"} and not (self.path / "metrics.jsonl").stat().st_size
 
     def _is_continued(self) -> bool:
         return (self.path / "config.yaml").exists() and not self._never_began()
 
+    def _stretches(self) -> list[Stretch]:
+        return read_stretches(self.path) if self._is_continued() else []
+
     def _changes(self) -> resuming.Changes:
-        if not self._is_continued():
-            return {}
-        return resuming.changed_settings(load_config(str(self.path / "config.yaml")), self.config)
+        """Compare with the recorded settings, as config.yaml itself may have been edited in order to resume."""
+        stretches = self._stretches()
+        return resuming.changed_settings(stretches[-1].config, self.config) if stretches else {}
 
     def _new_data(self) -> str | None:
         if self.digests is None or not self._is_continued():
@@ -213,8 +220,13 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
 
     path.parent.mkdir(exist_ok=True)
     header = {"version": ROLLOUTS_VERSION, "step": step, "split": split}
-    rows = (header | {"return": episode.total_reward} | as_saved(episode, keep) for episode in episodes)
+    rows = (header | {"return": e.total_reward} | as_saved(e, keep) | _safe_notes(e) for e in episodes)
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _safe_notes(episode: Episode) -> dict[str, dict[str, str]]:
+    """A judge's reward function may log its server's error as a note."""
+    return {"notes": {name: without_secrets(text) for name, text in episode.notes.items()}}
 
 
 def as_logged(row: Metrics) -> Metrics:

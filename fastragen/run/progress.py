@@ -54,5 +54,6 @@ def tasks_drawn_in(row: Metrics) -> int:
     return row.get("screen/usual_tasks") or row.get("rollout/groups_played", 0)
 
 
-def _merit(row: Metrics) -> tuple[float, float]:
-    return row["val/success"], row["val/reward"]
+def _merit(row: Metrics) -> tuple[float, ...]:
+    """Rewards are compared only under the same weights. Otherwise the later weights win."""
+    return row["val/success"], row.get("reward_changes", 0), row["val/reward"]

@@ -21,6 +21,7 @@ from fastragen.run.resuming import Digests
 from fastragen.run.saver import Saver
 from fastragen.run.sinks import Sinks
 from fastragen.run.stopping import Ending
+from fastragen.run.stretches import Revisions
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Record:
         self.checkpoints = Checkpoints(self.folder.path, world)
         self.display = Display(config.train.steps, quiet=not world.is_main)
         self.progress = Progress()
+        self.revisions = Revisions()
         self.sinks = Sinks(config)
         self._saved_step = 0  # it may still be being written; step 0 is the model as it was loaded
         self._wait = Metrics()
@@ -53,7 +55,9 @@ class Record:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
             found_nothing = self.resume and not self._restore(tensors)
-            self.world.on_main(partial(self.folder.begin, self.progress))
+            self.revisions = self.world.on_main(partial(self.folder.begin, self.progress))
+            if self.progress.step in self.revisions.rescaled_after:
+                self.progress.screening = {}  # its variances are on the old scale
             if found_nothing:
                 logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
             if self.world.is_main:
@@ -95,6 +99,8 @@ class Record:
         every = self.config.checkpoint.every
         progress.unlogged = None
         if len(row) > 1:  # step 0 has nothing to say unless it was validated
+            if changes := len(self.revisions.rescaled_after):
+                row = row | {"reward_changes": changes}
             progress.add(row)
             self.world.on_main(partial(self.folder.append_metrics, row))
             self.sinks.log(row)
@@ -127,7 +133,7 @@ class Record:
         if not self.progress.updates:
             logger.warning("No step made an update, so the model is as it began.")
         if ending.override is not None and self.config.checkpoint.every:
-            self.display.say(f"To go on all the same, add --resume {ending.override}.")
+            self.display.say(f"To go on, add --resume with a remedy, or --resume {ending.override}.")
 
     def _save(self, in_background: bool = False) -> None:
         """Save the last finished step, unless that is done. Unless `in_background`, it is on the disk afterwards."""

@@ -2,11 +2,13 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastragen.config import Config
+from fastragen.config import Config, by_key
 from fastragen.errors import UserError, first_line
+from fastragen.redaction import without_commands, without_secret_settings
 
 DATA_VERSION = 1
 DATA_FILE = "data.json"
@@ -14,7 +16,18 @@ DATA_FILE = "data.json"
 # With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
 _FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targets)|vision\.train|seed|convention")
 _TASK_OPTION = re.compile(r"env\.(?:tasks\.(?P<label>[^.]+)\.)?(?P<option>[^.]+)")
-_HOW_A_TASK_IS_REACHED = ("url", "timeout", "retries", "token_variable", "blocking", "host")
+_HOW_A_SERVICE_IS_REACHED = re.compile(
+    r"env\.(.+\.)?((base_|api_|server_)?url|api_base|endpoint|host|port|timeout|(max_)?retries|token_variable|blocking)"
+)
+_REWARD_SCALE = re.compile(
+    r"env\.(tasks\.[^.]+\.)?(reward\.((?!kwargs\.)[^.]+\.)?weight|limit_reward)|rollout\.invalid_penalty"
+)
+# These say where a run is kept and how it uses its machine, which a job script may set anew at each start.
+_LOGISTICS = re.compile(
+    r"(log|checkpoint|parallel)\..*|model\.device|rollout\.(save_every|gpu_memory|tensor_parallel|vllm.*)"
+    r"|env\.(.+\.)?(data|val_data|corpus)"
+)
+_FROM_THE_ENVIRONMENT = re.compile(r"\S*\$\{\w+\}\S*")
 _WHERE_ITS_DATA_IS = ("data", "val_data", "corpus")
 SFT_LABEL = "sft.data"  # no task's label has a dot
 _KEYS_OF_LABELS = {"": "env", SFT_LABEL: SFT_LABEL}
@@ -24,9 +37,24 @@ Digests = dict[str, str]  # of each task's data, by its label
 
 
 def changed_settings(old: Config, new: Config) -> Changes:
-    before = old.by_key()
-    after = new.by_key()
+    """Compare two configs, apart from their secrets and their folders."""
+    before = _settings(old)
+    after = _settings(new)
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def describe_change(key: str, old: Any, new: Any) -> str:
+    return f"{key} changes." if _holds_a_command(key, old, new) else f"{key} changes from {old!r} to {new!r}."
+
+
+def rescales_rewards(key: str) -> bool:
+    """Whether returns from before and after a change of this key cannot be compared."""
+    return bool(_REWARD_SCALE.fullmatch(key))
+
+
+def may_be_a_remedy(key: str) -> bool:
+    """Whether a change of this key is reason to give a run that was stopped early another chance."""
+    return not (_LOGISTICS.fullmatch(key) or _HOW_A_SERVICE_IS_REACHED.fullmatch(key))
 
 
 def check_settings(changes: Changes, run: Path) -> None:
@@ -35,12 +63,49 @@ def check_settings(changes: Changes, run: Path) -> None:
         command = "train" if changes["sft.data"][0] is None else "sft"
         raise UserError(f"The run in {run} was made by `fastragen {command}`, and only that can resume it.")
     for key, (old, new) in changes.items():
-        if match := _TASK_OPTION.fullmatch(key):
-            has_digest = (match["label"] or "") in saved_digests(run)
-            if match["option"] in _HOW_A_TASK_IS_REACHED or (match["option"] in _WHERE_ITS_DATA_IS and has_digest):
-                continue
-        if _FIXED.fullmatch(key):
-            raise UserError(f"{key} was {old!r} in {run}, and cannot become {new!r} with --resume.")
+        if not _FIXED.fullmatch(key) or _HOW_A_SERVICE_IS_REACHED.fullmatch(key) or rescales_rewards(key):
+            continue
+        match = _TASK_OPTION.fullmatch(key)
+        if match and match["option"] in _WHERE_ITS_DATA_IS and (match["label"] or "") in saved_digests(run):
+            continue
+        # What such a variable held was not saved, so the value may well be the same.
+        if None not in (old, new) and any(_FROM_THE_ENVIRONMENT.fullmatch(str(value)) for value in (old, new)):
+            continue
+        if _holds_a_command(key, old, new):
+            raise UserError(f"{key} is not the one in {run / 'config.yaml'}, and cannot change with --resume.")
+        raise UserError(f"{key} was {old!r} in {run}, and cannot become {new!r} with --resume.")
+
+
+def _holds_a_command(key: str, *values: Any) -> bool:
+    named = [{key.rpartition(".")[2]: value} for value in values]
+    return without_commands(named) != named
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    values = config.comparable()
+    env = values["env"]
+    tasks = env["tasks"].values() if env["name"] == "mixture" and isinstance(env.get("tasks"), dict) else [env]
+    for task in tasks:
+        if isinstance(task, dict) and task.get("reward"):
+            task["reward"] = _rewards_in_full(task["reward"])
+    del values["output_dir"]
+    return {key: value for key, value in by_key(without_secret_settings(values)).items() if value != {}}
+
+
+def _rewards_in_full(given: Any) -> dict[str, Any]:
+    """Return each reward's options by its name or else its position, however briefly the config gives them.
+
+    The options of a lone reward without a name are returned as they are, as its keys are written that way.
+    """
+    if not isinstance(given, dict) or given.keys() & {"function", "factory"}:
+        given = dict(enumerate(given if isinstance(given, list) else [given]))
+    rewards: dict[str, Any] = {}
+    for position, (name, own) in enumerate(item for item in given.items() if item[1] is not None):
+        options = own if isinstance(own, dict) else {"function": own}
+        rewards[str(name)] = {"weight": 1, "is_first": position == 0} | options  # the first decides success
+        with suppress(ValueError, TypeError):  # a variable gives text
+            rewards[str(name)]["weight"] = float(options.get("weight", 1))
+    return rewards["0"] if list(rewards) == ["0"] else rewards
 
 
 def describe_new_data(digests: Digests, run: Path) -> str | None:

@@ -43,8 +43,9 @@ class _Wandb:
             id=identity.read_text().strip(),
             resume="allow",
             dir=folder,
-            config=config.written_out(),
-            settings=wandb.Settings(console="off", quiet=True),
+            config=config.shareable(),
+            # Its metadata would hold the command line, and the code that it saves may hold a key.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True, save_code=False),
         )
         self.run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
 

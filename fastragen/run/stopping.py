@@ -18,11 +18,15 @@ class Ending(NamedTuple):
 
 
 class EarlyStopping:
-    def __init__(self, convention: str, history: Iterable[dict[str, Any]] = (), after_step: int = 0) -> None:
-        """If `after_step` is given, the steps up to it are left out, as the policy was not trained in them."""
+    def __init__(
+        self, convention: str, history: Iterable[dict[str, Any]] = (), after_step: int = 0, remedied_after: int = 0
+    ) -> None:
+        """The steps up to `after_step` are left out. Those up to `remedied_after` serve only as the early mean."""
         self._spread_key = "rollout/reward_variance" if convention == "paper" else "rollout/reward_std"
         self._spread_patience = 5 if convention == "paper" else 10
         self._after_step = after_step
+        self._remedied_after = max(after_step, remedied_after)
+        self._spreads: list[float] = []
         self._is_screened = False
         keys = self._spread_key, "val/success", "rollout/groups_kept", "train/success"
         self._series: dict[str, list[float]] = {key: [] for key in keys}
@@ -32,7 +36,9 @@ class EarlyStopping:
     def add(self, row: dict[str, Any]) -> None:
         """Take in a step's metrics, or a further part of them."""
         self._is_screened |= "screen/completed" in row
-        if not self._after_step or row["step"] > self._after_step:
+        if self._spread_key in row and (not self._after_step or row["step"] > self._after_step):
+            self._spreads.append(row[self._spread_key])
+        if not self._remedied_after or row["step"] > self._remedied_after:
             for key in self._series.keys() & row.keys():
                 self._series[key].append(row[key])
 
@@ -42,10 +48,10 @@ class EarlyStopping:
         validated = self._series["val/success"]
         kept = self._series["rollout/groups_kept"]
         patience = self._spread_patience * (_SCREENED_PATIENCE if self._is_screened else 1)
-        has_baseline = len(spread) >= _BASELINE_STEPS + patience
+        has_baseline = len(self._spreads) >= _BASELINE_STEPS + patience and len(spread) >= patience
         if len(validated) >= _PATIENCE and max(validated[-_PATIENCE:]) < 0.01:
             return f"Stopped early: validation success has been under 1% for {_PATIENCE} checks"
-        if has_baseline and max(spread[-patience:]) < 0.1 * fmean(spread[:_BASELINE_STEPS]):
+        if has_baseline and max(spread[-patience:]) < 0.1 * fmean(self._spreads[:_BASELINE_STEPS]):
             rule = f"{self._spread_key} has been under 10% of its early mean for {patience} steps"
         elif len(kept) >= _PATIENCE and not any(kept[-_PATIENCE:]):
             rule = f"the filter has kept nothing for {_PATIENCE} steps"

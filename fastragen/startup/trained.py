@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastragen.config import Config
-from fastragen.config.loading import load_config
+from fastragen.config.loading import load_saved_config
 from fastragen.data.text import read_text
 from fastragen.distributed.world import World
 from fastragen.errors import UserError, first_line
@@ -162,4 +162,4 @@ def _config_of(checkpoint: Path) -> Config:
     file = checkpoint.parent.parent / "config.yaml"
     if not file.is_file():
         raise UserError(f"{checkpoint} is a checkpoint, which needs its run's {file} to name the model.")
-    return load_config(str(file))
+    return load_saved_config(file)

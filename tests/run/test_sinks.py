@@ -8,6 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from fastragen import trainer as training
 from fastragen.errors import UserError
+from tests.support.synthetic import Lottery
 from tests.support.training import train
 
 
@@ -21,6 +22,11 @@ def test_tensorboard_holds_the_metrics_across_a_resume(make_config):
     assert logged == [(row["step"], pytest.approx(row["train/reward"])) for row in rows]
 
 
+class Configured(Lottery):
+    def __init__(self, command, token, word):
+        super().__init__()
+
+
 def test_wandb_offline(make_config, monkeypatch, tmp_path):
     for name, value in {
         "MODE": "offline",
@@ -32,8 +38,13 @@ def test_wandb_offline(make_config, monkeypatch, tmp_path):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
-    rows = train(config := make_config(log={"wandb": "trial"}))
+    monkeypatch.setattr(sys, "argv", ["fastragen", "train", "config.yaml", "env.token=typed-in-the-shell"])
+    env = {"name": Configured, "command": "agent -k a-word-of-a-command", "token": "a-secret", "word": "harmless"}
+    rows = train(config := make_config(env=env, log={"wandb": "trial"}))
     wandb.teardown()
+    sent = b"".join(path.read_bytes() for path in Path(config.output_dir).glob("wandb/**/*") if path.is_file())
+    words = b"harmless", b"typed-in-the-shell", b"a-word-of-a-command", b"a-secret"
+    assert [word for word in words if word in sent] == [b"harmless"]
     # Its log is LevelDB's: blocks of 32 KiB, whose fragments each have a checksum, a length and a kind.
     data, position, pending, history = (
         next(Path(config.output_dir).glob("wandb/offline*/*.wandb")).read_bytes(),

@@ -18,7 +18,7 @@ from fastragen.commands.diagnose.formats import Rollout
 from fastragen.commands.diagnose.options import Options
 from fastragen.commands.diagnose.tokens import tokenize
 from fastragen.config import VisionConfig
-from fastragen.config.loading import load_config
+from fastragen.config.loading import load_saved_config
 from fastragen.data.patches import images_in
 from fastragen.errors import ModelError, UserError
 from fastragen.model.probe import decoder_for
@@ -82,7 +82,7 @@ def _scoring(model: Any, tokenizer: Any, prompts: list[list[int]], options: Opti
     if not (shown := [image for prompt in prompts for _, image in images_in(prompt)]):
         return partial(cross_score, model, temperature=options.temperature)
     folders = Path(str(shown[0].picture.source)).parents[1:3]  # an evaluation's, or a run's
-    found = [load_config(str(folder / "config.yaml")) for folder in folders if (folder / "config.yaml").is_file()]
+    found = [load_saved_config(folder / "config.yaml") for folder in folders if (folder / "config.yaml").is_file()]
     vision = found[0].vision if found else VisionConfig()
     processor = ImageProcessor(base_of(str(options.model)), model.config, tokenizer, vision)
     processor.require("The rollouts have images")

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,12 @@ from fastragen.collapse import alarm
 from fastragen.commands.report import charts
 from fastragen.commands.report.runs import Run, read_run
 from fastragen.commands.report.thumbnails import Thumbnails
+from fastragen.config import Config, by_key
 from fastragen.config.objects import name_of
+from fastragen.redaction import without_commands
 from fastragen.run.files import write_atomically
 from fastragen.run.reading import call_text, result_text
+from fastragen.run.resuming import changed_settings
 
 _FOR_EACH_RUN = {"variances": charts.variances, "gradients": charts.gradients, "time": charts.step_time}
 
@@ -36,6 +41,7 @@ def write_report(folders: list[Path], output: Path) -> None:
         runs=runs,
         summaries=list(map(_summary, runs)),
         differences=_differences(runs),
+        changes=[change for run in runs for change in _changes(run)],
         overview=_drawn(_overview(runs)),
         update=_drawn(_update(runs)),
         rewards=_drawn(_rewards(runs)),
@@ -126,27 +132,59 @@ def _drawn(figures: dict[str, Any]) -> dict[str, Any]:
 
 def _differences(runs: list[Run]) -> dict[str, list[str]]:
     """Return each run's value of the settings in which they differ."""
-    settings = [run.config.by_key() for run in runs]
-    keys = dict.fromkeys(key for own in settings for key in own if key != "output_dir")
-    rows = {key: [_as_written(own[key]) if key in own else "" for own in settings] for key in keys}
+    settings = [{own.first_step: by_key(own.config.shareable()) for own in run.stretches} for run in runs]
+    keys = dict.fromkeys(key for run in settings for own in run.values() for key in own if key != "output_dir")
+
+    def cell(run: dict[int, dict[str, Any]], key: str) -> str:
+        return _by_stretch({step: _as_written(own[key]) if key in own else "" for step, own in run.items()})
+
+    rows = {key: [cell(run, key) for run in settings] for key in keys}
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _changes(run: Run) -> list[list[str]]:
+    """Return a row for each setting that a resume changed: the run, the step, the key, and the old and new values."""
+
+    def shown(key: str, value: Any) -> str:
+        name = key.rpartition(".")[2]
+        return _as_written(without_commands({name: value})[name])
+
+    return [
+        [run.name, str(new.first_step), key, *(shown(key, value) for value in values)]
+        for old, new in pairwise(run.stretches)
+        for key, values in changed_settings(old.config, new.config).items()
+    ]
+
+
+def _by_stretch(texts: dict[int, str]) -> str:
+    """Join what a setting was from each of these steps on, as in "0.1; from step 5: 0.2"."""
+    later = [f"from step {step}: {text}" for (_, before), (step, text) in pairwise(texts.items()) if text != before]
+    return "; ".join([next(iter(texts.values())) or ("unset" if later else ""), *later])
 
 
 def _as_written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _filter_of(config: Config) -> str:
+    strategy = "none" if config.is_supervised else config.filter.strategy
+    return strategy if strategy == "none" else f"{strategy} {config.filter.value:g}"
+
+
 def _summary(run: Run) -> dict[str, str]:
     config = run.config
     success = run.series("val/success")[1]
-    states = {task: found[-1] for task, found in alarm.states(run.rows, config.collapse.window).items() if found}
+    states = {task: found[-1] for task, found in run.alarm_states().items() if found}
     regimes = "; ".join(f"{task}: {state.regime}" if task else state.regime for task, state in states.items())
-    strategy = "none" if config.is_supervised else config.filter.strategy
+
+    def setting(describe: Callable[[Config], str]) -> str:
+        return _by_stretch({stretch.first_step: describe(stretch.config) for stretch in run.stretches})
+
     return {
         "Model": config.model.name,
         "Task": name_of(config.env.name),
-        "Algorithm": config.method,
-        "Filter": strategy if strategy == "none" else f"{strategy} {config.filter.value:g}",
+        "Algorithm": setting(lambda own: own.method),
+        "Filter": setting(_filter_of),
         "Step": f"{run.rows[-1]['step'] if run.rows else 0} of {config.train.steps}",
         "Validation success": f"{success[0]:.0%} → {success[-1]:.0%}" if success else "not measured",
         "Regime": regimes or ("too few measurements" if config.collapse.every else "not measured"),

@@ -34,7 +34,17 @@ def over_time(runs: list[Run], unit: str, keys: dict[str, str], **axis: Any) -> 
                 figure.add_scatter(x=steps, y=values, name=escape(runs[index].name), **own, **style)
         if longest:
             figure.add_scatter(x=[None], y=[None], name=label, line_color="#57606a", mode=_mode(longest), **style)
+    for index, run in enumerate(runs):
+        _mark_changes(figure, run, colour(index))
     return _whole_ticks(figure)
+
+
+def _mark_changes(figure: go.Figure, run: Run, line_colour: str = "#57606a") -> go.Figure:
+    """Draw a line between each two steps whose settings differ."""
+    for stretch in run.stretches[1:]:
+        place = {"x0": stretch.first_step - 0.5, "x1": stretch.first_step - 0.5, "y0": 0, "y1": 1, "yref": "paper"}
+        figure.add_shape(type="line", line={"color": line_colour, "width": 1, "dash": "dash"}, **place)
+    return figure
 
 
 def _mode(points: int) -> str:
@@ -46,8 +56,7 @@ def regimes(runs: list[Run]) -> go.Figure:
     figure = _figure("entropy given the prompt, nats a token", "signal: 0 is chance")
     highest = 4 * alarm.LOW_ENTROPY
     for index, run in enumerate(runs):
-        window = run.config.collapse.window
-        for task, states in alarm.states(run.rows, window).items():
+        for task, states in run.alarm_states().items():
             judged = bool(states)  # until the alarm has its window, single measurements stand in
             if states := states or alarm.states(run.rows, 1)[task]:
                 highest = max(highest, *(state.entropy for state in states))
@@ -115,7 +124,7 @@ def variances(run: Run) -> go.Figure:
             steps, values, groups, _ = zip(*own, strict=True)
             labels = [escape(f"group {group}") for group in groups]
             figure.add_scatter(x=steps, y=values, text=labels, name=name, mode="markers", marker=marker | {"size": 5})
-    return _whole_ticks(figure)
+    return _whole_ticks(_mark_changes(figure, run))
 
 
 def gradients(run: Run) -> go.Figure:
@@ -135,7 +144,7 @@ def step_time(run: Run) -> go.Figure:
         steps, seconds = run.series(f"time/{phase}")
         if steps:
             figure.add_bar(x=steps, y=seconds, name=phase, marker={"color": qualitative.Safe[index], "line_width": 0})
-    return _whole_ticks(figure)
+    return _whole_ticks(_mark_changes(figure, run))
 
 
 def _whole_ticks(figure: go.Figure) -> go.Figure:

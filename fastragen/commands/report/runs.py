@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fastragen.collapse import alarm
 from fastragen.config import Config
-from fastragen.config.loading import load_config
 from fastragen.errors import UserError
 from fastragen.run.folder import MATRIX_VERSION, read_ending
 from fastragen.run.reading import read_episodes, read_metrics, read_versioned
+from fastragen.run.stretches import Stretch, read_stretches
 
 Item = TypeVar("Item")
 
@@ -24,11 +25,25 @@ MOST_TURNS = 10
 class Run:
     name: str
     folder: Path
-    config: Config
+    stretches: list[Stretch]
     rows: list[dict[str, Any]]
     ending: str | None
     matrices: list[dict[str, Any]]
     batches: dict[str, list[list[dict[str, Any]]]]  # by title: groups of episodes
+
+    @property
+    def config(self) -> Config:
+        """The latest settings."""
+        return self.stretches[-1].config
+
+    def alarm_states(self) -> dict[str, list[alarm.State]]:
+        """Return the alarm's states by task, each judged with the window that was in force at its step."""
+        states: dict[str, list[alarm.State]] = {}
+        for stretch in self.stretches:
+            for task, found in alarm.states(self.rows, stretch.config.collapse.window).items():
+                earlier = [state for state in states.get(task, []) if state.step < stretch.first_step]
+                states[task] = earlier + [state for state in found if state.step >= stretch.first_step]
+        return states
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
         rows = [row for row in self.rows if row.get(key) is not None]
@@ -63,7 +78,7 @@ def read_run(folder: Path, name: str) -> Run:
     }
     ending = read_ending(folder) if (folder / "model" / "fastragen.json").is_file() else {}
     reason = ending["reason"] if ending.get("step") == last else None
-    return Run(name, folder, load_config(str(folder / "config.yaml")), rows, reason, matrices, batches)
+    return Run(name, folder, read_stretches(folder), rows, reason, matrices, batches)
 
 
 def _spread(items: list[Item]) -> list[Item]:

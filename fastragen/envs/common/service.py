@@ -18,7 +18,7 @@ def _plain_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"{url!r} must be a URL such as http://localhost:8000")
     if parts.username is not None:
-        raise ValueError("a URL must not hold a password, as the run's folder stores the config")
+        raise ValueError("a URL's password would not be sent. For a bearer token, use token_variable")
     return url
 
 

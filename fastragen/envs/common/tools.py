@@ -20,6 +20,7 @@ from fastragen.data.messages import illustrated
 from fastragen.envs.common.awaiting import TookTooLong, awaited
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError, first_line
+from fastragen.redaction import without_secrets
 
 _IMAGE_NAME = "an image in a tool's result"
 _LONGEST_ERROR = 2000
@@ -166,7 +167,7 @@ def _json_with_images(result: Any) -> str:
 
 def _explained(error: Exception) -> Output:
     kind = "Error" if isinstance(error, _BadArguments) else f"Error: {type(error).__name__}"
-    return Output(f"{kind}: {error}"[:_LONGEST_ERROR], failed=True)
+    return Output(without_secrets(f"{kind}: {error}")[:_LONGEST_ERROR], failed=True)
 
 
 @lru_cache(maxsize=256)
