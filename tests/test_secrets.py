@@ -201,6 +201,8 @@ def test_shell_lines_instructions_and_templates_keep_their_own_variables(monkeyp
         config = config_with(**env)
         assert config.env.model_extra == env
         assert config.written_out()["env"] == {"name": "own.py:Task"} | env
+    monkeypatch.setenv("LINE", "KEY=abc run ${OPENAI_MODEL}")
+    assert config_with(command="${LINE}").env.command == "KEY=abc run ${OPENAI_MODEL}"
 
 
 def test_an_unquoted_variable_in_braces_gets_the_fix():

@@ -123,7 +123,7 @@ def _apply(values: dict, path: str, value: Any) -> None:
     names = path.split(".")
     holder: Any = values
     for depth, name in enumerate(names):
-        slot = int(name) if isinstance(holder, list) else name
+        slot: Any = int(name) if isinstance(holder, list) else name
         if depth == len(names) - 1:
             holder[slot] = value
             return

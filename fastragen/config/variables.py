@@ -85,7 +85,7 @@ def _references_in(place: Place, text: Any) -> list[re.Match[str]]:
     found = list(_REFERENCE.finditer(text))
     if not found or not _is_free_form(place) or is_secret(str(place[-1]), text):
         return found
-    if place[-1] == "command" or not _NOT_A_SENTENCE.fullmatch(text):
+    if not (_REFERENCE if place[-1] == "command" else _NOT_A_SENTENCE).fullmatch(text):
         return []
     is_for_an_agent = "command" in place  # which gets an endpoint and a key of its own
     return [own for own in found if own["name"].isupper() and not (is_for_an_agent and "OPENAI_" in own["name"])]

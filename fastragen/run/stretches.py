@@ -44,7 +44,7 @@ def read_stretches(run: Path) -> list[Stretch]:
 
 def record_stretch(run: Path, earlier: list[Stretch], config: Config, step: int) -> Revisions:
     """Record that the steps after `step` get these settings. Earlier settings for them are superseded."""
-    kept = [stretch for stretch in earlier if 0 < step >= stretch.first_step]
+    kept = [stretch for stretch in earlier if stretch.first_step <= step] if step else []
     superseded = earlier[len(kept) :]
     if not kept or resuming.changed_settings(kept[-1].config, config):
         kept.append(_stretch(step + 1 if step else 0, config.written_out()))
