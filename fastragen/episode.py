@@ -78,6 +78,7 @@ class Episode:
     format: str = "tags"
     messages: list[dict[str, Any]] = field(default_factory=list)  # of the first prompt, in the chat format
     tools: list[dict[str, Any]] = field(default_factory=list)  # their schemas
+    cut_off: list[int] = field(default_factory=list)  # the `end` of each turn that ran into a limit on its length
 
     @property
     def total_reward(self) -> float:

@@ -33,10 +33,10 @@ from fastragen.rollout.summary import explain_no_actions, summarize, usable_epis
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress, tasks_drawn_in
 from fastragen.run.record import Record
-from fastragen.run.resuming import SFT_LABEL
 from fastragen.run.stopping import EarlyStopping, Ending
 from fastragen.startup.assembly import assemble, connect, gather_export, make_driver
 from fastragen.startup.choices import describe_memory, describe_settings
+from fastragen.startup.digests import data_digests
 from fastragen.startup.length import describe_length, tasks_to_draw, with_steps
 from fastragen.startup.preflight import check_device, fit_to_memory, preflight
 from fastragen.startup.trained import with_whole_model
@@ -80,10 +80,7 @@ class Trainer:
         config = with_steps(config, plan)
         description = check_device(config, plan, world)
         connect(config, plan, world)
-        digests = {label: task.data_digest for label, task in plan.tasks.items() if task.data_digest}
-        if plan.demonstrations is not None and plan.demonstrations.digest:
-            digests[SFT_LABEL] = plan.demonstrations.digest
-        self.record = Record(config, world, resume, digests)
+        self.record = Record(config, world, resume, data_digests(plan))
         self.estimate = fit_to_memory(config, plan, world)
         lines = describe_length(config, plan), describe_settings(self.estimate), describe_memory(self.estimate)
         self.record.display.say("\n".join([description, *lines]))

@@ -6,14 +6,15 @@ import io
 import posixpath
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
-from fastragen.errors import ImageError, first_line, missing_extra
+from fastragen.errors import ImageError, UserError, first_line, missing_extra
 
 MOST_PIXELS = 4096 * 4096
 MOST_BYTES = 64 << 20
@@ -36,7 +37,7 @@ class Picture:
 
     @property
     def identity(self) -> str:
-        """Tells files apart, without reading or decoding them, and wherever their data set lies."""
+        """A name that takes no reading or decoding, and stays when the data set moves. A copy may have another."""
         return hashlib.sha256(self.source).hexdigest() if isinstance(self.source, bytes) else self.written
 
     @cached_property
@@ -137,6 +138,38 @@ def filled(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str] | Non
         raise ValueError(f"the text has {places} places for an image, but there are {len(pictures)} images")
     left = iter(pictures)
     return [joined(next(left) if part == empty else part for part in parts_of(text)) for text in with_places]
+
+
+def pixel_keys(pictures: Iterable[Picture]) -> dict[Picture, str]:
+    """Return a key for each picture, which is the same for those that look the same, however they are stored."""
+
+    def key_of(picture: Picture) -> str:
+        with suppress(UserError):  # a damaged image costs only the episodes that show it
+            return picture.digest
+        return _file_hash(picture) or picture.written
+
+    distinct = list(dict.fromkeys(pictures))
+    return dict(zip(distinct, _on_threads(key_of, distinct), strict=True))
+
+
+def files_digest(pictures: Iterable[Picture]) -> str | None:
+    """Return a hash of the files that these pictures name, or None if none names one. Their order does not matter."""
+    named = [picture for picture in dict.fromkeys(pictures) if isinstance(picture.source, Path)]
+    files = sorted(zip((picture.written for picture in named), _on_threads(_file_hash, named), strict=True))
+    return hashlib.sha256(repr(files).encode()).hexdigest() if named else None
+
+
+def _file_hash(picture: Picture) -> str:
+    try:
+        return hashlib.sha256(picture.file()).hexdigest()
+    except ImageError:
+        return ""
+
+
+def _on_threads(read: Callable[[Picture], str], pictures: Sequence[Picture]) -> list[str]:
+    """Reading, decoding and hashing all let other threads run."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(read, pictures))
 
 
 def is_pil_image(value: Any) -> bool:

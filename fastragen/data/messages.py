@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -17,6 +17,8 @@ ReadImage = Callable[[Any], Picture]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "reasoning")
+_KEYS_OF_TEXT_PARTS = {"type", "text", "value", "cache_control", "citations", "annotations", "_meta"}
 _read_inline_image = partial(picture_of, name="an image in the messages")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:\s*["'](?:system|user)["']""", re.S)
 
@@ -101,17 +103,17 @@ def opening_messages(instruction: str, observation: Observation) -> Messages:
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """Return tools' definitions in OpenAI's form, or None if `value` is something else, such as their names."""
-    tools = [_without_nulls(unpacked(tool)) for tool in _listed(value)]
+    tools = [without_nulls(unpacked(tool), but=("default",)) for tool in _listed(value)]
     if not tools or not all(isinstance(tool, dict) and tool.keys() & {"function", "parameters"} for tool in tools):
         return None
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _without_nulls(schema: Any) -> Any:
-    """Parquet gives each tool the keys of all the others, as nulls. Only a default can really be one."""
-    if not isinstance(schema, dict):
-        return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
-    return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
+def without_nulls(value: Any, but: Collection[str] = ()) -> Any:
+    """Drop the keys whose value is null, `but` for these. Parquet gives each object the keys of all others as nulls."""
+    if not isinstance(value, dict):
+        return [without_nulls(item, but) for item in value] if isinstance(value, list) else value
+    return {key: without_nulls(item, but) for key, item in value.items() if item is not None or key in but}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -134,17 +136,20 @@ def _messages(message: Message, read_image: ReadImage) -> Messages:
     calls = _listed(message.pop("tool_calls", None)) + _listed(message.pop("function_call", None))
     content = message.get("content", "")
     results = []
-    if _has_parts(content):
+    if _has_parts(content, is_result=role == "tool"):
         texts = []
         for part in map(_fields, content):
             kind = part.get("type")
             if kind == "tool_use":
                 calls.append(part)
+            elif kind == "tool_call":  # LLaMA-Factory's, whose value is JSON
+                calls += _listed(part.get("value", part))
             elif kind == "tool_result":
                 result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content", "")}
                 results += _messages(result, read_image)
-            elif kind == "thinking":
-                message["reasoning_content"] = message.get("reasoning_content", "") + part["thinking"]
+            elif kind in ("thinking", "reasoning"):
+                reasoning = part.get(kind) or _part(part, read_image)
+                message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
             else:
                 texts.append(_part(part, read_image))
         content = joined(texts)
@@ -164,31 +169,39 @@ def _part(part: Any, read_image: ReadImage) -> str | Picture:
     if is_pil_image(part):
         return read_image(part)
     if _is_image_part(part):
-        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source"))), None)
+        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source", "value"))), None)
         is_anthropics = isinstance(source, dict) and source.get("data")
         return read_image(f"data:;base64,{source['data']}" if is_anthropics else source)  # type: ignore[index]
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        found = f"a part of the type {part.get('type')!r}" if isinstance(part, dict) else f"the part {part!r:.60}"
-        raise ValueError(f"a message has {found}, and only text and images can be used")
-    return text
+    text = part.get("text", part.get("value")) if isinstance(part, dict) else part
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if isinstance(text, str) and (kind in (None, *_TEXT_PARTS) or "text" in part):
+        return text
+    if kind in _TEXT_PARTS:
+        raise ValueError(f"a part of the type {kind!r} must have its words under 'text', and this is {part!r:.60}")
+    found = f"the part {part!r:.60}" if kind is None else f"a part of the type {kind!r}"
+    raise ValueError(f"a message has {found}, and only text and images can be used")
 
 
 def _is_image_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
 
 
-def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
-    )
+def _has_parts(content: Any, is_result: bool) -> bool:
+    """Whether this is a list of a message's parts. A tool may also return records that have a `type` or a `text`."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return False
+    if is_result:
+        return bool(content) and all(_is_image_part(part) or _is_text_part(part) for part in content)
+    return all(part.keys() & {"type", "text"} for part in content)
+
+
+def _is_text_part(part: dict[str, Any]) -> bool:
+    return part.get("type") in _TEXT_PARTS and without_nulls(part).keys() <= _KEYS_OF_TEXT_PARTS
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Return a tool call in OpenAI's form, but with its arguments as an object, as inference servers render them."""
     function = _fields(call["function"]) if "function" in call else call
-    arguments = function.get("arguments") or function.get("input") or {}
-    if isinstance(arguments, dict):  # Parquet gives every call the arguments of all tools, as nulls
-        arguments = {name: argument for name, argument in arguments.items() if argument is not None}
+    arguments = function.get("arguments") or function.get("input") or function.get("parameters") or {}
     identity = {"id": call["id"]} if "id" in call else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": unpacked(arguments)}}

@@ -1,13 +1,14 @@
 """One row of a user's file, which knows where it came from."""
 
 import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fastragen.data.cells import Cells, unpacked
 from fastragen.data.images import Picture, picture_of
-from fastragen.data.messages import Messages, Observation, is_broken_chat, is_chat, read_conversation
+from fastragen.data.messages import Messages, Observation, is_broken_chat, is_chat, read_conversation, without_nulls
 from fastragen.errors import UserError, first_line
 
 LONGEST_TEXT = 100_000
@@ -63,9 +64,18 @@ class Row:
             raise self.error(f"{column!r} has {len(text):,} characters, and must have 1 to {LONGEST_TEXT:,}.")
         return text
 
-    def messages(self, column: str) -> Messages:
+    def as_written(self, column: str, nullable: Collection[str] = ()) -> Any:
+        """Return a cell without the nulls that Parquet and the Hub put for absent keys, unless those are `nullable`."""
+        source = Path(self.source)
+        is_columnar = source.suffix.lower() == ".parquet" or not source.expanduser().is_file()
+        return without_nulls(self.cells.get(column), nullable) if is_columnar else self.cells.get(column)
+
+    def messages(
+        self, column: str, nullable: Collection[str] = (), rewrite: Callable[[Any], Any] = lambda cell: cell
+    ) -> Messages:
+        """Read a cell of chat messages. `rewrite` may first bring another layout into the usual one."""
         try:
-            return read_conversation(self.cells.get(column), self._picture)
+            return read_conversation(rewrite(self.as_written(column, nullable)), self._picture)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.error(f"the messages in {column!r} cannot be read: {error}.") from None
 

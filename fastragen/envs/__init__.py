@@ -17,6 +17,7 @@ from fastragen.envs.common import extras
 from fastragen.envs.common.awaiting import awaited, is_async
 from fastragen.envs.common.imports import import_object
 from fastragen.envs.common.rewards import Reward
+from fastragen.envs.common.splits import Split
 from fastragen.envs.common.tools import Tool
 from fastragen.errors import UserError, first_line, suggest
 
@@ -53,6 +54,7 @@ class Task:
     blocking: bool  # its calls wait on something outside the process, so they run on threads
     needs_history: bool = False  # a later observation makes no sense without the first
     data_digest: str | None = None  # of a built-in task's data set, so that a resumed run can tell if that has changed
+    data_split: Split[Any] | None = None  # of that data set
     counts: Mapping[str, int] = field(default_factory=dict)  # of distinct tasks in "train" and "val", if it says
     has_expert: bool = False
     tools: Sequence[Tool] = ()  # the config's; its `reset` may give more
@@ -109,6 +111,7 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
         blocking=bool(getattr(env, "blocking", False) or (added.blocking and runs_own_code)) or is_async(env),
         needs_history=bool(getattr(env, "needs_history", False)),
         data_digest=getattr(env, "data_digest", None),
+        data_split=split if isinstance(split := getattr(env, "data_split", None), Split) else None,
         counts=getattr(env, "task_counts", {}),
         has_expert=callable(getattr(env, "expert", None)),
         tools=added.tools,

@@ -19,6 +19,7 @@ from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.envs.common.data_task import DataTask, prompt_reader, shared, whole_text
 from fastragen.envs.common.extras import Extras
+from fastragen.envs.common.splits import Question
 from fastragen.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Problem(NamedTuple):
     family: str
     row: dict[str, Any]
     prompt: Observation = ""
+    asked: Question | None = None  # where the prompt does not say, as the user's code reads the row
 
 
 class _Asking(DataTask[Problem]):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, model_validator
@@ -9,7 +10,8 @@ from pydantic import Field, model_validator
 from fastragen.config import EnvConfig, Integer, Section
 from fastragen.config.messages import validated
 from fastragen.config.objects import name_of
-from fastragen.envs import unknown_options
+from fastragen.envs import Task, unknown_options
+from fastragen.envs.common.splits import leave_out
 from fastragen.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,23 @@ class Mixture:
     def each(self, function: Callable[[EnvConfig, str], Result]) -> dict[str, Result]:
         """Call `function` with each task's config, and the key that it stands under."""
         return {label: function(config, config_key(label)) for label, config in self.configs.items()}
+
+
+def kept_apart(tasks: dict[str, Task]) -> dict[str, Task]:
+    """Return the tasks, of which none trains on a question that another is validated on."""
+    splits = {label: task.data_split for label, task in tasks.items() if task.data_split is not None}
+    held_out = {label: list(split.held_out) for label, split in splits.items()}
+    tasks = dict(tasks)
+    for label, split in splits.items():
+        if not (of_others := [question for other in splits if other != label for question in held_out[other]]):
+            continue
+        key = config_key(label)
+        if taken := leave_out(split, of_others):
+            logger.warning("%d rows of %s are another task's validation questions, and are not trained on.", taken, key)
+        if not split.train:
+            raise UserError(f"Every question of {key} is used for validation, by it or by another task.")
+        tasks[label] = replace(tasks[label], counts={**tasks[label].counts, "train": len(split.train)})
+    return tasks
 
 
 def without_leftovers(config: EnvConfig, inherited: Collection[str]) -> EnvConfig:

@@ -17,13 +17,14 @@ from fastragen.config import Importable, Name
 from fastragen.config.objects import copy_containers, name_of
 from fastragen.data.image_cells import ImageCells
 from fastragen.data.images import joined
-from fastragen.data.messages import Messages, as_messages, illustrated
+from fastragen.data.messages import Messages, as_messages, illustrated, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.common.data_task import DataTask, shared
 from fastragen.envs.common.imports import import_object
 from fastragen.envs.common.rewards import Reward
+from fastragen.envs.common.row_questions import RowQuestions
 from fastragen.envs.common.tools import Tool, tool_of
 from fastragen.envs.dataset import ImageColumn, Problem, Step
 from fastragen.errors import UserError
@@ -69,6 +70,8 @@ class TrlEnvironment(DataTask[Problem]):
     factory: Importable | dict[str, Importable] = field(kw_only=True)
     options: dict[str, Any] = field(default_factory=dict)  # for the factory
     image_column: ImageColumn = None
+    question_column: Name | None = None
+    family_column: Name | None = None
 
     def __post_init__(self) -> None:
         self._pools = shared(f"pools of {self}", self._make_pools)
@@ -121,14 +124,14 @@ class TrlEnvironment(DataTask[Problem]):
     def read(self, table: Table) -> list[Problem]:
         column = table.find("prompt")
         images = ImageCells(table, self.image_column)
+        questions = RowQuestions(table, self.question_column, self.family_column)
 
         def problem(row: Row) -> Problem:
             if isinstance(self.factory, dict) and row.cells.get("environment") not in list(self.factory):
                 raise row.error(f"its 'environment' must be one of {', '.join(self.factory)}.")
-            # Rows often share their prompt, and differ in what they pass to `reset`.
-            whole = repr(sorted(row.cells.items()))
-            prompt = row.prompt(column) if column and row.has(column) else _NO_PROMPT
-            return Problem(whole, whole, row.cells, images.add_to(row, prompt))
+            prompt = images.add_to(row, row.prompt(column) if column and row.has(column) else _NO_PROMPT)
+            asked = questions.read(row, repr(sorted(row.cells.items())), pictures_of(prompt))
+            return Problem("", "", row.cells, prompt, asked)
 
         return table.each(problem)
 

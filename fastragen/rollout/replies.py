@@ -26,6 +26,7 @@ class Sampled:
         episode.sampled += [len(episode.tokens) + position for position in self.positions]
         episode.tokens += self.tokens
         episode.logprobs += self.logprobs
+        episode.cut_off += [len(episode.tokens)] if self.is_cut_off else []
         episode.out_of_context |= self.is_out_of_context
 
 

@@ -17,6 +17,7 @@ _TASK_OPTION = re.compile(r"env\.(?:tasks\.(?P<label>[^.]+)\.)?(?P<option>[^.]+)
 _HOW_A_TASK_IS_REACHED = ("url", "timeout", "retries", "token_variable", "blocking", "host")
 _WHERE_ITS_DATA_IS = ("data", "val_data", "corpus")
 SFT_LABEL = "sft.data"  # no task's label has a dot
+IMAGES_SUFFIX = "/images"  # behind a label, for the files that its rows name
 _KEYS_OF_LABELS = {"": "env", SFT_LABEL: SFT_LABEL}
 
 Changes = dict[str, tuple[Any, Any]]  # by key: the old value and the new
@@ -45,13 +46,14 @@ def check_settings(changes: Changes, run: Path) -> None:
 
 def describe_new_data(digests: Digests, run: Path) -> str | None:
     """Say which tasks' data differs from what the run was last trained on, if any does."""
-    changed = [label for label, digest in saved_digests(run).items() if digests.get(label) != digest]
+    differing = (label for label, digest in saved_digests(run).items() if digests.get(label) != digest)
+    changed = dict.fromkeys(label.removesuffix(IMAGES_SUFFIX) for label in differing)
     if not changed:
         return None
     keys = " and ".join(_KEYS_OF_LABELS.get(label, f"env.tasks.{label}") for label in changed)
     return (
-        f"The data of {keys} has changed since {run} was last trained. With other rows, validation asks other "
-        "questions, so its figures cannot be compared, and training may repeat tasks."
+        f"The data of {keys} has changed since {run} was last trained. With other rows or image files, "
+        "validation asks other questions, so its figures cannot be compared, and training may repeat tasks."
     )
 
 

@@ -12,7 +12,7 @@ from fastragen.config.objects import name_of
 from fastragen.distributed.world import World
 from fastragen.envs import Task, load_task
 from fastragen.envs.common.data_task import forget_shared
-from fastragen.envs.mixture import Mixture
+from fastragen.envs.mixture import Mixture, kept_apart
 from fastragen.errors import UserError, requirement
 from fastragen.model.anatomy import final_softcap
 from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
@@ -73,7 +73,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     """
     mixture = Mixture(config.env)
     forget_shared()
-    tasks = mixture.each(load_task)
+    tasks = kept_apart(mixture.each(load_task))
     _check_tasks(config, mixture, tasks)
     find_advantage(config)
     find_loss(config)

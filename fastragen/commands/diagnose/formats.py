@@ -209,10 +209,10 @@ def _reward(row: Row, weights: dict[str, float], may_abstain: bool) -> float | N
 
 
 def _exchanges(row: Row, layout: _Layout, tags: tuple[str, str]) -> list[Exchange]:
-    prompt = row.cells[layout.prompt]
+    prompt = row.as_written(layout.prompt)
     replies: Messages = []
     if layout.reply is not None:
-        reply = row.cells[layout.reply]
+        reply = row.as_written(layout.reply)
         if not prompt or reply is None:  # empty prompts would all pass for one group
             raise row.error(f"{layout.reply if prompt else layout.prompt!r} is empty. Remove this rollout.")
         is_text = isinstance(reply, str | int | float) and not is_chat(reply)

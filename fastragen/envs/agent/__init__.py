@@ -14,13 +14,13 @@ from pydantic import Field
 
 from fastragen.config import Importable, Name, Number, one_of
 from fastragen.config.objects import name_of
-from fastragen.data.messages import Messages, is_chat
-from fastragen.data.rows import Row
+from fastragen.data.messages import Messages
 from fastragen.data.tables import Table
 from fastragen.envs.agent.running import Endpoint, Running, RunningCommand, RunningFunction
-from fastragen.envs.common.data_task import DataTask, shared, whole_text
+from fastragen.envs.common.data_task import DataTask, shared
 from fastragen.envs.common.imports import import_object
 from fastragen.envs.common.results import as_number
+from fastragen.envs.common.row_questions import RowQuestions, agents_lots
 from fastragen.envs.common.splits import is_validation
 from fastragen.envs.dataset import Problem
 from fastragen.errors import UserError, missing_extra
@@ -44,6 +44,7 @@ class Agent(DataTask[Problem]):
     host: Name = "127.0.0.1"
     limit_reward: Number = 0.0
     family_column: Name | None = None
+    question_column: Name | None = None
 
     def __post_init__(self) -> None:
         if (self.run is None) == (self.command is None):
@@ -113,23 +114,9 @@ class Agent(DataTask[Problem]):
         return Result(rewards)
 
     def read(self, table: Table) -> list[Problem]:
-        """Rows that ask one question stay on one side of the split, if there is a column that looks like it."""
-        column = table.find("question", "prompt", "query", "problem")
-        family = self.family_column and table.column("family_column", self.family_column)
-
-        def question(row: Row) -> str | None:
-            cell = row.cells.get(column or "")
-            return whole_text(row.messages(str(column))) if is_chat(cell) else cell if isinstance(cell, str) else None
-
-        questions = table.each(question)
-        tell_rows_apart = None not in questions and 2 * len(set(questions)) > len(questions)
-
-        def problem(row: Row) -> Problem:
-            named = sorted((name, cell) for name, cell in row.cells.items() if name)
-            identity = str(question(row)) if tell_rows_apart else repr(named)
-            return Problem(identity, row.text(family) if family else identity, row.cells)
-
-        return table.each(problem)
+        questions = RowQuestions(table, self.question_column, self.family_column)
+        lot_of = agents_lots(table)
+        return table.each(lambda row: Problem("", "", row.cells, asked=questions.read(row, lot_of(row))))
 
     def _find_function(self) -> Any:
         function = import_object(self.run, "env.run", "function")

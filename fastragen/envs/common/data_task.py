@@ -2,9 +2,8 @@
 
 import hashlib
 import logging
-import random
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Protocol, TypeVar
 
@@ -14,8 +13,7 @@ from fastragen.config import Name, Number
 from fastragen.data.messages import Observation, as_messages, is_chat, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
-from fastragen.envs.common.splits import is_validation
-from fastragen.errors import UserError
+from fastragen.envs.common.splits import Split, divide, is_validation
 
 Share = Annotated[Number, Field(gt=0, lt=1)]
 Value = TypeVar("Value")
@@ -47,7 +45,8 @@ class DataTask(Generic[Problem]):
     skip_bad_rows: bool | None = None
 
     def __post_init__(self) -> None:
-        self.train, self.val, self.data_digest = shared(repr(self), self._load)
+        self.data_split, self.data_digest = shared(repr(self), self._load)
+        self.train, self.val = self.data_split.train, self.data_split.val
 
     @property
     def task_counts(self) -> dict[str, int]:
@@ -86,18 +85,19 @@ class DataTask(Generic[Problem]):
         problems = self.val if is_validation(options) else self.train
         return problems[seed % len(problems)]  # so consecutive seeds visit each once before any comes again
 
-    def _load(self) -> tuple[list[Problem], list[Problem], str]:
-        """Return the training problems, the validation problems, and a digest of the rows that they came from."""
+    def _load(self) -> tuple[Split[Problem], str]:
+        """Return the problems, split, and a digest of the rows that they came from."""
         problems, digest = self._read_source(self.data, self.split)
+        family_column = getattr(self, "family_column", None)
         if self.val_data is None:
-            return *divide(self.data, problems, hold_out(problems, self.val_share)), digest
+            return divide(self.data, problems, self.val_share, family_column), digest
         val, val_digest = self._read_source(self.val_data, self.val_split)
-        train, val = divide(self.data, problems, val)
-        if taken := len(problems) - len(train):
+        split = divide(self.data, problems, val, family_column)
+        if taken := len(problems) - len(split.train):
             logging.getLogger(__name__).warning(
                 "%d rows of %s are also validation questions, and are not trained on.", taken, self.data
             )
-        return train, val, digest_of([digest, val_digest])
+        return split, digest_of([digest, val_digest])
 
     def _read_source(self, source: str, split: str) -> tuple[list[Problem], str]:
         chosen = [name for option, name in vars(self).items() if option.endswith("_column") and name]
@@ -126,7 +126,7 @@ def prompt_reader(table: Table, column: str, is_chosen: bool) -> Callable[[Row],
 
 
 def whole_text(prompt: Observation) -> str:
-    """Return what tells a prompt from others."""
+    """Return a prompt's texts, and the names of its images. This is a problem's `question`."""
     texts = [message["content"] for message in as_messages(prompt)]
     return "\n".join([*texts, *(picture.identity for picture in pictures_of(prompt))])
 
@@ -151,29 +151,3 @@ def digest_of(records: Iterable[object]) -> str:
     for record in records:
         digest.update(repr(record).encode(errors="replace"))
     return digest.hexdigest()
-
-
-def hold_out(problems: Sequence[Problem], share: float) -> list[Problem]:
-    """Pick whole families for validation, by their hash, so that the order of the rows does not matter."""
-    families = sorted({_normalized(problem.family) for problem in problems}, key=_digest)
-    chosen = set(families[: max(1, round(share * len(families)))])
-    return [problem for problem in problems if _normalized(problem.family) in chosen]
-
-
-def divide(source: str, problems: Sequence[Problem], val: list[Problem]) -> tuple[list[Problem], list[Problem]]:
-    """The problems that have nothing in common with `val`, and `val`, each in a fixed shuffled order."""
-    seen = {_normalized(text) for problem in val for text in (problem.family, problem.question)}
-    train = [p for p in problems if _normalized(p.family) not in seen and _normalized(p.question) not in seen]
-    if not train:
-        raise UserError(
-            f"Every question in {source} is used for validation. Add more that differ, or give other env.val_data."
-        )
-    return random.Random(0).sample(train, len(train)), random.Random(0).sample(val, len(val))
-
-
-def _normalized(text: str) -> str:
-    return " ".join(text.lower().split())
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="replace")).digest()

@@ -13,8 +13,8 @@ if not (find_spec("bm25s") and find_spec("rapidfuzz")):
 
 from fastragen.config import Name
 from fastragen.envs.common.commands import parse_command
-from fastragen.envs.common.data_task import Share, digest_of, divide, hold_out, shared
-from fastragen.envs.common.splits import is_validation
+from fastragen.envs.common.data_task import Share, digest_of, shared
+from fastragen.envs.common.splits import Split, divide, is_validation
 from fastragen.envs.webshop.catalogue import Catalogue, Goal, Product
 from fastragen.envs.webshop.score import score
 
@@ -40,7 +40,8 @@ class WebShop:
         reward: Literal["score", "success"] = "score",
     ) -> None:
         files = [Path(data).expanduser().absolute() / name for name in (products_file, goals_file)]
-        self.catalogue, self.train, self.val = shared(f"{files} {val_share}", partial(_load, files, val_share))
+        self.catalogue, self.data_split = shared(f"{files} {val_share}", partial(_load, files, val_share))
+        self.train, self.val = self.data_split.train, self.data_split.val
         self.task_counts = {"train": len(self.train), "val": len(self.val)}
         self.data_digest = shared(
             f"digest of {files}", lambda: digest_of(goal.question for goal in self.catalogue.goals)
@@ -111,11 +112,11 @@ class WebShop:
         self.score = score(self.goal, item, chosen)
 
 
-def _load(files: list[Path], val_share: float) -> tuple[Catalogue, list[Goal], list[Goal]]:
+def _load(files: list[Path], val_share: float) -> tuple[Catalogue, Split[Goal]]:
     if missing := [path for path in files if not path.is_file()]:
         raise UserError(
             f"There is no file {missing[0]}. env.data is a folder with WebShop's product and instruction files, "
             "which `./setup.sh -d small` of https://github.com/princeton-nlp/WebShop downloads."
         )
     catalogue = Catalogue(*files)
-    return catalogue, *divide(str(files[1]), catalogue.goals, hold_out(catalogue.goals, val_share))
+    return catalogue, divide(str(files[1]), catalogue.goals, val_share)

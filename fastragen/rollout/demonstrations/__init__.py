@@ -1,9 +1,11 @@
 """Episodes to imitate in a warm start: a task's expert's, saved rollouts, or chat messages."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from fastragen.config import Config
 from fastragen.config.purposes import EXPERT
+from fastragen.data.images import Picture
 from fastragen.envs import Task
 from fastragen.envs.mixture import Mixture
 from fastragen.episode import Episode
@@ -16,6 +18,7 @@ from fastragen.rollout.formats.choice import Formats
 class Demonstrations(Protocol):
     count: int | None  # how many there are, unless they are played as they are needed
     digest: str | None  # of the data, so that a resumed run can tell if that has changed
+    pictures: Sequence[Picture]  # those in the data, for the same end
 
     def for_step(self, step: int) -> list[Episode]:
         """Return a step's episodes. They depend on the step alone, and are the same on every rank."""

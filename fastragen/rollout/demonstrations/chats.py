@@ -1,31 +1,41 @@
 """Read a row of chat messages as a conversation in a reply format."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from fastragen.data.cells import is_blank
 from fastragen.data.image_cells import AddImages
 from fastragen.data.images import joined
-from fastragen.data.messages import Message, Messages, as_messages, is_chat, read_tools
+from fastragen.data.messages import Message, Messages, as_messages, read_tools, without_nulls
 from fastragen.data.rows import Row
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
-from fastragen.rollout.demonstrations.transcriber import Exchange
+from fastragen.rollout.demonstrations.layouts import IS_LEARNT, read_messages_of
+from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
+from fastragen.rollout.formats.chat import ChatFormat
+from fastragen.rollout.formats.reasoning import THINK_TAGS
+
+# A tag between backticks is only spoken of, and so is an answer's that stands in a sentence and is never closed.
+_ANSWER = re.compile(r"(?<!`)<answer>(.*?)</answer>|(?<![ `])<answer>(.*)", re.S)
 
 
 def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: AddImages) -> tuple[Brief, list[Exchange]]:
-    """A row's own system message and tools replace the task's. What follows the last reply teaches nothing."""
-    messages = _with_results_in_order(as_messages(add_images(row, _messages(row))))
-    is_tags = reply_format.name == "tags"
-    if messages[0]["role"] in ("system", "developer"):
-        brief = replace(brief, instruction="")
-    if not is_tags and not is_blank(listed := row.cells.get("tools")) and listed not in ([], "[]"):
+    """Return the exchanges up to the last learnt reply. A row's system message and tools replace the task's."""
+    chat = reply_format if isinstance(reply_format, ChatFormat) else None
+    if chat and not is_blank(listed := row.cells.get("tools")) and listed not in ([], "[]"):
         if (tools := read_tools(listed)) is None:
             raise row.error(f"'tools' must list the tools' JSON schemas, not {listed!r:.60}.")
         brief = replace(brief, tools=tools)
+    required = {name for tool in brief.tools for name in _parameters(tool).get("required", ())}
+    messages = _with_results_in_order(as_messages(add_images(row, read_messages_of(row, nullable=required))))
+    if messages[0]["role"] in ("system", "developer"):
+        brief = replace(brief, instruction="")
     waiting: Messages = []
     exchanges: list[Exchange] = []
+    unanswered: Messages = []  # what the results of the latest reply's calls will begin with
     for number, message in enumerate(messages, 1):
         role = message["role"]
         if (role == "tool" or message.get("tool_calls")) and not brief.tools:
@@ -37,21 +47,37 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
         # A later message may be empty, as a task's observation may.
         if role == "user" and is_first_prompt and not any(said["content"].strip() for said in [*waiting, message]):
             raise row.error(f"message {number}, the user's, has no 'content'.")
-        if role == "assistant" and waiting and not is_first_prompt:
-            draft = _draft(message, reply_format, f"message {number}, the assistant's,", row)
-            exchanges.append(Exchange(_merged(waiting) if is_tags else waiting, draft))
-            waiting = []
+        is_context = chat is not None and message.get(IS_LEARNT) is False
+        if role == "assistant" and (is_context or (waiting and not is_first_prompt)):
+            draft = _draft(message, reply_format, brief, f"message {number}, the assistant's,", row)
+            written = chat.tools.message(draft.calls) if chat and draft.calls else {}
+            calls = draft.calls or (_calls_in_text(draft, chat, brief) if chat and brief.tools else ())
+            unanswered = [{"role": "tool", "name": call.name} for call in calls]
+            if is_context:  # the template writes it, as it does the earlier turns of any prompt
+                kept = {key: own for key, own in message.items() if key not in (IS_LEARNT, "tool_calls")}
+                waiting.append(written | kept)
+                for result, call in zip(unanswered, written.get("tool_calls", ()), strict=False):
+                    result["tool_call_id"] = call["id"]
+            else:
+                learnt: Learnt = "all" if message[IS_LEARNT] else "nothing"
+                exchanges.append(Exchange(waiting if chat else _merged(waiting), draft, learnt=learnt))
+                waiting = []
         elif role == "tool":
-            waiting.append(_result(message, waiting, exchanges, f"message {number}", row))
-        elif role == "user" or (role != "assistant" and (is_first_prompt or not is_tags)):
+            if not unanswered:
+                raise row.error(f"message {number} is a tool's result, but no call is waiting for one.")
+            waiting.append(unanswered.pop(0) | {key: message[key] for key in ("name", "content") if key in message})
+        elif role == "user" or (role != "assistant" and (is_first_prompt or chat)):
             waiting.append(message)
+            unanswered = []
         else:
             raise row.error(
                 f"message {number} has the role {role!r}. After any system message, the user's and the assistant's "
                 "must take turns."
             )
-    if not exchanges:
+    if not any(message["role"] == "assistant" for message in messages):
         raise row.error("it has no message of the assistant's to learn from.")
+    while exchanges and exchanges[-1].learnt == "nothing":
+        exchanges.pop()
     return brief, exchanges
 
 
@@ -76,14 +102,14 @@ def _merged(messages: Messages) -> Messages:
     return merged
 
 
-def _draft(message: Message, reply_format: ReplyFormat, place: str, row: Row) -> Draft:
-    reasoning, answer = reply_format.read_message(message["content"])
+def _draft(message: Message, reply_format: ReplyFormat, brief: Brief, place: str, row: Row) -> Draft:
+    reasoning, answer = _reasoning_and_answer(message["content"], reply_format)
     apart = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
     functions = [call["function"] for call in message.get("tool_calls", ())]
     if not all(isinstance(function["arguments"], dict) for function in functions):
         raise row.error(f"{place} has a call whose arguments are not a JSON object.")
-    calls = [ToolCall(function["name"], function["arguments"]) for function in functions]
-    if not answer.strip() and not calls:
+    calls = [ToolCall(function["name"], _own_arguments(function, brief)) for function in functions]
+    if not answer.strip() and not calls and message[IS_LEARNT]:
         raise row.error(f"{place} holds no answer.")
     draft = Draft(reasoning or str(apart or ""), [answer] if answer.strip() else [], calls)
     if calls:  # now, and not in the middle of the run
@@ -94,24 +120,51 @@ def _draft(message: Message, reply_format: ReplyFormat, place: str, row: Row) ->
     return draft
 
 
-def _result(message: Message, waiting: Messages, exchanges: list[Exchange], place: str, row: Row) -> Message:
-    """Return a tool's result with the tool's name, which data sets often leave to the order of the calls."""
-    calls = exchanges[-1].reply.calls if exchanges else ()
-    if len(waiting) >= len(calls) or any(earlier["role"] != "tool" for earlier in waiting):
-        raise row.error(f"{place} is a tool's result, but no call is waiting for one.")
-    return {"role": "tool", "name": message.get("name") or calls[len(waiting)].name, "content": message["content"]}
+def _reasoning_and_answer(text: str, reply_format: ReplyFormat) -> tuple[str, str]:
+    """Split a message that opens with reasoning. Data sets write it in think tags, whatever the model's markers are.
+
+    Where a prompt opens the reasoning, saved replies have only the closing marker, which then ends a line.
+    """
+    chat = reply_format if isinstance(reply_format, ChatFormat) else None
+    own = chat.markers if chat else THINK_TAGS
+    opened = next((markers for markers in (own, THINK_TAGS) if text.lstrip().startswith(markers.opening)), None)
+    closing = re.escape((opened or own).closing)
+    end = None
+    if opened:
+        text = text.lstrip().removeprefix(opened.opening)
+        end = re.search(rf"(?<!`){closing}|{closing}(?!`)", text)
+    elif chat is None or own.opened_by(chat.template.generation_prompt):
+        end = re.search(rf"(?<![ `]){closing}(?=\n+\S)|{closing}(?=\s*<answer>)", text)
+        if end and (own.opening in text[: end.start()] or text.count("```", 0, end.start()) % 2):
+            end = None
+    start = end.end() if end else 0
+    if chat is None and (tagged := _ANSWER.search(text, start)):
+        return text[: (end or tagged).start()], (tagged[1] or tagged[2] or "").strip()
+    if end is None and opened:
+        return text, ""
+    answer = text[start:] if chat else text[start:].strip()
+    return text[: end.start()] if end else "", answer
 
 
-def _messages(row: Row) -> Messages:
-    """Read a column `messages`, or else `prompt` and `completion`, each of which is messages or text."""
-    if row.has("messages"):
-        row.nested("messages")  # says so if it is broken JSON
-        return row.messages("messages")
-    if row.has("prompt") and row.has("completion"):
-        return [*_side(row, "prompt", "user"), *_side(row, "completion", "assistant")]
-    filled = ", ".join(repr(column) for column, cell in row.cells.items() if not is_blank(cell)) or "none"
-    raise row.error(f"it needs 'messages', or 'prompt' and 'completion'. Its columns with a value are: {filled:.200}.")
+def _own_arguments(function: dict[str, Any], brief: Brief) -> dict[str, Any]:
+    """Return a call's arguments. A null that its tool does not take shows that the data was once in Parquet."""
+    arguments = function["arguments"]
+    tool = next((tool for tool in brief.tools if tool["function"].get("name") == function["name"]), None)
+    if tool is None:
+        return arguments
+    parameters = _parameters(tool)
+    takes = parameters.get("properties", parameters)
+    is_filled_in = any(value is None and name not in takes for name, value in arguments.items())
+    return without_nulls(arguments, but=parameters.get("required", ())) if is_filled_in else arguments
 
 
-def _side(row: Row, column: str, role: str) -> Messages:
-    return row.messages(column) if is_chat(row.cells[column]) else [{"role": role, "content": row.text(column)}]
+def _parameters(tool: dict[str, Any]) -> dict[str, Any]:
+    parameters = tool["function"].get("parameters") if isinstance(tool["function"], dict) else None
+    return parameters if isinstance(parameters, dict) else {}
+
+
+def _calls_in_text(draft: Draft, chat: ChatFormat, brief: Brief) -> list[ToolCall]:
+    """Return the calls that a message spells out in the model's own syntax."""
+    if not chat.tools.syntax.regions("\n".join(draft.actions)):
+        return []
+    return chat.parse([], chat.write([], draft), brief).calls

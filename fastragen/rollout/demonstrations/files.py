@@ -1,16 +1,20 @@
 """Demonstrations from files: chat messages, or the rollouts that a run has saved."""
 
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from fastragen.config import Config, SftConfig
 from fastragen.data.files import read_rows
 from fastragen.data.image_cells import ImageCells
-from fastragen.data.messages import pictures_of
+from fastragen.data.images import Picture
+from fastragen.data.messages import Messages, as_messages, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
 from fastragen.envs import Task
@@ -18,20 +22,37 @@ from fastragen.envs.common.data_task import digest_of
 from fastragen.episode import Episode
 from fastragen.errors import ImageError, UserError
 from fastragen.rollout.demonstrations.chats import read_chat
+from fastragen.rollout.demonstrations.held_out import Shown, asking_held_out
+from fastragen.rollout.demonstrations.layouts import undesirable_rows
 from fastragen.rollout.demonstrations.saved import (
     as_exchanges,
     can_be_imitated,
     has_branches,
     is_in_own_tokens,
+    learnt_of_turns,
     read_episode,
+    with_loss_on,
 )
 from fastragen.rollout.demonstrations.transcriber import Conversation, Transcriber
 from fastragen.rollout.formats import Brief, ReplyFormat
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.formats.template import said
 from fastragen.rollout.game import Game
 from fastragen.rollout.prompts import brief_for, format_for
 
 logger = logging.getLogger(__name__)
+
+# Why an episode is left out.
+_FAILED = "their task or agent failed, or a reply held no answer or a call that could not be read"
+_CUT_OFF = "all their replies were cut off at a limit on their length"
+_MASKED = "all their replies are masked"
+_UNDESIRABLE = "their label is false (rename that column if it names a class)"
+_HELD_OUT = "they ask a validation question, which must not be trained on"
+
+
+class _Lesson(NamedTuple):
+    item: Episode | Conversation
+    shown: Shown
 
 
 class Recorded:
@@ -48,13 +69,17 @@ class Recorded:
             table = _successes(table)
         is_of_a_run = all(map(table.find, ("tokens", "sampled", "turns")))
         self._add_images = ImageCells(table, False if is_of_a_run else config.sft.image_column).add_to
+        self._is_undesirable = undesirable_rows(table)
         found = table.each(self._read_rollout if is_of_a_run else self._read_chat)
-        self.items = [item for item in found if item is not None]
-        reason = "their task failed, or a reply held no answer or a call that could not be read"
+        lessons = [lesson for lesson in found if isinstance(lesson, _Lesson)]
+        self.pictures: Sequence[Picture] = [own for lesson in lessons for own in pictures_of(lesson.shown.messages)]
+        leaks = asking_held_out([lesson.shown for lesson in lessons], tasks.values(), config)
+        self.items = [lesson.item for number, lesson in enumerate(lessons) if number not in leaks]
+        reasons = Counter([*(reason for reason in found if isinstance(reason, str)), *[_HELD_OUT] * len(leaks)])
         if not self.items:
-            raise UserError(f"No episode in {table.source} can be imitated: {reason}.")
-        if left_out := len(found) - len(self.items):
-            logger.warning("%d of the %d episodes in %s are left out: %s.", left_out, len(found), table.source, reason)
+            raise UserError(f"No episode in {table.source} can be imitated: {'; or '.join(reasons)}.")
+        for reason, count in reasons.items():
+            logger.warning("%d of the %d episodes in %s are left out: %s.", count, len(found), table.source, reason)
         self.count: int | None = len(self.items)
         self._epoch = -1
         self._order: list[int] = []
@@ -75,27 +100,47 @@ class Recorded:
                 episodes.append(self.transcriber.episode(item, group))
         return episodes
 
-    def _read_chat(self, row: Row) -> Conversation:
+    def _read_chat(self, row: Row) -> _Lesson | str:
+        """Return what a row teaches, or else why it is left out."""
+        if self._is_undesirable(row):
+            return _UNDESIRABLE
         label = self._label(row)
         reply_format, brief = self._setting(label)
-        return _checked(Conversation(reply_format, *read_chat(row, reply_format, brief, self._add_images), label), row)
+        brief, exchanges = read_chat(row, reply_format, brief, self._add_images)
+        if not exchanges:
+            return _MASKED
+        conversation = _checked(Conversation(reply_format, brief, exchanges, label), row)
+        shown: Messages = []
+        for exchange in exchanges:
+            shown += [*as_messages(exchange.observation), said("assistant", "\n".join(exchange.reply.actions))]
+        return _Lesson(conversation, Shown(shown[:-1], row))
 
-    def _read_rollout(self, row: Row) -> Episode | Conversation | None:
-        """Return the episode as it was sampled. If its token ids are of another model or format, return its text."""
+    def _read_rollout(self, row: Row) -> _Lesson | str:
+        """Return the episode as it was sampled, or why it is left out.
+
+        If its token ids are of another model or format, return its text.
+        """
         episode = read_episode(row)
-        if not can_be_imitated(episode):
-            return None
+        if not can_be_imitated(episode, row):
+            return _FAILED
         label = self._label(row)
         reply_format, brief = self._setting(label)
         if episode.tools and reply_format.name == "tags":
             raise row.error("it was played with tools, but the task has none. Set env.tools, or rollout.format=chat.")
+        learnt = learnt_of_turns(episode, row, reply_format, is_vouched_for=self.config.sft.only_successes)
+        if set(learnt) == {"nothing"}:
+            return _CUT_OFF
+        later = [turn.observation for turn in episode.turns[bool(episode.messages) :]]
+        # A warm start saves its demonstrations too, with log-probs of 0 and a seed that means nothing.
+        seed = episode.seed if any(episode.logprobs) else None
+        shown = Shown([*episode.messages, *(said("user", text) for text in later)], row, seed)
         if is_in_own_tokens(episode, reply_format, self.transcriber.context):
-            return replace(episode, task=label, kept=False, logprob_gap=None)
+            return _Lesson(replace(with_loss_on(episode, learnt), task=label, kept=False, logprob_gap=None), shown)
         if has_branches(episode):
             raise row.error("an agent's episode of several conversations can teach only a model with its tokenizer.")
-        reader = self.formats.tags if episode.format == "tags" else reply_format
-        said = as_exchanges(episode, reader, brief)
-        return _checked(Conversation(reply_format, *said, label, episode.seed, episode.success), row)
+        brief, exchanges = as_exchanges(episode, brief, learnt)
+        conversation = Conversation(reply_format, brief, exchanges, label, episode.seed, episode.success)
+        return _Lesson(_checked(conversation, row), shown)
 
     def _label(self, row: Row) -> str:
         """Return the task that a row belongs to, whose instruction and number of actions its prompt states."""

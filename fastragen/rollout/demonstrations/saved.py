@@ -1,15 +1,21 @@
 """Read the rollouts that a run has saved, to imitate them."""
 
+import math
 from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
 
+from fastragen.config.loading import load_config
 from fastragen.data.messages import Observation
 from fastragen.data.patches import images_in
 from fastragen.data.rows import Row
 from fastragen.data.saved_images import with_images
+from fastragen.envs.common.data_task import shared
 from fastragen.episode import ROLLOUTS_VERSION, Episode, ToolCall, Turn
 from fastragen.errors import first_line
-from fastragen.rollout.demonstrations.transcriber import Exchange
+from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
+from fastragen.rollout.formats.tag_template import END_ANSWER, END_THINK
 
 _COMPARED = 8  # tokens at the end of a prompt
 
@@ -34,11 +40,62 @@ def read_episode(row: Row) -> Episode:
     return episode
 
 
-def can_be_imitated(episode: Episode) -> bool:
+def can_be_imitated(episode: Episode, row: Row) -> bool:
     def is_sound(turn: Turn) -> bool:
         return all(call.failure != "malformed" for call in turn.calls) and any([*turn.actions, *turn.calls])
 
-    return episode.usable and all(map(is_sound, episode.turns))
+    has_failed = row.cells.get("failure") is not None or row.cells.get("forfeit") is not None
+    return episode.usable and not has_failed and all(map(is_sound, episode.turns))
+
+
+def learnt_of_turns(episode: Episode, row: Row, reply_format: ReplyFormat, is_vouched_for: bool) -> list[Learnt]:
+    """Return what each turn teaches. A reply that was cut off teaches nothing.
+
+    If the rollout went on to close it for the model, and its success `is_vouched_for`, the model's own words count.
+    """
+    learnt: list[Learnt] = []
+    for turn, (sampled, _) in zip(episode.turns, episode.turn_spans(), strict=True):
+        was_closed = sampled < turn.end - turn.start
+        has_closed_answer = episode.format == "tags" and END_ANSWER in turn.reply
+        if not sampled or not (has_closed_answer or _has_ended(episode, turn, row, reply_format)):
+            learnt.append("nothing")
+        else:
+            learnt.append("all" if not was_closed else "words" if is_vouched_for else "nothing")
+    return learnt
+
+
+def with_loss_on(episode: Episode, learnt: list[Learnt]) -> Episode:
+    """Return the episode without loss on the turns that teach nothing."""
+    spans = [range(turn.start, turn.end) for turn, own in zip(episode.turns, learnt, strict=True) if own == "nothing"]
+    masked = {position for span in spans for position in span}
+    kept = [number for number, position in enumerate(episode.sampled) if position not in masked]
+    logprobs = [episode.logprobs[number] for number in kept if number < len(episode.logprobs)]
+    return replace(episode, sampled=[episode.sampled[number] for number in kept], logprobs=logprobs)
+
+
+def _has_ended(episode: Episode, turn: Turn, row: Row, reply_format: ReplyFormat) -> bool:
+    """Whether the model ended a reply, or an agent's stop text did. Not every file has the field `cut_off`."""
+    if turn.end in episode.cut_off:
+        return False
+    is_listed = "cut_off" in row.cells
+    if turn.shared is not None and (is_listed or not turn.reply.rstrip().endswith(turn.content or "")):
+        return True
+    # A reply's text lacks its end token.
+    tokens = episode.tokens[turn.start : turn.end]
+    if reply_format.template.decode(tokens) == turn.reply:
+        return tokens[-1] in reply_format.end_tokens
+    if is_listed or reply_format.template.decode(tokens[:-1]) == turn.reply:
+        return True
+    # Its tokens are of another tokenizer, so only its length can tell.
+    return len(tokens) < _max_tokens(row.folder) and not (episode.out_of_context and turn is episode.turns[-1])
+
+
+def _max_tokens(folder: Path) -> float:
+    """Return the limit on a reply of the run or the evaluation whose episodes lie here, if its config does too."""
+    for path in (folder / "config.yaml", folder.parent / "config.yaml"):
+        if path.is_file() and (folder.name == "rollouts" or path.parent == folder):
+            return shared(f"max_tokens of {path}", partial(load_config, str(path))).rollout.max_tokens
+    return math.inf
 
 
 def is_in_own_tokens(episode: Episode, reply_format: ReplyFormat, context: int) -> bool:
@@ -65,17 +122,17 @@ def has_branches(episode: Episode) -> bool:
     return episode.turns[0].shared is not None and episode.turns[-1].context > 0
 
 
-def as_exchanges(episode: Episode, reply_format: ReplyFormat, brief: Brief) -> tuple[Brief, list[Exchange]]:
+def as_exchanges(episode: Episode, brief: Brief, learnt: list[Learnt]) -> tuple[Brief, list[Exchange]]:
     """Return what was said, so that it can be encoded for another model."""
     if episode.messages:
         brief = replace(brief, instruction="", tools=episode.tools)
     exchanges = []
     observation: Observation = episode.messages
-    for turn in episode.turns:
+    for turn, own in zip(episode.turns, learnt, strict=True):
         if turn.content is None:
-            draft = Draft(reply_format.read_message(turn.reply)[0], turn.actions)
+            draft = Draft(turn.reply.partition(END_THINK)[0] if turn.reasoning_end > turn.start else "", turn.actions)
         else:
             draft = Draft(turn.thought or "", [turn.content], turn.calls)
-        exchanges.append(Exchange(observation or turn.observation, draft, turn.rewards))
+        exchanges.append(Exchange(observation or turn.observation, draft, turn.rewards, own))
         observation = [call.as_result() for call in turn.calls]
     return brief, exchanges

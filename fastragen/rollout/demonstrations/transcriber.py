@@ -1,15 +1,25 @@
 """Write a conversation as the episode that a rollout would have recorded, had the model given those replies."""
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
 
 from fastragen.config import RolloutConfig
 from fastragen.data.messages import Observation, as_messages, as_text
 from fastragen.episode import Episode
-from fastragen.rollout.formats import Brief, Draft, ReplyFormat
+from fastragen.model.forest import common_prefix
+from fastragen.rollout.formats import Brief, Draft, Reply, ReplyFormat
 from fastragen.rollout.prompts import next_prompt, note_opening
+from fastragen.rollout.replies import Sampled
 
 logger = logging.getLogger(__name__)
+
+# The tokens of a reply that carry loss. "words" leaves out the markers that close its reasoning and its answer.
+Learnt = Literal["all", "words", "nothing"]
 
 
 @dataclass
@@ -17,6 +27,7 @@ class Exchange:
     observation: Observation
     reply: Draft
     rewards: list[float] = field(default_factory=list)
+    learnt: Learnt = "all"
 
 
 @dataclass
@@ -65,12 +76,14 @@ class Transcriber:
         if start + len(tokens) - context_start > self.context:
             del episode.tokens[start - len(prompt) :]
             return False
-        episode.append_sampled(tokens, [0.0] * len(tokens))
         reply = reply_format.parse(episode.prompt_end(start), tokens, brief)
+        learnt = _with_loss(exchange, tokens, reply, partial(reply_format.write, episode.prompt_end(start)))
+        Sampled(tokens, learnt, [0.0] * len(learnt)).append_to(episode)
         episode.turns.append(reply.as_turn(context_start, start, len(episode.tokens), as_text(exchange.observation)))
         episode.turns[-1].rewards = exchange.rewards
         has_budget = reply_format.name == "tags" or reply.thought is not None
-        self._notice_if_too_long(len(tokens), reply.reasoning_end if has_budget else 0)
+        if learnt:
+            self._notice_if_too_long(len(tokens), reply.reasoning_end if has_budget else 0)
         return True
 
     def _notice_if_too_long(self, length: int, reasoning_length: int) -> None:
@@ -83,3 +96,14 @@ class Transcriber:
                 *(length, reasoning_length, self.config.max_tokens),
                 "" if budget is None else f" or rollout.think_budget ({budget})",
             )
+
+
+def _with_loss(exchange: Exchange, tokens: list[int], reply: Reply, write: Callable[[Draft], list[int]]) -> list[int]:
+    """Return the positions in a reply's tokens that carry loss."""
+    if exchange.learnt != "words":
+        return list(range(len(tokens))) if exchange.learnt == "all" else []
+    # The answer's tokens are those that another answer would not have.
+    own, other = np.array(tokens), np.array(write(replace(exchange.reply, actions=["¿"], calls=())))
+    start = common_prefix(own, other)
+    end = len(tokens) - common_prefix(own[::-1], other[::-1])
+    return sorted({*range(reply.reasoning_end), *range(start, end)})

@@ -17,6 +17,7 @@ from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, sa
 from fastragen.rollout.formats.tool_template import ToolTemplate
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
+_MENTIONS = ("\ufdd3", "\ufdd4")  # stand for the markers of reasoning in an answer, at which a template would split it
 
 
 class ChatFormat:
@@ -112,7 +113,8 @@ class ChatFormat:
     def write(self, prompt_end: Tokens, draft: Draft) -> list[int]:
         markers = self.markers
         prompt = self.template.decode(prompt_end)
-        reasoning = "" if markers.closed_by(prompt) or not self.config.think else self.template.escape(draft.reasoning)
+        can_reason = self.config.think and not markers.closed_by(prompt)
+        reasoning = self._as_a_reply(draft.reasoning, markers.opening, markers.closing) if can_reason else ""
         text = self._as_last_message(draft, with_reasoning=bool(reasoning))
         if REPLY in text:
             text = text.replace(REPLY, reasoning.strip(), 1)
@@ -126,6 +128,7 @@ class ChatFormat:
                 text = text.lstrip().removeprefix(markers.opening).removeprefix(opened.removeprefix(markers.opening))
             else:
                 text = markers.closing + markers.without_empty_start(text)
+        text = text.replace(_MENTIONS[0], markers.opening).replace(_MENTIONS[1], markers.closing)
         return self.ended(self.template.continuation(text), has_calls=bool(draft.calls))
 
     def ended(self, tokens: list[int], has_calls: bool = False) -> list[int]:
@@ -172,13 +175,21 @@ class ChatFormat:
         controls = self._turn_tokens if message["role"] in ("system", "developer", "assistant") else None
         return _each_text(message, lambda text: self.template.escape(text, controls))
 
+    def _as_a_reply(self, text: str, *also_as_text: str) -> str:
+        """Keep a written reply from ending its turn. Other markers in it are their real tokens, as a model's are."""
+        endings = {self.template.decode([token]) for token in self.end_tokens}
+        controls = (self._turn_tokens | endings | set(also_as_text)) & self.template.control_ids.keys()
+        return self.template.escape(text, frozenset(controls))
+
     def _as_last_message(self, draft: Draft, with_reasoning: bool) -> str:
         """Return what the template writes for a reply, behind the header. A stand-in takes the reasoning's place."""
         escape = self.template.escape
         calls = [ToolCall(escape(call.name), _each_text(call.arguments, escape)) for call in draft.calls]
         if len(calls) > 1 and not self.tools.takes_several_calls:
             raise UserError(f"The model's chat template writes one tool call in a turn, and this has {len(calls)}.")
-        message = (self.tools.message(calls) if calls else {}) | said("assistant", escape("\n".join(draft.actions)))
+        answer = self._as_a_reply("\n".join(draft.actions))
+        answer = answer.replace(self.markers.opening, _MENTIONS[0]).replace(self.markers.closing, _MENTIONS[1])
+        message = (self.tools.message(calls) if calls else {}) | said("assistant", answer)
         if with_reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, REPLY)
         text = self.template.after(QUESTION, [said("user", QUESTION), message], opens_reply=False)
