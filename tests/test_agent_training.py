@@ -12,7 +12,7 @@ import fastragen
 from fastragen.cli import main
 from fastragen.errors import UserError
 from tests.support.agents import QUESTION, assert_trained_on_what_it_sent, client_of
-from tests.support.helpers import assert_same_gradients, read_lines
+from tests.support.helpers import assert_same_gradients, read_lines, write_rows
 from tests.support.jobs import results, run, running
 from tests.support.tiers import slow_case
 from tests.support.training import assert_really_trained, make_trainer, spy, train
@@ -89,7 +89,8 @@ def test_resuming_eval_show_report_and_sft(make_config, tmp_path, capsys):
     assert fastragen.evaluate(whole)["val/turns"] == 3
     assert main(["report", whole.output_dir]) == main(["show", whole.output_dir]) == 0
     assert "task │ That has" in capsys.readouterr().out
-    warm = fastragen.sft(whole, overrides={"sft.data": whole.output_dir, "output_dir": tmp_path / "warm"})
+    ended = [episode | {"cut_off": []} for episode in read_lines(tmp_path / "run/rollouts/train_000001.jsonl")]
+    warm = fastragen.sft(whole, overrides={"sft.data": write_rows(tmp_path, ended), "output_dir": tmp_path / "warm"})
     assert warm.metrics[-1]["train/turns"] == 3
 
 

@@ -327,7 +327,9 @@ def test_saved_rollouts_are_read_back_from_a_moved_folder(seeing, tmp_path, caps
     assert found["mi_estimate"] == pytest.approx(row["collapse_first_turn_sample/mi_estimate"], abs=1e-4)
     assert main(["show", str(moved)]) == 0
     assert f"First [{read_lines(rollouts)[0]['images'][0]['file']}] and [" in capsys.readouterr().out
-    warm = fastragen.sft(config, overrides={"sft.data": str(rollouts), "train.mini_batch": 12, "train.lr": 0})
+    write_rows(rollouts.parent, [episode | {"success": True} for episode in read_lines(rollouts)], rollouts.name)
+    sft = {"data": str(rollouts), "only_successes": True}  # a random model's replies are all closed for it
+    warm = fastragen.sft(config, overrides={"sft": sft, "train.mini_batch": 12, "train.lr": 0})
     sampled = [logprob for episode in read_lines(rollouts) for logprob in episode["logprobs"]]
     assert warm.metrics[0]["train/loss"] == pytest.approx(-sum(sampled) / len(sampled), rel=1e-4)
 

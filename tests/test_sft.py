@@ -40,6 +40,7 @@ def test_loss_gradients_and_weights_are_those_of_a_plain_transformers_loop(make_
     rows = [
         chat(f"Task {n}.", "<think>go</think><answer>up</answer>", "Again." * n, "down " * (n + 1)) for n in range(6)
     ]
+    rows[0]["messages"][1]["weight"] = 0
     train = {"steps": 3, "mini_batch": 4, "token_budget": 32, "lr": 1e-2}
     config = make_config(sft={"data": write_rows(tmp_path, rows)}, train=train, rollout={"temperature": 0.5})
     trainer = make_trainer(for_warm_start(config))
@@ -128,6 +129,14 @@ def test_a_control_token_in_a_reply_stays_text_and_a_long_chat_is_cut_between_tu
     assert TOKENIZER.eos_token_id not in episode.tokens[episode.turns[0].start :]
     assert episode.out_of_context
     assert "a rollout would cut it off at rollout.max_tokens (6)" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_masked_turn_that_has_a_context_of_its_own_trains(make_config, tmp_path):
+    data = write_rows(tmp_path, [{"prompt": chat("Go?", "down", "No.")["messages"], "completion": "up"}])
+    (episode,) = episodes_of(make_config(sft={"data": data}, train={"steps": 1}, rollout={"context_turns": 1}))
+    assert taught(episode) == "</think><answer>up</answer>"
+    assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["train/grad_norm"] > 0
 
 
 def test_saved_rollouts_keep_their_tokens_unless_the_model_has_others(make_config, tmp_path):

@@ -40,11 +40,13 @@ class Picture:
         """A name that takes no reading or decoding, and stays when the data set moves. A copy may have another."""
         return hashlib.sha256(self.source).hexdigest() if isinstance(self.source, bytes) else self.written
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """A hash of the pixels."""
-        with self._explaining_failure():
-            return self.known_digest or _digest_of(self.file())
+        if self.known_digest is None:  # before Python 3.12, `cached_property` would let only one thread decode
+            with self._explaining_failure():
+                object.__setattr__(self, "known_digest", _digest_of(self.file()))
+        return str(self.known_digest)
 
     @cached_property
     def file_name(self) -> str:

@@ -191,7 +191,7 @@ def _has_parts(content: Any, is_result: bool) -> bool:
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return False
     if is_result:
-        return bool(content) and all(_is_image_part(part) or _is_text_part(part) for part in content)
+        return any(map(_is_image_part, content)) or (bool(content) and all(map(_is_text_part, content)))
     return all(part.keys() & {"type", "text"} for part in content)
 
 

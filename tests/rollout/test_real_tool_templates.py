@@ -15,6 +15,7 @@ from fastragen.rollout.formats import Brief, Draft
 from fastragen.rollout.formats.chat import ChatFormat
 from tests.support.chat import add, echo, play_chat
 from tests.support.helpers import require
+from tests.support.lessons import learnt, lessons
 from tests.support.synthetic import byte_tokenizer
 
 pytestmark = pytest.mark.peers
@@ -192,3 +193,23 @@ def test_every_template_reads_back_what_it_writes_or_is_refused(think):
                 faults[path.stem] = reply.text
     assert not faults, "\n".join(f"{name}: {fault!r:.300}" for name, fault in faults.items())
     assert with_tools >= set(MODELS)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_sft_shows_a_prompts_turns_as_the_template_does_and_learns_only_the_completion(name, tmp_path):
+    tokenizer = tokenizer_with(name, MODELS[name].eos)
+    made = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
+    prompt = [
+        *MESSAGES,
+        {"role": "assistant", "content": "Six."},
+        {"role": "user", "content": "Check."},
+        {"role": "assistant", "content": "", "tool_calls": [made]},
+        {"role": "tool", "name": "add", "tool_call_id": made["id"], "content": "5"},
+    ]
+    tools = [get_json_schema(add)]
+    mention = "Cut at `</think>` or <think>, and then 5"
+    rows = [{"prompt": prompt, "completion": reply, "tools": tools} for reply in ("5", mention)]
+    plain, mentioning = sorted(lessons(tmp_path, rows, tokenizer=tokenizer), key=lambda episode: len(episode.tokens))
+    own = tokenizer.apply_chat_template(prompt, tools, add_generation_prompt=True, return_dict=False)
+    assert plain.tokens[: plain.sampled[0]] == own
+    assert learnt(mentioning, tokenizer) == learnt(plain, tokenizer).replace("5", mention)

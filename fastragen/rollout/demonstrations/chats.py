@@ -17,6 +17,7 @@ from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.reasoning import THINK_TAGS
+from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER
 
 # A tag between backticks is only spoken of, and so is an answer's that stands in a sentence and is never closed.
 _ANSWER = re.compile(r"(?<!`)<answer>(.*?)</answer>|(?<![ `])<answer>(.*)", re.S)
@@ -29,56 +30,67 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
         if (tools := read_tools(listed)) is None:
             raise row.error(f"'tools' must list the tools' JSON schemas, not {listed!r:.60}.")
         brief = replace(brief, tools=tools)
-    required = {name for tool in brief.tools for name in _parameters(tool).get("required", ())}
+    required = {name for tool in brief.tools for name in _required(tool)}
     messages = _with_results_in_order(as_messages(add_images(row, read_messages_of(row, nullable=required))))
+    _check_roles(messages, row, has_tools=bool(brief.tools), is_tags=chat is None)
     if messages[0]["role"] in ("system", "developer"):
         brief = replace(brief, instruction="")
     waiting: Messages = []
     exchanges: list[Exchange] = []
-    unanswered: Messages = []  # what the results of the latest reply's calls will begin with
+    unanswered: Messages = []  # a result, as yet without content, for each call of the latest reply
+    for number, message in enumerate(messages, 1):
+        if message["role"] == "tool":
+            if not unanswered:
+                raise row.error(f"message {number} is a tool's result, but no call is waiting for one.")
+            waiting.append(unanswered.pop(0) | {key: message[key] for key in ("name", "content") if key in message})
+            continue
+        if message["role"] != "assistant":
+            waiting.append(message)
+            unanswered = []
+            continue
+        draft = _draft(message, reply_format, brief, f"message {number}, the assistant's,", row)
+        calls = draft.calls or (_calls_in_text(draft, chat, brief) if chat and brief.tools else ())
+        unanswered = [{"role": "tool", "name": call.name} for call in calls]
+        if chat and not message[IS_LEARNT]:  # the template writes it, as it does the earlier turns of any prompt
+            written = chat.tools.message(draft.calls) if draft.calls else {}
+            waiting.append(written | {key: own for key, own in message.items() if key not in (IS_LEARNT, "tool_calls")})
+            for result, call in zip(unanswered, written.get("tool_calls", ()), strict=False):
+                result["tool_call_id"] = call["id"]
+        else:
+            learnt: Learnt = "all" if message[IS_LEARNT] else "nothing"
+            exchanges.append(Exchange(waiting if chat else _merged(waiting), draft, learnt=learnt))
+            waiting = []
+    while exchanges and exchanges[-1].learnt == "nothing":
+        exchanges.pop()
+    return brief, exchanges
+
+
+def _check_roles(messages: Messages, row: Row, has_tools: bool, is_tags: bool) -> None:
+    is_asked = has_replied = False
     for number, message in enumerate(messages, 1):
         role = message["role"]
-        if (role == "tool" or message.get("tool_calls")) and not brief.tools:
+        if (role == "tool" or message.get("tool_calls")) and not has_tools:
             raise row.error(
                 f"message {number} is a tool's call or result, but the task has no tools. Set env.tools, or else "
                 "rollout.format=chat with the tools' schemas in a column 'tools'."
             )
-        is_first_prompt = not exchanges and not any(earlier["role"] == "user" for earlier in waiting)
         # A later message may be empty, as a task's observation may.
-        if role == "user" and is_first_prompt and not any(said["content"].strip() for said in [*waiting, message]):
+        if role == "user" and not is_asked and not any(said["content"].strip() for said in messages[:number]):
             raise row.error(f"message {number}, the user's, has no 'content'.")
-        is_context = chat is not None and message.get(IS_LEARNT) is False
-        if role == "assistant" and (is_context or (waiting and not is_first_prompt)):
-            draft = _draft(message, reply_format, brief, f"message {number}, the assistant's,", row)
-            written = chat.tools.message(draft.calls) if chat and draft.calls else {}
-            calls = draft.calls or (_calls_in_text(draft, chat, brief) if chat and brief.tools else ())
-            unanswered = [{"role": "tool", "name": call.name} for call in calls]
-            if is_context:  # the template writes it, as it does the earlier turns of any prompt
-                kept = {key: own for key, own in message.items() if key not in (IS_LEARNT, "tool_calls")}
-                waiting.append(written | kept)
-                for result, call in zip(unanswered, written.get("tool_calls", ()), strict=False):
-                    result["tool_call_id"] = call["id"]
-            else:
-                learnt: Learnt = "all" if message[IS_LEARNT] else "nothing"
-                exchanges.append(Exchange(waiting if chat else _merged(waiting), draft, learnt=learnt))
-                waiting = []
-        elif role == "tool":
-            if not unanswered:
-                raise row.error(f"message {number} is a tool's result, but no call is waiting for one.")
-            waiting.append(unanswered.pop(0) | {key: message[key] for key in ("name", "content") if key in message})
-        elif role == "user" or (role != "assistant" and (is_first_prompt or chat)):
-            waiting.append(message)
-            unanswered = []
+        if role == "assistant":
+            is_greeting = not is_tags and not is_asked and not message[IS_LEARNT]
+            is_in_turn = is_greeting or (is_asked and messages[number - 2]["role"] != "assistant")
         else:
+            is_in_turn = role in ("user", "tool") or not (is_tags and is_asked)
+        if not is_in_turn:
             raise row.error(
                 f"message {number} has the role {role!r}. After any system message, the user's and the assistant's "
                 "must take turns."
             )
-    if not any(message["role"] == "assistant" for message in messages):
+        is_asked |= role == "user"
+        has_replied |= role == "assistant"
+    if not has_replied:
         raise row.error("it has no message of the assistant's to learn from.")
-    while exchanges and exchanges[-1].learnt == "nothing":
-        exchanges.pop()
-    return brief, exchanges
 
 
 def _with_results_in_order(messages: Messages) -> Messages:
@@ -142,25 +154,31 @@ def _reasoning_and_answer(text: str, reply_format: ReplyFormat) -> tuple[str, st
         return text[: (end or tagged).start()], (tagged[1] or tagged[2] or "").strip()
     if end is None and opened:
         return text, ""
-    answer = text[start:] if chat else text[start:].strip()
+    answer = text[start:] if chat else text[start:].strip().removeprefix(ANSWER).removesuffix(END_ANSWER).strip()
     return text[: end.start()] if end else "", answer
 
 
 def _own_arguments(function: dict[str, Any], brief: Brief) -> dict[str, Any]:
     """Return a call's arguments. A null that its tool does not take shows that the data was once in Parquet."""
     arguments = function["arguments"]
-    tool = next((tool for tool in brief.tools if tool["function"].get("name") == function["name"]), None)
+    tool = next((tool for tool in brief.tools if _part(tool, "function").get("name") == function["name"]), None)
     if tool is None:
         return arguments
-    parameters = _parameters(tool)
-    takes = parameters.get("properties", parameters)
+    takes = _part(tool, "function", "parameters", "properties") or _part(tool, "function", "parameters")
     is_filled_in = any(value is None and name not in takes for name, value in arguments.items())
-    return without_nulls(arguments, but=parameters.get("required", ())) if is_filled_in else arguments
+    return without_nulls(arguments, but=_required(tool)) if is_filled_in else arguments
 
 
-def _parameters(tool: dict[str, Any]) -> dict[str, Any]:
-    parameters = tool["function"].get("parameters") if isinstance(tool["function"], dict) else None
-    return parameters if isinstance(parameters, dict) else {}
+def _required(tool: dict[str, Any]) -> list[str]:
+    names = _part(tool, "function", "parameters").get("required")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _part(schema: Any, *path: str) -> dict[str, Any]:
+    """Return the object that these keys lead to, or an empty one."""
+    for key in path:
+        schema = schema[key] if isinstance(schema.get(key), dict) else {}
+    return schema
 
 
 def _calls_in_text(draft: Draft, chat: ChatFormat, brief: Brief) -> list[ToolCall]:

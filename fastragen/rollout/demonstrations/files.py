@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 # Why an episode is left out.
 _FAILED = "their task or agent failed, or a reply held no answer or a call that could not be read"
-_CUT_OFF = "all their replies were cut off at a limit on their length"
+_CUT_OFF = "all their replies were cut off (one that was then closed for the model counts with sft.only_successes)"
 _MASKED = "all their replies are masked"
 _UNDESIRABLE = "their label is false (rename that column if it names a class)"
 _HELD_OUT = "they ask a validation question, which must not be trained on"

@@ -24,8 +24,11 @@ Words = tuple[str, ...]
 _WORD = re.compile(
     r"[^\W\u2e80-\u9fff]+(?:[.,]\d+)*|\S"
 )  # Chinese and Japanese have no spaces, so each character is one
-_FEWEST_WORDS = 2  # of a question that is looked for within a longer text
-_FEWEST_OF_A_PART = 8  # of what is left of a question without the words that all of them have
+_STOPS = (".", "?", "!", ":")
+# The fewest words that are looked for within a longer text: of a whole question, of its sentences, and of any part.
+_FEWEST_WORDS = 2
+_FEWEST_OF_A_SENTENCE = 4
+_FEWEST_OF_A_PART = 8
 _INDEXED_WORDS = 6
 _SEEDS_COMPARED = 8
 _USUAL_FAMILY = "original_question"
@@ -94,8 +97,9 @@ class _DataSet:
         self._families = {normalized(question.family) for question in split.held_out if question.family}
         texts = {words for words, _ in self._held_out}
         # A family may be the question that its rows rephrase.
-        parts = {*_without_shared_ends(texts), *map(_words, self._families)}
-        self._telling = ({part for part in parts if len(part) >= _FEWEST_OF_A_PART} | texts) - self._trained
+        originals = {words for words in map(_words, self._families) if len(words) >= _FEWEST_OF_A_PART}
+        # These texts give a demonstration away whatever its images are.
+        self._telling = (texts | _cores(texts) | originals) - self._trained
         self._telling |= {words for words, question in self._held_out if not question.pictures}
         self._telling -= {()}
         self._phrases = _Phrases(self._telling | self._trained)
@@ -182,13 +186,18 @@ def _words(text: str) -> Words:
     return tuple(map(sys.intern, _WORD.findall(text.replace(PLACE, " ").lower())))
 
 
-def _without_shared_ends(texts: set[Words]) -> list[Words]:
-    def shared(places: Iterable[Words]) -> int:
-        return len(list(takewhile(lambda words: len(set(words)) == 1, places)))
+def _cores(texts: set[Words]) -> set[Words]:
+    """Return the texts without the words that all of them begin and end with, and without only such sentences."""
 
-    start = shared(zip(*texts, strict=False))
-    end = shared(zip(*map(reversed, texts), strict=False))
-    return [text[start : len(text) - end] for text in texts]
+    def shared(places: Iterable[Words]) -> list[str]:
+        return [words[0] for words in takewhile(lambda words: len(set(words)) == 1, places)]
+
+    first = shared(zip(*texts, strict=False))
+    last = shared(zip(*map(reversed, texts), strict=False))  # from the end
+    start = max((place for place, word in enumerate(first, 1) if word in _STOPS), default=0)
+    end = max((place for place, word in enumerate(last) if word in _STOPS), default=0)
+    cuts = [(len(first), len(last), _FEWEST_OF_A_PART), (start, end, _FEWEST_OF_A_SENTENCE)]
+    return {core for text in texts for a, b, fewest in cuts if len(core := text[a : len(text) - b]) >= fewest}
 
 
 def _pictures_of(questions: Iterable[Question]) -> Iterator[Picture]:

@@ -41,7 +41,7 @@ def read_messages_of(row: Row, nullable: Collection[str]) -> Messages:
     whole = next(filter(row.has, ("messages", "conversations", "conversation")), None)
     before = read(whole) if whole else read("prompt", "user") if row.has("prompt") else []
     reply: Messages = []
-    if row.has("chosen"):
+    if row.has("chosen") and "rejected" in row.cells:
         reply = read("chosen", "assistant")
         if reply[0]["role"] != "assistant":  # it repeats the prompt
             pairs = zip(reply[:-1], read("rejected", "assistant") if row.has("rejected") else reply, strict=False)
@@ -107,20 +107,25 @@ def _in_usual_layout(cell: Any) -> list[Any]:
         if not isinstance(item, dict):
             return _items(cell)
         message = {key.lower(): value for key, value in item.items() if value is not None}
-        role = message.pop("from", message.get("role"))
-        message |= {"content": message.pop("value")} if "value" in message else {}
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if role == "assistant" and any(_flag(Cells(part).get(key)) is False for key in _WEIGHTS):
-                raise ValueError("a part of a message is masked, and only a whole message can be")
-        if role is None:
+        if "role" not in message and "from" not in message:
             return _items(cell)
-        message["role"] = _SHAREGPT_ROLES.get(str(role).lower(), role)
+        role = str(message.get("role") or message.pop("from", "")).lower()
+        message["role"] = _SHAREGPT_ROLES.get(role, role)
+        if "value" in message:
+            message.setdefault("content", message.pop("value"))
+        if message["role"] == "assistant" and _has_a_masked_part(message.get("content")):
+            raise ValueError("a part of a message is masked, and only a whole message can be")
         if role in _CALLING_ROLES:
             earlier = messages.pop() if messages and messages[-1]["role"] == "assistant" else {}
             calls = [*earlier.get("tool_calls", ()), *_items(message.pop("content", None))]
             message = earlier | message | {"role": "assistant", "tool_calls": calls}
         messages.append(message)
     return messages
+
+
+def _has_a_masked_part(content: Any) -> bool:
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return any(_flag(part.get(key)) is False for part in parts for key in _WEIGHTS)
 
 
 def _marked(messages: Messages, row: Row) -> Messages:
@@ -136,8 +141,8 @@ def _marked(messages: Messages, row: Row) -> Messages:
 
 def _is_learnt(message: Message, of_the_user: Message, place: str, row: Row) -> bool:
     advice = "A whole reply is learnt, with the 'weight' 1, or it is not, with the 'weight' 0"
-    for key in filter(message.get, _PARTIAL_MASKS):
-        raise row.error(f"{place} has {key!r}. {advice}.")
+    if partial := next(filter(message.get, _PARTIAL_MASKS), None):
+        raise row.error(f"{place} has {partial!r}. {advice}.")
     is_learnt = True
     for key in (*_WEIGHTS, *_MASKS):
         if is_blank(value := message.get(key)):

@@ -91,11 +91,11 @@ def _has_ended(episode: Episode, turn: Turn, row: Row, reply_format: ReplyFormat
 
 
 def _max_tokens(folder: Path) -> float:
-    """Return the limit on a reply of the run or the evaluation whose episodes lie here, if its config does too."""
-    for path in (folder / "config.yaml", folder.parent / "config.yaml"):
-        if path.is_file() and (folder.name == "rollouts" or path.parent == folder):
-            return shared(f"max_tokens of {path}", partial(load_config, str(path))).rollout.max_tokens
-    return math.inf
+    """Return the limit on a reply in the run that has saved these rollouts, if they still lie in its folder."""
+    path = folder.with_name("config.yaml") if folder.name == "rollouts" else None
+    if path is None or not path.is_file():
+        return math.inf
+    return shared(f"config in {path}", partial(load_config, str(path))).rollout.max_tokens
 
 
 def is_in_own_tokens(episode: Episode, reply_format: ReplyFormat, context: int) -> bool:

@@ -1,0 +1,36 @@
+"""What `sft` would train on, without a model."""
+
+from fastragen.config import Config
+from fastragen.envs import load_task
+from fastragen.envs.common.data_task import forget_shared
+from fastragen.envs.mixture import Mixture
+from fastragen.rollout.demonstrations import load_demonstrations
+from fastragen.rollout.formats.choice import Formats
+from tests.support.chat import TOKENIZER, Asking
+from tests.support.helpers import write_rows
+
+
+def demonstrations(folder, data, env=None, tokenizer=TOKENIZER, sft=None, images=None, **rollout):
+    """`data` is a path, or rows to save."""
+    source = write_rows(folder, data, "chats.jsonl") if isinstance(data, list) else str(data)
+    config = Config(
+        model={"name": "none"},
+        env=env or {"name": Asking},
+        rollout={"format": "chat", "max_tokens": 4000} | rollout,
+        train={"mini_batch": 1000},
+        eval={"every": 0, "episodes": 8},
+        sft={"data": source} | (sft or {}),
+    )
+    forget_shared()
+    mixture = Mixture(config.env)
+    return load_demonstrations(
+        config, mixture, mixture.each(load_task), Formats(tokenizer, config.rollout, images), 10**5
+    )
+
+
+def lessons(*arguments, **options):
+    return demonstrations(*arguments, **options).for_step(1)
+
+
+def learnt(episode, tokenizer=TOKENIZER):
+    return tokenizer.decode([episode.tokens[position] for position in episode.sampled])
