@@ -60,13 +60,15 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
             learnt: Learnt = "all" if message[IS_LEARNT] else "nothing"
             exchanges.append(Exchange(waiting if chat else _merged(waiting), draft, learnt=learnt))
             waiting = []
+    if not any(message["role"] == "assistant" for message in messages):
+        raise row.error("it has no message of the assistant's to learn from.")
     while exchanges and exchanges[-1].learnt == "nothing":
         exchanges.pop()
     return brief, exchanges
 
 
 def _check_roles(messages: Messages, row: Row, has_tools: bool, is_tags: bool) -> None:
-    is_asked = has_replied = False
+    is_asked = False
     for number, message in enumerate(messages, 1):
         role = message["role"]
         if (role == "tool" or message.get("tool_calls")) and not has_tools:
@@ -88,9 +90,6 @@ def _check_roles(messages: Messages, row: Row, has_tools: bool, is_tags: bool) -
                 "must take turns."
             )
         is_asked |= role == "user"
-        has_replied |= role == "assistant"
-    if not has_replied:
-        raise row.error("it has no message of the assistant's to learn from.")
 
 
 def _with_results_in_order(messages: Messages) -> Messages:
