@@ -31,8 +31,9 @@ def trained_ids(env):
 
 
 @pytest.mark.parametrize("task", ["dataset", "agent", "trl"])
-def test_one_file_for_both(task, tmp_path, caplog):
-    data = write_rows(tmp_path, [{"id": n, "prompt": question(n), "completion": str(n)} for n in range(COUNT)])
+@pytest.mark.parametrize("asked", [question, lambda n: f"[{n}, 1, 2]"])
+def test_one_file_for_both(task, asked, tmp_path, caplog):
+    data = write_rows(tmp_path, [{"id": n, "prompt": asked(n), "completion": str(n)} for n in range(COUNT)])
     env = TASKS[task] | {"data": data}
     assert taught_numbers(tmp_path, data, env) == trained_ids(env) != set(range(COUNT))
     assert "3 of the 30 episodes" in caplog.text and "validation question" in caplog.text

@@ -18,6 +18,7 @@ _QUESTION_NAMES = ("question", "prompt", "query", "problem")
 _OTHER_QUESTION_NAMES = ("problem_statement", "messages")
 _PARTS_OF_A_QUESTION = ("task", "goal", "instruction", "input", "text")  # together, as Alpaca's two are
 _IMAGE_SUFFIXES = (*SUFFIXES.values(), ".jpeg", ".jfif", ".tif")
+# Such as id, task_id, exampleId, and the index that pandas saves with no name.
 _ID = re.compile(r"(?i:(?:^|[\W_])(?:id|qid|uid|uuid|idx|index)|^unnamed: \d+|^)$|[a-z](?:Id|ID)$")
 
 
@@ -75,10 +76,15 @@ def _wordings(row: Row, columns: list[str]) -> tuple[str, ...]:
     """Messages are read up to the last of the user's, as any reply behind that is no part of the question."""
     if len(columns) == 1 and is_chat(cell := row.cells.get(columns[0])):
         listed = [Cells(unpacked(own)) for own in ([cell] if isinstance(cell, dict) else unpacked(cell))]
-        messages = [{"role": str(own["role"]).lower(), "content": _text(own.get("content"), row, [])} for own in listed]
+        messages = [{"role": str(own["role"]).lower(), "content": _as_asked(own.get("content"), row)} for own in listed]
         last = max((number for number, own in enumerate(messages, 1) if own["role"] == "user"), default=None)
         return wordings_of(messages[:last])
-    return ("\n".join(_text(row.cells.get(column), row, []) for column in columns),)
+    return ("\n".join(_as_asked(row.cells.get(column), row) for column in columns),)
+
+
+def _as_asked(value: Any, row: Row) -> str:
+    """Return a question's words. A text stays as it is written, even if it could be read as JSON."""
+    return value if isinstance(value, str) and _picture(value, row) is None else _text(value, row, [])
 
 
 def _text(value: Any, row: Row, pictures: list[Picture]) -> str:

@@ -21,9 +21,8 @@ from fastragen.rollout.game import Game
 
 Words = tuple[str, ...]
 
-_WORD = re.compile(
-    r"[^\W\u2e80-\u9fff]+(?:[.,]\d+)*|\S"
-)  # Chinese and Japanese have no spaces, so each character is one
+# A word, a number or a sign. Chinese and Japanese have no spaces, so each of their characters is a word.
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+(?:[.,]\d+)*|\S")
 _STOPS = (".", "?", "!", ":")
 # The fewest words that are looked for within a longer text: of a whole question, of its sentences, and of any part.
 _FEWEST_WORDS = 2
@@ -90,6 +89,8 @@ class _Phrases:
 
 
 class _DataSet:
+    """A task's questions, to be recognized in demonstrations."""
+
     def __init__(self, split: Split[Any]) -> None:
         self._split = split
         self._trained = {_words(question.wordings[0]) for question in split.trained}
