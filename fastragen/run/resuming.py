@@ -22,6 +22,7 @@ _HOW_A_SERVICE_IS_REACHED = re.compile(
 _REWARD_SCALE = re.compile(
     r"env\.(tasks\.[^.]+\.)?(reward\.((?!kwargs\.)[^.]+\.)?weight|limit_reward)|rollout\.invalid_penalty"
 )
+_SAYS_WHAT_WAS_INFERRED = re.compile(r"env\.(tasks\.[^.]+\.)?(question_column|reward\.((?!kwargs\.)[^.]+\.)?success)")
 # These say where a run is kept and how it uses its machine, which a job script may set anew at each start.
 _LOGISTICS = re.compile(
     r"(log|checkpoint|parallel)\..*|model\.device|rollout\.(save_every|gpu_memory|tensor_parallel|vllm.*)"
@@ -65,6 +66,8 @@ def check_settings(changes: Changes, run: Path) -> None:
         raise UserError(f"The run in {run} was made by `fastragen {command}`, and only that can resume it.")
     for key, (old, new) in changes.items():
         if not _FIXED.fullmatch(key) or _HOW_A_SERVICE_IS_REACHED.fullmatch(key) or rescales_rewards(key):
+            continue
+        if old is None and _SAYS_WHAT_WAS_INFERRED.fullmatch(key):
             continue
         match = _TASK_OPTION.fullmatch(key)
         if match and match["option"] in _WHERE_ITS_DATA_IS and (match["label"] or "") in saved_digests(run):

@@ -258,4 +258,4 @@ def test_an_agents_stop_text_ends_a_reply_and_its_failure_is_never_imitated(with
     (episode,) = lessons(tmp_path, saved(tmp_path, episodes, without))
     assert learnt(episode) == "1, 2, 3"
     with pytest.raises(UserError, match=r"No episode .* agent failed"):
-        lessons(tmp_path, saved(tmp_path, episodes, failure="KeyError: 'a'"))
+        lessons(tmp_path, saved(tmp_path, episodes, forfeit="agent_failed"))

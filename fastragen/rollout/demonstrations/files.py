@@ -121,7 +121,7 @@ class Recorded:
         If its token ids are of another model or format, return its text.
         """
         episode = read_episode(row)
-        if not can_be_imitated(episode, row):
+        if not can_be_imitated(episode):
             return _FAILED
         label = self._label(row)
         reply_format, brief = self._setting(label)

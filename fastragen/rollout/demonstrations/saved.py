@@ -40,12 +40,11 @@ def read_episode(row: Row) -> Episode:
     return episode
 
 
-def can_be_imitated(episode: Episode, row: Row) -> bool:
+def can_be_imitated(episode: Episode) -> bool:
     def is_sound(turn: Turn) -> bool:
         return all(call.failure != "malformed" for call in turn.calls) and any([*turn.actions, *turn.calls])
 
-    has_failed = row.cells.get("failure") is not None or row.cells.get("forfeit") is not None
-    return episode.usable and not has_failed and all(map(is_sound, episode.turns))
+    return episode.usable and episode.forfeit is None and all(map(is_sound, episode.turns))
 
 
 def learnt_of_turns(episode: Episode, row: Row, reply_format: ReplyFormat, is_vouched_for: bool) -> list[Learnt]:
