@@ -29,9 +29,9 @@ def is_opened(prompt: Tokens, decode: Callable[[Tokens], str], tags: tuple[str, 
 def split_reasoning(
     prompts: Sequence[Tokens], replies: Sequence[Tokens], decode: Callable[[Tokens], str], tags: tuple[str, str]
 ) -> Split:
-    """Find the reasoning in each reply.
+    """Find the reasoning in each reply that opens with it, or whose prompt has opened it.
 
-    A token that holds any of a tag is no part of the reasoning. If most replies lack the tags, each counts whole.
+    A token that holds any of a tag is no part of the reasoning. If most replies have none, each counts whole.
     """
     opened = [is_opened(prompt, decode, tags) for prompt in prompts]
     spans = [_span(reply, decode, tags, is_open) for reply, is_open in zip(replies, opened, strict=True)]
@@ -61,10 +61,9 @@ def with_openings(
 
 def _span(reply: Tokens, decode: Callable[[Tokens], str], tags: tuple[str, str], opened: bool) -> slice | None:
     text = decode(reply)
-    opens = -1 if opened else text.find(tags[0])
-    start = 0 if opens < 0 or 0 <= text.find(tags[1]) < opens else opens + len(tags[0])
-    closes = text.find(tags[1], start)
-    if closes < 0 and not (opened or start):
+    if not opened and not text.lstrip().startswith(tags[0]):
         return None
+    start = 0 if opened else text.index(tags[0]) + len(tags[0])
+    closes = text.find(tags[1], start)
     end = len(reply) if closes < 0 else tokens_to_reach(text[: closes + 1], reply, decode) - 1
     return slice(tokens_to_reach(text[:start], reply, decode), end)

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
@@ -14,6 +15,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 Observation = str | Messages  # what a task shows the model. Any of its texts may be `Illustrated`.
 ReadImage = Callable[[Any], Picture]
+_Places = deque[tuple[int, int]]  # of results: the index of the message that made each call, and its number from 1
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -49,7 +51,47 @@ def read_conversation(value: Any, read_image: ReadImage = _read_inline_image) ->
     for message in messages:
         if message["role"] not in _ROLES:
             raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {message['role']!r:.60}")
-    return messages
+    return with_results_in_order(messages)
+
+
+def with_results_in_order(messages: Messages) -> Messages:
+    """Put each tool's result behind its call, in the order of the calls, since few templates show the ids.
+
+    A result names its call by the id, or else one of the latest reply's by its tool. One that names none is not moved.
+    """
+    by_id: dict[str, _Places] = {}  # a later reply may use an id again
+    by_name: dict[str, _Places] = {}
+    placed: dict[tuple[int, int], Message] = {}
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            calls = message.get("tool_calls", ())
+            by_id |= _places_of([call.get("id") for call in calls], index)
+            by_name = _places_of([call["function"]["name"] for call in calls], index)
+        places = by_id.get(str(message.get("tool_call_id"))) or by_name.get(str(message.get("name")))
+        if message["role"] != "tool" or places is None:
+            placed[index, 0] = message
+            continue
+        while len(places) > 1 and places[0] in placed:
+            places.popleft()
+        if places[0] in placed:
+            raise ValueError(f"message {index + 1} is a second result of one tool call")
+        placed[places[0]] = message
+    in_order = sorted(placed)
+    for (_, earlier), (index, number) in pairwise(in_order):
+        if number > earlier + 1:
+            raise ValueError(f"call {earlier + 1} of message {index + 1} has no result, though a later call has")
+        if earlier and not number and messages[index]["role"] == "tool":
+            raise ValueError(f"message {index + 1} is a tool's result, but no call has its tool_call_id")
+    return [placed[place] for place in in_order]
+
+
+def _places_of(labels: Sequence[Any], index: int) -> dict[str, _Places]:
+    """Given the id or the name of each call in the message at this index, return where their results belong."""
+    places: dict[str, _Places] = {}
+    for number, label in enumerate(labels, 1):
+        if label is not None:
+            places.setdefault(str(label), deque()).append((index, number))
+    return places
 
 
 def as_messages(observation: Observation) -> Messages:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from fastragen.config import Name
+from fastragen.data.images import joined, picture_of
 from fastragen.envs.common.data_task import shared
 from fastragen.envs.common.service import LARGEST_REPLY, Service, Url
 from fastragen.envs.common.splits import is_validation
@@ -128,8 +129,10 @@ class OpenEnv:
         if fault := observation.get("error"):
             return Output(f"Error: {fault['message']}", True, reward, is_done, success)
         value = observation.get("result")
-        value = value["data"] if isinstance(value, dict) and "data" in value else value
-        return Output(_as_text(value), False, reward, is_done, success)
+        is_in_mcps_form = isinstance(value, dict) and isinstance(value.get("content"), list) and "data" in value
+        text = _mcp_text(value) if is_in_mcps_form else _as_text(value)
+        has_failed = is_in_mcps_form and bool(value.get("is_error"))
+        return Output(joined(["Error: ", text]) if has_failed else text, has_failed, reward, is_done, success)
 
     async def _tools(self) -> list[Tool]:
         if self._text_field is not None:
@@ -172,6 +175,32 @@ class OpenEnv:
 def _tool(name: str, description: str, parameters: dict[str, Any], function: Any) -> Tool:
     described = {"name": name, "description": description, "parameters": parameters}
     return Tool({"type": "function", "function": described}, function, is_concurrent=False, is_a_step=True)
+
+
+def _mcp_text(result: dict[str, Any]) -> str:
+    """Return the blocks of an MCP tool's result, and its data in place of a block that only repeats it."""
+    blocks = list(map(_mcp_block, result["content"]))
+    data = result.get("structured_content") if result["data"] is None else result["data"]
+    if data is None:
+        return joined(blocks, "\n")
+    if data == {"result": None}:  # how a None is sent when the tool's hint allows it
+        return joined(blocks, "\n") or "null"
+    return joined([*(block for block in blocks if not _repeats(block, data)), _as_text(data)], "\n")
+
+
+def _mcp_block(block: dict[str, Any]) -> str:
+    if block.get("type") == "image":
+        return joined([picture_of(f"data:;base64,{block['data']}", "an image in a tool's result")])
+    text = block.get("resource", block).get("text")
+    # A link, or a sound or a file whose bytes would tell the model nothing.
+    described = {key: value for key, value in block.get("resource", block).items() if key not in ("data", "blob")}
+    return _as_text({key: value for key, value in described.items() if value is not None}) if text is None else text
+
+
+def _repeats(text: str, data: Any) -> bool:
+    with suppress(ValueError):
+        return text == str(data) or json.loads(text) == data
+    return False
 
 
 def _as_text(value: Any) -> str:

@@ -90,7 +90,7 @@ class CollapseMonitor:
             opening, replies, tagged = split_reasoning(xs, replies, self._tokenizer.decode, self._tags)
             xs = [prompt + opening for prompt in xs]
             if not tagged:
-                self._say_once(f"Most responses have no {self._tags[1]}, so each counts whole as its reasoning.")
+                self._say_once(f"Most responses do not open with {self._tags[0]}, so each counts whole as reasoning.")
         values: dict[str, float] = {"empty_reasoning": replies.count([])}
         if any(replies):
             sample = grouped_sample(groups, xs, replies, self._samples, rng)

@@ -106,8 +106,7 @@ def test_without_tags_the_whole_reply_counts(topical, tmp_path, diagnose):
     [
         ("Go", "<think>up now</think>x", "up now"),
         ("Go<think>\n", "up</think><think>no</think>", "up"),
-        ("Go", "Well. <think>é is cut of", "é is cut of"),
-        ("Go", "up</think>", "up"),
+        ("Go", "\n<think>é is cut of", "é is cut of"),
         ("Go", "<think></think>x", ""),
         ("Go", "<think>a.</think>", "a"),  # ".</" is one token
     ],
@@ -116,6 +115,13 @@ def test_finding_the_reasoning(prompt, reply, reasoning):
     tokenizer = byte_tokenizer()
     split = split_reasoning([tokenizer.encode(prompt)], [tokenizer.encode(reply)], tokenizer.decode, TAGS)
     assert (tokenizer.decode(split.reasonings[0]), split.tagged) == (reasoning, True)
+
+
+@pytest.mark.parametrize("reply", ["Cut at `</think>` here.", "Write <think>this</think> first."])
+def test_a_reply_that_mentions_the_tags_is_not_split(reply):
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer.encode(reply)
+    assert split_reasoning([tokenizer.encode("Go")], [tokens], tokenizer.decode, TAGS) == ([], [tokens], False)
 
 
 def test_a_cut_off_last_line_is_left_out_but_a_broken_one_elsewhere_is_an_error(topical, tmp_path, diagnose):

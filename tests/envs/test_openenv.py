@@ -63,6 +63,19 @@ def test_mcp_tools_are_the_models_tools(serving):
     assert "Say it loudly." in TOKENIZER.decode(episode.tokens)
 
 
+def test_what_the_model_sees_of_an_mcp_result(serving):
+    from tests.support.openenv_server import RESULTS
+
+    with serving("mcp") as url:
+        game = Game(load_task(EnvConfig(name="openenv", url=url)), 0, "train", 10)
+        for number, (_, *expected) in enumerate(RESULTS):
+            for name, text in zip(["unhinted", "hinted"], expected, strict=True):
+                if text is not None:
+                    output, _ = game.tools[name].run({"number": number}, 10)
+                    assert (output.text, output.failed) == (text, text.startswith("Error")), (name, number)
+        game.close()
+
+
 def test_a_server_with_too_few_sessions_says_what_to_change(serving):
     with serving("text", sessions=1) as url:
         env = {"name": "openenv", "url": url}

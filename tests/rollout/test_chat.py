@@ -81,7 +81,11 @@ def test_what_cannot_work_is_refused(env, settings, message):
     ("ending", "reply", "reasoning", "action"),
     [
         ("", "<think>two and three</think>\n5", "two and three", "5"),
-        ("", "two and three</think>5", "two and three", "5"),
+        ("", "\n<think>a</think>Write <think> and </think>.", "a", "Write <think> and </think>."),
+        ("", "Cut at `</think>` here.", "Cut at `</think>` here.", "Cut at `</think>` here."),
+        ("", "Open with <think> here.", "Open with <think> here.", "Open with <think> here."),
+        ("", "Use <think>a</think>.", "Use <think>a</think>.", "Use <think>a</think>."),
+        ("<think></think>", "Cut at </think>.", "Cut at </think>.", "Cut at </think>."),
         ("", "<think>\n\n</think>\n\n5", "", "5"),
         ("", "<think>it never ends", "it never ends", ""),
         ("", "It is 5", "It is 5", "It is 5"),
@@ -101,8 +105,26 @@ def test_where_the_reasoning_is(ending, reply, reasoning, action):
     assert (turn.actions, len(turn.calls)) == (([], 1) if action is None else ([action], 0))
 
 
+@pytest.mark.parametrize("name", ["chat", "tags"])
+@pytest.mark.parametrize("ending", ["", "<think>\n"])
+def test_a_message_has_reasoning_only_if_it_opens_with_it(name, ending):
+    tokenizer = tool_tokenizer(TEMPLATE.read_text() + f"{{{{ {ending!r} if add_generation_prompt }}}}")
+    read = Formats(tokenizer, RolloutConfig()).named(name).read_message
+    for mention in ("Cut the log at `</think>` and keep the rest.", "Use <think>a</think> tags.", "Say <think> first."):
+        assert read(mention) == ("", mention)
+        assert read(f" <think>so</think>{mention}") == ("so", mention)
+    assert read("so\n</think>\n\n5")[0] == ("so\n" if ending and name == "chat" else "")
+
+
+@pytest.mark.parametrize(
+    "text", ["so</think><answer>5</answer>", "<think>so</think> <answer>5", "so<answer>5</answer>"]
+)
+def test_in_the_tags_format_an_answer_tag_shows_where_the_reasoning_is(text):
+    assert Formats(TOKENIZER, RolloutConfig()).tags.read_message(text) == ("so", "5")
+
+
 def test_mi_scores_the_reasoning_alone_behind_the_commonest_opening():
-    replies = [["<think>a</think>5" + END], ["<think>b</think>5" + END], ["So <think>c</think>5" + END]]
+    replies = [["<think>a</think>5" + END], ["<think>b</think>5" + END], ["\n<think>c</think>5" + END]]
     episodes = play_chat(EachItsOwn(*replies), format="chat", groups=(0, 1, 2))
     asked = []
 

@@ -2,20 +2,28 @@
 
 import http.client
 import json
+import random
+import re
 import socket
 import threading
 import time
+from contextlib import suppress
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 
+from fastragen.rollout.agents import history, protocol
+from fastragen.rollout.agents.protocol import MessageReader, Refusal
 from fastragen.rollout.agents.server import LARGEST_REQUEST
 from fastragen.rollout.summary import summarize
 from tests.support import agents
 from tests.support.agents import ASKED, QUESTION, TOOLS, Responder, client_of, outcome, play_agent
 from tests.support.chat import END, TOKENIZER, add, call, play_chat, tool_tokenizer
 from tests.support.synthetic import CHATML, byte_tokenizer
+
+MENTION = "Cut at `</think>`, or <think>."
 
 
 def ask(endpoint, messages=QUESTION, client=None, **options):
@@ -104,6 +112,7 @@ def test_the_answers_fields():
         ("1234567", {"max_completion_tokens": 2}, "12", "length", "12"),
         ("1234567", {"stop": "45"}, "123", "stop", "12345"),
         ("<think>45</think>3456", {"stop": ["9", "45"]}, "3", "stop", "<think>45</think>345"),
+        (MENTION + END, {}, MENTION, "stop", MENTION),
         (call("add", "{a}") + END, {"tools": TOOLS}, call("add", "{a}"), "stop", call("add", "{a}")),
         (call("add") + END, {"tools": TOOLS, "tool_choice": "none"}, call("add"), "stop", call("add")),
     ],
@@ -112,6 +121,103 @@ def test_where_a_reply_ends(reply, options, content, reason, recorded):
     answer, episode = outcome(lambda endpoint: ask(endpoint, **options).choices[0], saying(reply))
     assert (answer.message.content, answer.finish_reason, answer.message.tool_calls) == (content, reason, None)
     assert episode.turns[0].reply == recorded
+
+
+def test_a_closing_tag_in_an_argument_reaches_the_agent():
+    answer, _ = outcome(lambda e: ask(e, tools=TOOLS), saying(call("add", '{"a": "</tool_call></think>"}') + END))
+    assert [own.function.arguments for own in answer.choices[0].message.tool_calls] == ['{"a": "</tool_call></think>"}']
+
+
+@pytest.mark.parametrize("is_continued", [True, False])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_results_are_shown_in_the_order_of_their_calls(api, is_continued):
+    def in_chat(client, question):
+        said = client.chat.completions.create(model="any", messages=QUESTION, tools=TOOLS).choices[0].message
+        results = [{"role": "tool", "tool_call_id": c.id, "content": c.function.arguments} for c in said.tool_calls]
+        client.chat.completions.create(model="any", messages=[*question, said, *results[::-1]], tools=TOOLS)
+
+    def in_responses(client, question):
+        tools = [{"type": "function"} | TOOLS[0]["function"]]
+        said = client.responses.create(model="any", input=QUESTION, tools=tools).output
+        results = [{"type": "function_call_output", "call_id": c.call_id, "output": c.arguments} for c in said]
+        client.responses.create(model="any", input=[*question, *said, *results[::-1]], tools=tools)
+
+    question = QUESTION if is_continued else [{"role": "user", "content": "Again."}]
+    arguments = ['{"a": 1}', '{"a": 2}', '{"a": 3}']
+    engine = saying("".join(call("add", own) for own in arguments) + END)
+    _, episode = outcome(lambda e: (in_chat if api == "chat" else in_responses)(client_of(e), question), engine)
+    assert re.findall(r"tool\n(.*?)<", TOKENIZER.decode(engine.requests[1].prompt)) == arguments
+    assert [own.result for own in episode.turns[0].calls] == arguments
+    assert len(episode.sequences()) == (1 if is_continued else 2)
+
+
+def conversation(text):
+    """`ab` calls the tools a and b, with those as ids. `=a` is a result by id, `~a` one by name, and `?` the user."""
+
+    def message(word):
+        if word[0] in "=~":
+            return {"role": "tool", "tool_call_id" if word[0] == "=" else "name": word[1:], "content": word}
+        calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in word]
+        return {"role": "user", "content": word} if word == "?" else {"role": "assistant", "tool_calls": calls}
+
+    return list(map(message, text.split()))
+
+
+@pytest.mark.parametrize(
+    ("sent", "shown"),
+    [
+        ("ab =b ? =a", "ab =a =b ?"),
+        ("ab =b =a ba =a =b", "ab =a =b ba =b =a"),
+        ("a b =b =a", "a =a b =b"),
+        ("ab =a c =c =b", "ab =a =b c =c"),
+        ("aa =a =a", "aa =a =a"),
+        ("ab ~b ~a", "ab ~a ~b"),
+        ("a =a b ~a", "a =a b ~a"),
+        ("ab =y =x", "ab =y =x"),
+        ("? =x ab =a", "? =x ab =a"),
+        ("ab =b", "call 1 of message 1 has no result"),
+        ("ab =a =a", "message 3 is a second result"),
+        ("ab =x =a", "message 2 is a tool's result, but no call has its tool_call_id"),
+    ],
+)
+def test_how_results_are_matched_to_calls(sent, shown):
+    messages = conversation(sent)
+    for known in range(1, len(messages) + 1):  # it is the same if the request before held a start of them
+        reader = MessageReader()
+        with suppress(Refusal):
+            reader.read(messages[:known], "messages")
+        try:
+            read = reader.read(messages, "messages")
+        except Refusal as refusal:
+            assert "result" in shown and shown in str(refusal)
+        else:
+            assert " ".join(m["content"] or "".join(c["id"] for c in m["tool_calls"]) for m in read) == shown
+
+
+def test_a_calls_work_on_messages_does_not_grow_with_the_calls_before(monkeypatch):
+    read = Mock(wraps=protocol.read_conversation)
+    compared = Mock(wraps=history._is_continued)
+    monkeypatch.setattr(protocol, "read_conversation", read)
+    monkeypatch.setattr(history, "_is_continued", compared)
+
+    def agent(endpoint):
+        messages = list(QUESTION)
+        for _ in range(12):
+            send(endpoint, {"messages": messages})
+            messages += [{"role": "assistant", "content": "5"}, *QUESTION]
+
+    _, episode = outcome(agent, saying(f"5{END}"), max_turns=12)
+    assert [turn.shared for turn in episode.turns[1:]] == [turn.end for turn in episode.turns[:-1]]
+    assert (sum(len(own.args[0]) for own in read.call_args_list), compared.call_count) == (23, 11)
+
+
+def test_a_prompt_shares_as_many_tokens_as_any_earlier_one_begins_with():
+    rng = random.Random(0)
+    prompts = [rng.choices([-1, 1, 256, 257], k=rng.randint(1, 6)) for _ in range(200)]
+    record = history.History(None)
+    for index, prompt in enumerate(prompts):
+        longest = max(n for n in range(len(prompt) + 1) if not n or any(p[:n] == prompt[:n] for p in prompts[:index]))
+        assert record.begin(None, prompt).shared == longest
 
 
 def test_a_stream_ends_with_its_usage_if_that_is_asked_for():

@@ -1,7 +1,9 @@
 """Tool calls through the real chat templates that TRL ships. The replies are written here as each model writes them."""
 
+import json
 import re
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +15,11 @@ from fastragen.episode import ToolCall
 from fastragen.errors import UserError
 from fastragen.rollout.formats import Brief, Draft
 from fastragen.rollout.formats.chat import ChatFormat
+from tests.support.agents import client_of, outcome
 from tests.support.chat import add, echo, play_chat
+from tests.support.hard_calls import NAMES, exactly, hard_calls
 from tests.support.helpers import require
+from tests.support.scripted import ScriptedEngine
 from tests.support.synthetic import byte_tokenizer
 
 pytestmark = pytest.mark.peers
@@ -192,3 +197,70 @@ def test_every_template_reads_back_what_it_writes_or_is_refused(think):
                 faults[path.stem] = reply.text
     assert not faults, "\n".join(f"{name}: {fault!r:.300}" for name, fault in faults.items())
     assert with_tools >= set(MODELS)
+
+
+# One for each syntax, and for each way in which its templates write values.
+WRITERS = [
+    *("qwen3", "qwen3_5_think", "qwen3_6", "qwen3_coder", "nemotron_3_nano", "glm4moe", "glm5"),
+    *("gemma4", "gemma4_v10", "gptoss", "mistral_medium_3_5", "llama3_1"),
+]
+
+
+def read_back(chat, prompt, calls, tools):
+    return chat.parse(prompt, chat.write(prompt, Draft("", [], calls)), Brief(tools=tools)).calls
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_hard_calls_are_read_as_the_template_writes_them(name):
+    chat = ChatFormat(tokenizer_with(name), RolloutConfig())
+    prompt = chat.first_prompt(Brief(), "Go.")
+    for seed in range(200):
+        calls, tools = hard_calls(seed, 3 if chat.tools.takes_several_calls else 1, NAMES[:-1])
+        assert exactly(read_back(chat, prompt, calls, tools)) == exactly(calls)
+
+
+def bfcl_values(answer):
+    """Return the values that an answer stands for. Each member of its objects lists the acceptable ones."""
+    if isinstance(answer, list):
+        return list(map(list, product(*map(bfcl_values, answer))))
+    if not isinstance(answer, dict):
+        return [answer]
+    options = {
+        key: [own for option in listed for own in bfcl_values(option)] for key, listed in answer.items() if listed
+    }
+    count = max(map(len, options.values()), default=1)
+    # Enough of them to hold each value. An empty text says that the argument may be left out.
+    chosen = [{key: listed[number % len(listed)] for key, listed in options.items()} for number in range(count)]
+    return [{key: value for key, value in own.items() if value != ""} for own in chosen]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_calls_of_bfcl_are_read_as_the_template_writes_them(name, data):
+    questions, answers = (
+        [json.loads(line) for line in (data / "bfcl" / file).read_text(encoding="utf-8").splitlines()]
+        for file in ("live_simple.jsonl", "live_simple_answers.jsonl")
+    )
+    chat = ChatFormat(tokenizer_with(name), RolloutConfig())
+    prompt = chat.first_prompt(Brief(), "Go.")
+    written, changed = 0, []
+    for question, answer in zip(questions, answers, strict=True):
+        tools = [{"type": "function", "function": function} for function in question["function"]]
+        ((tool, acceptable),) = answer["ground_truth"][0].items()
+        for arguments in bfcl_values(acceptable):
+            calls = [ToolCall(tool, arguments)]
+            written += 1
+            if exactly(found := read_back(chat, prompt, calls, tools)) != exactly(calls):
+                changed.append((calls, found))
+    assert (len(questions), written, len(changed)) == (258, 395, 0), changed[:3]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_6", "glm4moe"])
+def test_a_mention_of_the_closing_tag_stays_in_a_history_that_is_rendered_anew(name):
+    tokenizer = tokenizer_with(name)
+    mention = "Cut the log at `</think>` and keep the rest."
+    messages = [*MESSAGES, {"role": "assistant", "content": mention}, MESSAGES[1]]
+    engine = ScriptedEngine(tokenizer.encode("5<eos>", add_special_tokens=False))
+    _, episode = outcome(
+        lambda e: client_of(e).chat.completions.create(model="any", messages=messages), engine, tokenizer=tokenizer
+    )
+    assert mention in tokenizer.decode(episode.tokens)

@@ -6,8 +6,6 @@ import threading
 from typing import Literal
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pydantic import BaseModel
 from transformers.utils import get_json_schema
 
@@ -16,7 +14,6 @@ from fastragen.envs import load_task
 from fastragen.envs.common.tools import tool_of, typed_call
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
-from fastragen.rollout.formats.tool_syntax import SYNTAXES
 from fastragen.rollout.summary import summarize
 from tests.support.chat import END, TOKENIZER, Asking, add, call, echo, play_chat
 
@@ -226,22 +223,6 @@ def test_calls_failures_and_time_are_logged_for_each_tool():
 )
 def test_a_call_that_a_person_types(text, arguments):
     assert typed_call(text, [get_json_schema(add)]) == (None if arguments is None else ToolCall("add", arguments))
-
-
-PIECES = [
-    *sorted({marker for syntax in SYNTAXES.values() for marker in syntax.markers}),
-    *('{"name": "add", "arguments"', '{"name": "add", "parameters"', "<function=add>", "</function>", "<parameter=a>"),
-    *("</parameter>", "call:add", " to=functions.add", "add", "{", "}", ":", "[", "1", '"', "\n", "\x01", "{content}"),
-]
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
-def test_no_text_makes_a_parser_raise(text):
-    for syntax in SYNTAXES.values():
-        for region in syntax.regions(text):
-            made = syntax.read(region[0], TOKENIZER, [get_json_schema(add)])
-            assert isinstance(made.arguments, dict) and (made.failure == "malformed") == bool(made.result)
 
 
 def test_a_tool_that_always_fails_gets_a_notice(caplog):

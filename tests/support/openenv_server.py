@@ -7,9 +7,14 @@ from contextlib import contextmanager
 
 import uvicorn
 from fastmcp import FastMCP
+from fastmcp.tools import ToolResult
+from fastmcp.utilities.types import Image
+from mcp.types import EmbeddedResource, TextContent, TextResourceContents
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+
+from fastragen.data.images import Illustrated, Picture
 
 
 class Word(Action):
@@ -43,6 +48,26 @@ class Line(Environment):
         return Seen(text=f"At {self.position}.", done=has_arrived, reward=1.0 if has_arrived else -0.25)
 
 
+# What an MCP tool returns, and what the model is to see if the tool has no return hint and if it has one.
+RESULTS = [
+    ("The ferry leaves at nine.", "The ferry leaves at nine.", "The ferry leaves at nine."),
+    (0, "0", "0"),
+    (False, "false", "false"),
+    ("", "", ""),
+    ("null", "null", "null"),
+    ([], "", "[]"),  # without a hint, the server sends nothing of it
+    (None, "", "null"),
+    ({}, "{}", "{}"),
+    (["é", "b"], '["é","b"]', '["é", "b"]'),
+    ({"data": None, "b": 2}, '{"data": null, "b": 2}', '{"data": null, "b": 2}'),
+    ([TextContent(type="text", text=text) for text in "ab"], "a\nb", None),
+    (ToolResult(content="One ferry.", structured_content={"at": 9}), 'One ferry.\n{"at": 9}', None),
+    (EmbeddedResource(type="resource", resource=TextResourceContents(uri="file:///a", text="Times")), "Times", None),
+    (ToolResult(content="No ferry.", is_error=True), "Error: No ferry.", None),
+    (Image(data=b"pixels", format="png"), Illustrated((Picture(b"pixels", ""),)), None),
+]
+
+
 class Shouting(MCPEnvironment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = State()
@@ -54,6 +79,14 @@ class Shouting(MCPEnvironment):
         def shout(text: str) -> str:
             """Say it loudly."""
             return text.upper()
+
+        @tools.tool
+        def unhinted(number: int):
+            return RESULTS[number][0]
+
+        @tools.tool
+        def hinted(number: int) -> bool | int | str | list[str] | dict | None:
+            return RESULTS[number][0]
 
         super().__init__(tools)
 

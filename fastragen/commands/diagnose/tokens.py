@@ -35,21 +35,23 @@ def tokenize(exchanges: list[Exchange], tokenizer: Any, tags: tuple[str, str]) -
     stripped = _stripped_templates(tokenizer)
     prompts = [_prompt(exchange, tokenizer, stripped) for exchange in exchanges]
     texts = [str(exchange.reply) for exchange in exchanges]
-    if 2 * sum(any(tag in text for tag in tags) for text in texts) < len(texts):  # then whole replies count
+    opened = [is_opened(prompt, tokenizer.decode, tags) for prompt in prompts]
+    have_reasoning = [
+        text.lstrip().startswith(tags[0]) or (is_open and tags[1] in text)
+        for text, is_open in zip(texts, opened, strict=True)
+    ]
+    if 2 * sum(have_reasoning) < len(texts):  # then whole replies count
         texts = [
             _written_calls(exchange, tokenizer, tags) if exchange.calls and not text.strip() else text
             for exchange, text in zip(exchanges, texts, strict=True)
         ]
     # A message may hold the opening tag although its template ends the prompt with it. The model saw it once.
-    texts = [
-        text.removeprefix(tags[0]) if is_opened(prompt, tokenizer.decode, tags) else text
-        for text, prompt in zip(texts, prompts, strict=True)
-    ]
+    texts = [text.removeprefix(tags[0]) if is_open else text for text, is_open in zip(texts, opened, strict=True)]
     replies = [encode_continuation(lambda text: _encode(text, tokenizer), text) for text in texts]
     opening, reasonings, tagged = split_reasoning(prompts, replies, tokenizer.decode, tags)
     if not tagged:
         logger.warning(
-            "Most replies have no %s…%s tags, so the whole reply counts as reasoning. An answer alone can give its "
+            "Most replies do not open with %s…%s, so the whole reply counts as reasoning. An answer alone can give its "
             "prompt away, which flatters MI. --tags names other tags.",
             *tags,
         )
@@ -70,7 +72,8 @@ def _written_calls(exchange: Exchange, tokenizer: Any, tags: tuple[str, str]) ->
     except UserError:  # Llama 3's, for one, refuses several calls in one message
         return as_json
     # A thinking model's template puts an empty reasoning first, which would be scored in place of the calls.
-    written = after.removeprefix(before).rpartition(tags[1])[2].strip().removesuffix(tokenizer.eos_token or "")
+    empty = rf"^\s*(?:{re.escape(tags[0])}\s*)?{re.escape(tags[1])}"
+    written = re.sub(empty, "", after.removeprefix(before)).strip().removesuffix(tokenizer.eos_token or "")
     return written if after.startswith(before) and functions[0]["name"] in written else as_json
 
 

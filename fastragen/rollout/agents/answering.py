@@ -98,7 +98,7 @@ class Answerer:
         query = exchange.call.query
         reply = self._read(exchange.prompt[-PROMPT_END:], sampled.tokens, query)
         # An id that is the same in every run, since a template may write it. Mistral's want nine letters and digits.
-        name = hashlib.sha256(repr((len(self.history.exchanges), exchange.prompt[-64:], sampled.tokens)).encode())
+        name = hashlib.sha256(repr((exchange.number, exchange.prompt[-64:], sampled.tokens)).encode())
         calls = [
             {
                 "id": hashlib.sha256(name.digest() + b"%d" % number).hexdigest()[:9],

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fastragen.config import Count
-from fastragen.rollout.agents.protocol import MODEL, Answer, Body, Query, Refusal, plain_messages, validated
+from fastragen.rollout.agents.protocol import MODEL, Answer, Body, MessageReader, Query, Refusal, validated
 
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -21,13 +21,13 @@ class _Body(Body):
 
 
 class ChatCompletion:
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: Any, reader: MessageReader) -> None:
         self._body = own = validated(_Body, body, ("logprobs", "top_logprobs", "functions", "audio"))
         if own.n not in (None, 1):
             raise Refusal("n must be 1. For several replies, make several requests.", "unsupported_value", "n")
         self.is_streamed = bool(own.stream)
         self.query = Query(
-            plain_messages(own.messages, "messages"),
+            reader.read(own.messages, "messages"),
             own.schemas(),
             own.max_completion_tokens or own.max_tokens,
             [own.stop] if isinstance(own.stop, str) else own.stop or [],

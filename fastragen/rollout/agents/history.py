@@ -5,13 +5,17 @@ sampled. Any other is encoded whole by the chat template, and starts a sequence 
 """
 
 import time
-from dataclasses import dataclass, field
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from fastragen.data.messages import Message, Messages, as_text
-from fastragen.episode import Episode
-from fastragen.model.forest import Indices, common_prefix
+from fastragen.episode import Episode, ToolCall
+from fastragen.model.forest import common_prefix
 from fastragen.rollout.agents.protocol import Query
 from fastragen.rollout.agents.session import Call
 from fastragen.rollout.formats import Brief, Reply
@@ -22,40 +26,42 @@ from fastragen.rollout.replies import Sampled
 @dataclass(eq=False)
 class Exchange:
     call: Call
+    number: int  # from 1, in the order of arrival
     prompt: list[int]
     shared: int  # how many of those an earlier call had, in its prompt or its reply
     sampled: Sampled | None = None
     reply: Reply | None = None
     sampled_content: str = ""  # with any stop text, which the reply's own lacks
-    call_ids: list[str] = field(default_factory=list)  # of the reply's tool calls
-    answered_at: float = 0.0
 
 
 class History:
     def __init__(self, chat: ChatFormat) -> None:
         self.chat = chat
         self.exchanges: list[Exchange] = []
-        self._longest: list[Indices] = []  # the sequences so far, without those that a later one continues
+        self._by_conversation: dict[int, list[Exchange]] = defaultdict(list)  # by the hash of the messages and reply
+        self._awaited: dict[
+            str, tuple[ToolCall, float]
+        ] = {}  # by id, the tool calls with no result yet, and their time
+        self._sequences: list[bytes] = []  # the token ids so far, sorted, without those that a later sequence continues
 
     def prompt_for(self, query: Query) -> list[int]:
         self._note_results(query.messages)
-        earlier = [exchange for exchange in self.exchanges if _is_continued(exchange, query)]
-        if not earlier:
+        if (parent := self._continued_by(query)) is None:
             return self.chat.first_prompt(Brief(tools=query.tools), list(map(_for_the_template, query.messages)))
-        parent = max(reversed(earlier), key=lambda exchange: len(exchange.call.query.messages))
         assert parent.sampled is not None
         added = list(map(_for_the_template, query.messages[len(parent.call.query.messages) + 1 :]))
         return parent.prompt + parent.sampled.tokens + self.chat.next_prompt(parent.sampled.tokens[-1], added)
 
     def begin(self, call: Call, prompt: list[int]) -> Exchange:
-        self.exchanges.append(Exchange(call, prompt, self._add_sequence(prompt)))
+        self.exchanges.append(Exchange(call, len(self.exchanges) + 1, prompt, self._add_sequence(prompt)))
         return self.exchanges[-1]
 
     def finish(self, exchange: Exchange, sampled: Sampled, reply: Reply, call_ids: list[str]) -> None:
         exchange.sampled = sampled
         exchange.reply = reply
-        exchange.call_ids = call_ids
-        exchange.answered_at = time.perf_counter()
+        said = {"content": exchange.sampled_content}
+        self._by_conversation[_hashes([*exchange.call.query.messages, said])[-1]].append(exchange)
+        self._awaited |= {name: (call, time.perf_counter()) for name, call in zip(call_ids, reply.calls, strict=False)}
         self._add_sequence(exchange.prompt + sampled.tokens)
 
     def fill(self, episode: Episode) -> None:
@@ -74,23 +80,37 @@ class History:
             episode.turns.append(exchange.reply.as_turn(context, start, len(episode.tokens), as_text(messages)))
             episode.turns[-1].shared = exchange.shared
 
+    def _continued_by(self, query: Query) -> Exchange | None:
+        """Return the exchange that the query continues: the longest, and of those the latest."""
+        for conversation in reversed(_hashes(query.messages)):
+            candidates = self._by_conversation.get(conversation, [])
+            for exchange in sorted(candidates, key=lambda exchange: -exchange.number):
+                if _is_continued(exchange, query):
+                    return exchange
+        return None
+
     def _add_sequence(self, tokens: list[int]) -> int:
-        """Return how many of the tokens an earlier sequence begins with."""
-        new = np.array(tokens, np.int64)
-        overlaps = [common_prefix(old, new) for old in self._longest]
-        self._longest = [old for old, shared in zip(self._longest, overlaps, strict=True) if shared < len(old)] + [new]
+        """Return how many of the tokens an earlier sequence begins with. No other shares more than its neighbours."""
+        new = array("q", tokens).tobytes()
+        place = bisect_left(self._sequences, new)
+        neighbours = self._sequences[max(place - 1, 0) : place + 1]
+        is_continuation = place > 0 and new.startswith(neighbours[0])
+        self._sequences[place - is_continuation : place] = [new]
+        overlaps = (common_prefix(np.frombuffer(old, np.int64), np.frombuffer(new, np.int64)) for old in neighbours)
         return max(overlaps, default=0)
 
     def _note_results(self, messages: Messages) -> None:
         """Record what the agent says that its tools returned. Their time is the time until it calls again."""
-        results = {
-            str(message.get("tool_call_id")): message["content"] for message in messages if message["role"] == "tool"
-        }
-        for exchange in self.exchanges:
-            for name, call in zip(exchange.call_ids, exchange.reply.calls if exchange.reply else (), strict=False):
-                if name in results and not call.seconds:
-                    call.result = results[name]
-                    call.seconds = time.perf_counter() - exchange.answered_at
+        for message in messages:
+            if message["role"] == "tool" and (awaited := self._awaited.pop(str(message.get("tool_call_id")), None)):
+                call, since = awaited
+                call.result = message["content"]
+                call.seconds = time.perf_counter() - since
+
+
+def _hashes(messages: Messages) -> list[int]:
+    """Return a hash of the texts in each start of the conversation, from the empty one to the whole."""
+    return list(accumulate((hash(message["content"].strip()) for message in messages), initial=0))
 
 
 def _is_continued(exchange: Exchange, query: Query) -> bool:

@@ -1,6 +1,6 @@
 """A call to the model and its answer, whichever of OpenAI's APIs carries them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -118,18 +118,48 @@ def validated(model: type[Validated], body: Any, unsupported: Collection[str]) -
         raise Refusal(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}.", param=str(fault["loc"][0])) from None
 
 
-def plain_messages(listed: list[dict[str, Any]], param: str) -> Messages:
-    """Return the messages with text as their content, and with the name of the tool in each result."""
+class MessageReader:
+    """Reads one agent's messages. Most agents send their whole history each time, of which only the end is new."""
+
+    def __init__(self) -> None:
+        self._listed: list[dict[str, Any]] = []  # in the latest request
+        self._read: Messages = []
+
+    def read(self, listed: list[dict[str, Any]], param: str) -> Messages:
+        known = len(self._listed)
+        added = self._on_their_own(listed[known:]) if known and listed[:known] == self._listed else None
+        self._read = _plain_messages(listed, param) if added is None else self._read + added
+        self._listed = listed
+        return self._read
+
+    def _on_their_own(self, listed: list[dict[str, Any]]) -> Messages | None:
+        """Read the new messages, or return None if they are faulty or may hold a result of an earlier call."""
+        try:
+            messages = _plain_messages(listed, "")
+        except Refusal:
+            return None
+        calls = {str(call.get("id")) for message in messages for call in message.get("tool_calls", ())}
+        results = {str(message.get("tool_call_id")) for message in messages if message["role"] == "tool"}
+        return messages if messages[0]["role"] != "tool" and results <= calls else None
+
+
+def _plain_messages(listed: list[dict[str, Any]], param: str) -> Messages:
+    """Return the messages with text as their content, and with the name and the id of its call in each result."""
     try:
         messages = read_conversation(listed)
-        names: dict[Any, str] = {}
+        calls: Iterator[dict[str, Any]] = iter(())  # those that await their results, which are in their order
         for number, message in enumerate(messages):
             plain = {key: message[key] for key in _MESSAGE_KEYS if key in message}
             if reasoning := message.get("reasoning_content") or message.get("reasoning"):
                 plain["reasoning_content"] = str(reasoning)
-            names |= {call.get("id"): call["function"]["name"] for call in plain.get("tool_calls", ())}
-            if plain["role"] == "tool":
-                plain["name"] = str(names.get(plain.get("tool_call_id")) or plain.get("name") or "unknown")
+            if plain["role"] != "tool":
+                calls = iter(plain.get("tool_calls", ()))
+            elif call := next(calls, None):
+                plain |= {"name": str(call["function"]["name"])} | (
+                    {"tool_call_id": call["id"]} if "id" in call else {}
+                )
+            else:
+                plain["name"] = str(plain.get("name") or "unknown")
             messages[number] = plain
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"The messages cannot be read: {error}.", param=param) from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastragen.config import Count
-from fastragen.rollout.agents.protocol import MODEL, Answer, Body, Query, Refusal, plain_messages, validated
+from fastragen.rollout.agents.protocol import MODEL, Answer, Body, MessageReader, Query, Refusal, validated
 
 Item = dict[str, Any]
 
@@ -20,7 +20,7 @@ class _Body(Body):
 
 
 class Response:
-    def __init__(self, body: Any) -> None:
+    def __init__(self, body: Any, reader: MessageReader) -> None:
         self._body = own = validated(_Body, body, (*_NEEDS_STORED_STATE, "top_logprobs"))
         self.is_streamed = bool(own.stream)
         items = [{"role": "user", "content": own.input}] if isinstance(own.input, str) else own.input
@@ -29,7 +29,7 @@ class Response:
             messages += _as_messages(items)
         except (KeyError, TypeError) as error:
             raise Refusal(f"An item of the input is incomplete ({error!r}).", param="input") from None
-        self.query = Query(plain_messages(messages, "input"), own.schemas(), own.max_output_tokens, [], own.notices())
+        self.query = Query(reader.read(messages, "input"), own.schemas(), own.max_output_tokens, [], own.notices())
 
     def whole(self, answer: Answer) -> dict[str, Any]:
         # The Agents SDK raises on "incomplete", so a limit that the client did not set must not cost it the episode.
@@ -63,7 +63,6 @@ class Response:
 def _as_messages(items: list[Item]) -> list[dict[str, Any]]:
     """One reply comes back as several items, its reasoning, text and calls, which are put together again."""
     messages: list[dict[str, Any]] = []
-    previous = None
     for item in items:
         kind = item.get("type", "message")
         if kind == "function_call_output":
@@ -71,13 +70,13 @@ def _as_messages(items: list[Item]) -> list[dict[str, Any]]:
         elif kind == "message" and item["role"] != "assistant":
             messages.append({"role": item["role"], "content": item["content"]})
         elif kind in ("reasoning", "message", "function_call"):
-            is_same_reply = kind == "function_call" or (kind, previous) == ("message", "reasoning")
-            if not (is_same_reply and messages and messages[-1]["role"] == "assistant"):
+            last = messages[-1] if messages else {}
+            fits_in = kind == "function_call" or (kind == "message" and "content" not in last)
+            if not (fits_in and last.get("role") == "assistant"):
                 messages.append({"role": "assistant", "tool_calls": []})
             _add_to_reply(messages[-1], kind, item)
         else:
             raise Refusal(f"An item of the type {kind!r:.60} is not supported.", "unsupported_value", "input")
-        previous = kind
     return messages
 
 

@@ -107,7 +107,7 @@ async def _complete(api: type[ChatCompletion | Response], request: web.Request) 
         raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, request.content_length or 0)
     body = await request.read()
     try:
-        exchange = api(_parsed(body))
+        exchange = api(_parsed(body), request[_SESSION].reader)
     except RecursionError:
         raise Refusal("The body is nested too deeply.") from None
     # OpenAI's clients count their retries. One may come after an answer that was sent just as the client gave up.

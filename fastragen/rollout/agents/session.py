@@ -5,14 +5,13 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from fastragen.rollout.agents.protocol import Answer, Query, Refusal
+from fastragen.rollout.agents.protocol import Answer, MessageReader, Query, Refusal
 from fastragen.rollout.scheduler import Inbox
 
 
 @dataclass(eq=False)
 class Call:
     query: Query
-    fingerprint: bytes  # of the request
     answer: Future[Answer] = field(default_factory=Future)
     listeners: int = 0  # the connections that wait for the answer
     is_delivered: bool = False  # only then has the agent seen the reply, and only then is it a turn
@@ -23,9 +22,11 @@ class Session:
         self.key = f"sk-{secrets.token_urlsafe(32)}"
         self.max_calls = max_calls
         self.inbox = Inbox()  # it gets each new call
+        self.reader = MessageReader()
         self.has_hit_the_limit = False
         self.is_open = True
         self._calls: list[Call] = []
+        self._by_fingerprint: dict[bytes, list[Call]] = {}
         self._lock = threading.Lock()
 
     def call_for(self, query: Query, fingerprint: bytes, is_a_retry: bool) -> Call:
@@ -33,7 +34,7 @@ class Session:
         with self._lock:
             if not self.is_open:
                 raise unknown_key()
-            same = [call for call in self._calls if call.fingerprint == fingerprint]
+            same = self._by_fingerprint.get(fingerprint, [])
             lost = [call for call in same if not call.listeners and not call.is_delivered]
             if lost or (same and is_a_retry):
                 return (lost or same)[-1]
@@ -43,7 +44,8 @@ class Session:
                 raise Refusal(
                     f"This episode has made its {self.max_calls} calls (rollout.max_turns).", "call_limit_exceeded"
                 )
-            self._calls.append(Call(query, fingerprint))
+            self._calls.append(Call(query))
+            self._by_fingerprint[fingerprint] = [*same, self._calls[-1]]
             self.inbox.post(self._calls[-1])
             return self._calls[-1]
 

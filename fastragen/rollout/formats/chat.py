@@ -12,7 +12,7 @@ from fastragen.episode import ToolCall, Turn
 from fastragen.errors import UserError
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
-from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of
+from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of, split_message
 from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, said, template_source
 from fastragen.rollout.formats.tool_template import ToolTemplate
 
@@ -59,7 +59,7 @@ class ChatFormat:
         self.end_tokens |= tokens
 
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
-        messages = opening_messages(brief.instruction, observation)
+        messages = list(map(self._kept_whole, opening_messages(brief.instruction, observation)))
         schemas = _each_text(list(brief.tools), self.template.escape)
         tokens = self.template.encode(self.template.render(list(map(self._escaped, messages)), schemas))
         return self.template.with_images(tokens, observation)
@@ -90,24 +90,22 @@ class ChatFormat:
     def parse(self, prompt_end: Tokens, tokens: Tokens, brief: Brief) -> Reply:
         body = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
         text = self.template.decode(body)
-        find_calls = self.tools.syntax.regions if brief.tools else lambda _: []
-        first_call = next((region.start() for region in find_calls(text)), len(text))
-        span = self.markers.find(self.template.decode(prompt_end), text, before=first_call)
-        # A call inside the reasoning is only thought of.
-        rest = text if span is None else span.removed_from(text)
-        regions = find_calls(rest)
-        calls = [self.tools.syntax.read(region[0], self.template.tokenizer, brief.tools) for region in regions]
-        for region in reversed(regions):
-            rest = rest[: region.start()] + rest[region.end() :]
-        content = re.sub(self.markers.framing, "", rest).strip()
-        start, end = self._in_tokens(body, text, self._unmarked(text, first_call) if span is None else span.inner)
+        span = self.markers.find(self.template.decode(prompt_end), text)
+        rest = text if span is None else text[span.end :]  # a call inside the reasoning is only thought of
+        regions = self.tools.syntax.regions(rest) if brief.tools else []
+        calls = [self.tools.syntax.read(region[0], brief.tools) for region in regions]
+        starts = [*(region.start() for region in regions), len(rest)]
+        ends = [0, *(region.end() for region in regions)]
+        outside_calls = "".join(rest[end:start] for end, start in zip(ends, starts, strict=True))
+        content = re.sub(self.markers.framing, "", outside_calls).strip()
+        start, end = self._in_tokens(body, text, self._unmarked(text, starts[0]) if span is None else span.inner)
         thought = None if span is None else text[span.inner].strip()
         return Reply(text, end, [] if calls else [content], start, thought, content, calls)
 
     def without_reasoning(self, prompt_end: Tokens, tokens: Tokens) -> str:
         text = self.template.decode(tokens)
-        span = self.markers.find(self.template.decode(prompt_end), text, before=len(text))
-        return text if span is None else text[: span.outer.start] + text[span.outer.stop :].lstrip()
+        span = self.markers.find(self.template.decode(prompt_end), text)
+        return text if span is None else text[span.end :].lstrip()
 
     def write(self, prompt_end: Tokens, draft: Draft) -> list[int]:
         markers = self.markers
@@ -139,11 +137,7 @@ class ChatFormat:
         return [*tokens, self.template.control_ids[ending]]
 
     def read_message(self, text: str) -> tuple[str, str]:
-        """Data sets write reasoning in think tags, whatever the model's own markers are."""
-        for markers in (self.markers, THINK_TAGS):
-            if span := markers.find("", text, before=len(text)):
-                return text[span.inner], span.removed_from(text)
-        return "", text
+        return split_message(text, self.markers, self.template.generation_prompt)
 
     def explain_no_answers(self, turns: list[Turn], replies: list[list[int]]) -> str | None:
         if any(reply[-1] in self.end_tokens for reply in replies):
@@ -163,6 +157,17 @@ class ChatFormat:
 
     def _add_endings(self, *controls: str | None) -> None:
         self.end_tokens |= {self.template.control_ids[text] for text in controls if text in self.template.control_ids}
+
+    def _kept_whole(self, message: Message) -> Message:
+        """Mark a reply that only mentions the closing tag as having no reasoning.
+
+        Templates such as Qwen3's would otherwise take what precedes the tag for the reasoning, and drop it.
+        """
+        text = message["content"]
+        is_mention = (
+            message["role"] == "assistant" and self.markers.closing in text and self.read_message(text)[1] == text
+        )
+        return {"reasoning_content": ""} | message if is_mention else message
 
     def _escaped(self, message: Message) -> Message:
         """Keep a user's or a tool's words as text.
@@ -190,7 +195,7 @@ class ChatFormat:
 
     def _close_reasoning(self, prompt_end: Tokens, reply: Tokens) -> list[int]:
         text = self.template.decode(reply)
-        span = self.markers.find(self.template.decode(prompt_end), text, before=len(text))
+        span = self.markers.find(self.template.decode(prompt_end), text)
         return [] if span is None or span.is_closed else self.template.continuation(self.markers.closing)
 
     def _unmarked(self, text: str, first_call: int) -> slice:

@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    """Where the reasoning lies in a reply, without its markers and with them."""
+    """Where the reasoning lies in a reply, which it opens."""
 
-    inner: slice
-    outer: slice
+    inner: slice  # without its markers
+    end: int  # where the rest of the reply starts
     is_closed: bool
-
-    def removed_from(self, reply: str) -> str:
-        return reply[: self.outer.start] + reply[self.outer.stop :]
 
 
 @dataclass(frozen=True)
@@ -29,23 +26,18 @@ class Markers:
         """Whether the prompt ends in an empty reasoning, which is how templates turn thinking off."""
         return prompt.rstrip().endswith(self.closing)
 
-    def find(self, prompt: str, reply: str, before: int) -> Span | None:
-        """Find the reasoning, if the prompt has opened it or a marker starts `before` this position."""
+    def find(self, prompt: str, reply: str) -> Span | None:
+        """Find the reasoning, if the prompt or the reply's first words open it. Elsewhere a marker is mere text."""
         if self.opened_by(prompt):
-            begins = start = 0
+            start = 0
+        elif reply.lstrip().startswith(self.opening):
+            start = reply.index(self.opening) + len(self.opening)
         else:
-            opens = reply.find(self.opening, 0, before)
-            # Some models leave out the opening. In a reply of several parts, though, the closing ends every part.
-            closes = -1 if self.has_parts else reply.find(self.closing, 0, before)
-            if opens < 0 and closes < 0:
-                return None
-            is_opened = opens >= 0 and not 0 <= closes < opens
-            begins = opens if is_opened else 0
-            start = opens + len(self.opening) if is_opened else 0
+            return None
         end = reply.find(self.closing, start)
         if end < 0:
-            return Span(slice(start, len(reply)), slice(begins, len(reply)), is_closed=False)
-        return Span(slice(start, end), slice(begins, end + len(self.closing)), is_closed=True)
+            return Span(slice(start, len(reply)), len(reply), is_closed=False)
+        return Span(slice(start, end), end + len(self.closing), is_closed=True)
 
     def without_ending(self, prompt: str) -> str:
         """Return the prompt without the reasoning that it opens, or opens and closes."""
@@ -79,3 +71,14 @@ def markers_of(template_source: str) -> Markers:
         if markers.opening in template_source or (markers.closing in template_source and not markers.has_parts):
             return markers
     return THINK_TAGS
+
+
+def split_message(text: str, markers: Markers = THINK_TAGS, prompt: str = "") -> tuple[str, str]:
+    """Return the reasoning of an assistant's message, and the rest. Data sets use think tags, whatever the model's are.
+
+    Where the `prompt` opens the reasoning, its model's replies have only the closing marker, on a line of its own.
+    """
+    span = markers.find("", text) or THINK_TAGS.find("", text)
+    if span is None and f"\n{markers.closing}\n" in text:
+        span = markers.find(prompt, text)
+    return ("", text) if span is None else (text[span.inner], text[span.end :])

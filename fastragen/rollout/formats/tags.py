@@ -10,6 +10,7 @@ from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import Turn
 from fastragen.errors import UserError
 from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
+from fastragen.rollout.formats.reasoning import split_message
 from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK, TagTemplate
 
 SEPARATOR = "||"
@@ -75,17 +76,13 @@ class TagFormat:
 
     def read_message(self, text: str) -> tuple[str, str]:
         """Without answer tags, all that follows the reasoning is the answer."""
-        is_opened = text.lstrip().startswith(THINK)
-        text = text.lstrip().removeprefix(THINK) if is_opened else text
-        if END_THINK in text:
-            reasoning, _, rest = text.partition(END_THINK)
-        elif ANSWER in text or is_opened:
-            reasoning, tag, rest = text.partition(ANSWER)
-            rest = tag + rest
-        else:
-            reasoning = ""
-            rest = text
-        answer = rest.partition(ANSWER)[2] if ANSWER in rest else rest
+        if ANSWER not in text:
+            reasoning, answer = split_message(text)
+        else:  # it is in this format, whose prompt opens the reasoning
+            text = text.lstrip().removeprefix(THINK) if text.lstrip().startswith(THINK) else text
+            is_closed = END_THINK in text.rpartition(ANSWER)[0]
+            reasoning, _, rest = text.partition(END_THINK if is_closed else ANSWER)
+            answer = rest.partition(ANSWER)[2] if is_closed else rest
         return reasoning, answer.partition(END_ANSWER)[0].strip()
 
     def explain_no_answers(self, turns: list[Turn], replies: list[list[int]]) -> str | None:

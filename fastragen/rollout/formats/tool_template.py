@@ -78,7 +78,7 @@ class ToolTemplate:
         for name, syntax in SYNTAXES.items():
             reply = before + value + rest[: self._end_of_syntax(rest, syntax)]
             regions = syntax.regions(reply)
-            if [syntax.read(region[0], self.template.tokenizer, _TOOLS) for region in regions] != [_CALL]:
+            if [syntax.read(region[0], _TOOLS) for region in regions] != [_CALL]:
                 continue
             if name != "llama" or reply[: regions[0].start()].strip() == header.strip():
                 return syntax
