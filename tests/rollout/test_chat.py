@@ -110,10 +110,14 @@ def test_where_the_reasoning_is(ending, reply, reasoning, action):
 def test_a_message_has_reasoning_only_if_it_opens_with_it(name, ending):
     tokenizer = tool_tokenizer(TEMPLATE.read_text() + f"{{{{ {ending!r} if add_generation_prompt }}}}")
     read = Formats(tokenizer, RolloutConfig()).named(name).read_message
-    for mention in ("Cut the log at `</think>` and keep the rest.", "Use <think>a</think> tags.", "Say <think> first."):
+    for mention in (
+        "Cut the log at `</think>` and keep the rest.",
+        "Use <think>a</think> tags.",
+        "End on </think>\nand stop.",
+    ):
         assert read(mention) == ("", mention)
         assert read(f" <think>so</think>{mention}") == ("so", mention)
-    assert read("so\n</think>\n\n5")[0] == ("so\n" if ending and name == "chat" else "")
+    assert read("so\n</think>\n\n5")[0] == ("so\n" if ending or name == "tags" else "")
 
 
 @pytest.mark.parametrize(

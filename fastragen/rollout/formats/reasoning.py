@@ -76,9 +76,10 @@ def markers_of(template_source: str) -> Markers:
 def split_message(text: str, markers: Markers = THINK_TAGS, prompt: str = "") -> tuple[str, str]:
     """Return the reasoning of an assistant's message, and the rest. Data sets use think tags, whatever the model's are.
 
-    Where the `prompt` opens the reasoning, its model's replies have only the closing marker, on a line of its own.
+    Where the `prompt` opens the reasoning, its model's replies have only the closing marker, which then ends a line.
     """
     span = markers.find("", text) or THINK_TAGS.find("", text)
-    if span is None and f"\n{markers.closing}\n" in text:
+    before, _, after = text.partition(markers.closing)
+    if span is None and after.startswith("\n") and not before.endswith(" "):  # behind a space it is a sentence's word
         span = markers.find(prompt, text)
     return ("", text) if span is None else (text[span.inner], text[span.end :])

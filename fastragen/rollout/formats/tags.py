@@ -77,7 +77,7 @@ class TagFormat:
     def read_message(self, text: str) -> tuple[str, str]:
         """Without answer tags, all that follows the reasoning is the answer."""
         if ANSWER not in text:
-            reasoning, answer = split_message(text)
+            reasoning, answer = split_message(text, prompt=THINK)
         else:  # it is in this format, whose prompt opens the reasoning
             text = text.lstrip().removeprefix(THINK) if text.lstrip().startswith(THINK) else text
             is_closed = END_THINK in text.rpartition(ANSWER)[0]
