@@ -1,8 +1,6 @@
 """Read a row of chat messages as a conversation in a reply format."""
 
-import re
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from fastragen.data.cells import is_blank
@@ -16,11 +14,6 @@ from fastragen.rollout.demonstrations.layouts import IS_LEARNT, read_messages_of
 from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
-from fastragen.rollout.formats.reasoning import THINK_TAGS
-from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER
-
-# A tag between backticks is only spoken of, and so is an answer's that stands in a sentence and is never closed.
-_ANSWER = re.compile(r"(?<!`)<answer>(.*?)</answer>|(?<![ `])<answer>(.*)", re.S)
 
 
 def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: AddImages) -> tuple[Brief, list[Exchange]]:
@@ -31,7 +24,7 @@ def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: Add
             raise row.error(f"'tools' must list the tools' JSON schemas, not {listed!r:.60}.")
         brief = replace(brief, tools=tools)
     required = {name for tool in brief.tools for name in _required(tool)}
-    messages = _with_results_in_order(as_messages(add_images(row, read_messages_of(row, nullable=required))))
+    messages = as_messages(add_images(row, read_messages_of(row, nullable=required)))
     _check_roles(messages, row, has_tools=bool(brief.tools), is_tags=chat is None)
     if messages[0]["role"] in ("system", "developer"):
         brief = replace(brief, instruction="")
@@ -92,18 +85,6 @@ def _check_roles(messages: Messages, row: Row, has_tools: bool, is_tags: bool) -
         is_asked |= role == "user"
 
 
-def _with_results_in_order(messages: Messages) -> Messages:
-    """Put parallel calls' results in the order of the calls, where ids say which belongs to which."""
-    ordered: Messages = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if are_results and ordered else []
-        own = list(run)
-        if all(message.get("tool_call_id", "") in ids for message in own):
-            own.sort(key=lambda message: ids.index(message["tool_call_id"]))
-        ordered += own
-    return ordered
-
-
 def _merged(messages: Messages) -> Messages:
     """The tags format has one system message, and one of the user's in a turn."""
     merged = []
@@ -114,7 +95,7 @@ def _merged(messages: Messages) -> Messages:
 
 
 def _draft(message: Message, reply_format: ReplyFormat, brief: Brief, place: str, row: Row) -> Draft:
-    reasoning, answer = _reasoning_and_answer(message["content"], reply_format)
+    reasoning, answer = reply_format.read_message(message["content"])
     apart = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
     functions = [call["function"] for call in message.get("tool_calls", ())]
     if not all(isinstance(function["arguments"], dict) for function in functions):
@@ -129,32 +110,6 @@ def _draft(message: Message, reply_format: ReplyFormat, brief: Brief, place: str
         except UserError as error:
             raise row.error(f"{place} cannot be written. {error}") from None
     return draft
-
-
-def _reasoning_and_answer(text: str, reply_format: ReplyFormat) -> tuple[str, str]:
-    """Split a message that opens with reasoning. Data sets write it in think tags, whatever the model's markers are.
-
-    Where a prompt opens the reasoning, saved replies have only the closing marker, which then ends a line.
-    """
-    chat = reply_format if isinstance(reply_format, ChatFormat) else None
-    own = chat.markers if chat else THINK_TAGS
-    opened = next((markers for markers in (own, THINK_TAGS) if text.lstrip().startswith(markers.opening)), None)
-    closing = re.escape((opened or own).closing)
-    end = None
-    if opened:
-        text = text.lstrip().removeprefix(opened.opening)
-        end = re.search(rf"(?<!`){closing}|{closing}(?!`)", text)
-    elif chat is None or own.opened_by(chat.template.generation_prompt):
-        end = re.search(rf"(?<![ `]){closing}(?=\n+\S)|{closing}(?=\s*<answer>)", text)
-        if end and (own.opening in text[: end.start()] or text.count("```", 0, end.start()) % 2):
-            end = None
-    start = end.end() if end else 0
-    if chat is None and (tagged := _ANSWER.search(text, start)):
-        return text[: (end or tagged).start()], (tagged[1] or tagged[2] or "").strip()
-    if end is None and opened:
-        return text, ""
-    answer = text[start:] if chat else text[start:].strip().removeprefix(ANSWER).removesuffix(END_ANSWER).strip()
-    return text[: end.start()] if end else "", answer
 
 
 def _own_arguments(function: dict[str, Any], brief: Brief) -> dict[str, Any]:
