@@ -78,7 +78,9 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tm
 
 @pytest.mark.parametrize("command", re.findall(r"^\| (?:Table|Figure).*$", PAPER, re.M), ids=lambda row: row[2:12])
 def test_the_papers_commands_load(command):
-    for preset, overrides in re.findall(r"`fastragen train ([\w-]+)(.*?)`", command):
+    runs = re.findall(r"`([\w-]+)(.*?)`", command.split(" | ")[1])
+    assert runs
+    for preset, overrides in runs:
         for extra in [
             "",
             *["filter.strategy=none"] * ("unfiltered" in command.lower()),
@@ -88,9 +90,10 @@ def test_the_papers_commands_load(command):
             Mixture(config.env).each(find_task)
 
 
-def test_the_paper_page_covers_every_table_and_figure_and_names_real_keys():
+def test_the_paper_page_covers_every_experiment_and_names_real_keys():
     covered = re.findall(r"(Table|Figure) (\d+)", " ".join(re.findall(r"^\| (.*?) \|", PAPER, re.M)))
-    assert set(covered) == {(kind, str(n)) for kind, last in (("Table", 9), ("Figure", 14)) for n in range(1, last + 1)}
+    experiments = {"Table": range(4, 10), "Figure": [3, *range(5, 15)]}  # the others are diagrams and definitions
+    assert set(covered) == {(kind, str(number)) for kind, numbers in experiments.items() for number in numbers}
     ours = " ".join(
         line.split(" | ")[1] for line in PAPER.partition("## RAGEN's keys")[2].splitlines() if " | " in line
     )

@@ -1,4 +1,4 @@
-"""The tables of docs/study.md, from the results alone."""
+"""The tables that docs/study.md quotes from, made from the results alone."""
 
 import numpy as np
 

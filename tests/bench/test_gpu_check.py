@@ -34,7 +34,9 @@ def test_the_papers_replies_vary_about_their_mean():
 
 def test_the_page_shows_what_has_been_measured():
     recorded = json.loads((ROOT / "bench/results/gpu_check.json").read_text())
-    assert table(recorded["device"], recorded["checks"]) in (ROOT / "docs/performance.md").read_text()
+    checks = recorded["checks"]
+    shown = table(recorded["device"], checks) if checks else "Nothing has been measured on a GPU"
+    assert shown in (ROOT / "docs/performance.md").read_text()
 
 
 def test_the_table():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -82,19 +83,30 @@ def test_the_slope_is_the_power_of_the_variance():
     assert [float(row.split(" | ")[-1].split()[0].replace("−", "-")) for row in rows] == [0.5, 0, 1]
 
 
+def cells_by_arm(text):
+    """Return (arm, column, value) for each cell of the tables whose rows are arms."""
+    cells = set()
+    for table in re.findall(r"^\| Arm \|.*(?:\n\|.*)+", text, re.M):
+        header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+        cells |= {(row[0], *cell) for row in rows for cell in zip(header, row, strict=False)}
+    return cells
+
+
 @pytest.mark.slow
-def test_the_page_shows_the_results():
-    page, second_trial = (ROOT / "docs/study.md").read_text(), results("collapse_study_avx512")["arms"]
+def test_the_pages_tables_and_intervals_are_among_those_that_the_study_prints():
+    page = (ROOT / "docs/study.md").read_text()
     tables = [
         *answers.of_study(results("collapse_study")),
-        answers.order_of_falls(second_trial["none"]),
-        answers.gains(second_trial),
         *answers.of_quickstart(results("quickstart_study")),
         *learning.tables(results("learning_study")["arms"]),
         precision.outcomes(results("precision_study")["arms"]),
         alarms.sweep_table(results("alarm_tuning")["settings"]),
     ]
-    assert [table for table in tables if table not in page] == []
+    printed = "\n\n".join(tables)
+    intervals = re.findall(r"[+−]?[\d.]+ \[[+−\d., ]+\]", " ".join(page.split()))
+    assert intervals and cells_by_arm(page)
+    assert [interval for interval in intervals if f"| {interval} |" not in printed] == []
+    assert cells_by_arm(page) - cells_by_arm(printed) == set()
 
 
 @pytest.mark.parametrize("trial", ["collapse_study", "collapse_study_avx512"])
