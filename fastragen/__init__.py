@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastragen import aliases
+from fastragen import aliases, terminal
 
 if TYPE_CHECKING:
     from fastragen.algo.filter import snr_filter
@@ -40,6 +40,7 @@ _HOMES = {
 }
 
 aliases.install()
+terminal.keep_notices_printable()
 
 
 def __getattr__(name: str) -> Any:

@@ -52,7 +52,7 @@ def sft(config: Source, resume: bool = False, *, overrides: Overrides = None, ca
 def evaluate(config: Source, samples: int = 1, *, overrides: Overrides = None) -> dict[str, Any]:
     """Play each validation task `samples` times with `model.name`, and return what `fastragen eval --json` prints."""
     checked = _config(config, overrides)
-    with as_a_guest():
+    with as_a_guest(), _ctrl_c_as_usual():
         return evaluation.evaluate(checked, samples)
 
 

@@ -17,7 +17,6 @@ from fastragen.commands.diagnose import options as diagnose_options
 from fastragen.commands.exiting import exit_despite_leftovers
 from fastragen.commands.settings import configure
 from fastragen.commands.show import OUTCOMES, show
-from fastragen.commands.terminal import printable
 from fastragen.config import Config
 from fastragen.config.algorithms import ALGORITHMS
 from fastragen.config.loading import dump_config, parse_override, read_values
@@ -29,20 +28,27 @@ from fastragen.envs.mixture import Mixture
 from fastragen.errors import Interrupted, RunError, UserError, blame_old_transformers, first_line
 from fastragen.redaction import redacted_command, without_secrets
 from fastragen.run.folder import RunFolder
+from fastragen.terminal import one_line, outliving_the_terminal, printable
 
 
 def run_program() -> None:
     """Run the command as the whole program, which then exits, whatever a task has left running."""
     logging.getLogger("fastragen").propagate = False  # importing verl adds a handler that would repeat each note
+    sys.excepthook = _print_traceback
     status = 1
     try:
-        status = main()
+        with outliving_the_terminal():
+            status = main()
     except Exception as error:
         blame_old_transformers(error)
         print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
     finally:
         exit_despite_leftovers(status)
     sys.exit(status)
+
+
+def _print_traceback(_: type[BaseException], error: BaseException, __: object) -> None:
+    print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,7 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _fail(message: str, status: int) -> int:
     rank = f" on rank {os.environ['RANK']}" if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ else ""
-    print(f"error{rank}: {printable(message)}\n", end="", file=sys.stderr)
+    indented = printable(message).replace("\n", "\n  ")  # so that no quoted line can pass for a note
+    print(f"error{rank}: {indented}\n", end="", file=sys.stderr)
     return status
 
 
@@ -143,33 +150,23 @@ def _eval(arguments: argparse.Namespace) -> int:
     with _quietly():
         summary = evaluate(config, arguments.samples)
     if _is_main_rank():
-        print(json.dumps(summary) if arguments.json else printable(describe(summary)))
+        print(json.dumps(summary) if arguments.json else describe(summary))
     return 0
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from fastragen.commands.export import export
 
+    source, folder = Path(arguments.source).expanduser(), Path(arguments.folder).expanduser()
     with _quietly():
-        print(
-            export(
-                Path(arguments.source).expanduser(),
-                Path(arguments.folder).expanduser(),
-                arguments.dtype,
-                arguments.form,
-            )
-        )
+        print(one_line(export(source, folder, arguments.dtype, arguments.form)))
 
 
 def _show(arguments: argparse.Namespace) -> None:
     if arguments.limit < 0:
         raise UserError(f"--limit must be 0, for all episodes, or more, not {arguments.limit}.")
     choice = arguments.step, arguments.split, arguments.group, arguments.outcome, arguments.limit
-    text = show(Path(arguments.source).expanduser(), *choice)
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:  # a pager has been closed; Python would fail again as it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(show(Path(arguments.source).expanduser(), *choice))
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -193,7 +190,7 @@ def _diagnose(arguments: argparse.Namespace) -> None:
 
     with nullcontext() if options.model is None else _quietly():
         result = diagnose(options)
-    print(json.dumps(result | {"notes": arguments.notes}) if arguments.json else printable(describe(result)))
+    print(json.dumps(result | {"notes": arguments.notes}) if arguments.json else describe(result))
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -202,7 +199,7 @@ def _report(arguments: argparse.Namespace) -> None:
     folders = [Path(folder).expanduser() for folder in arguments.runs]
     output = Path(arguments.output or (folders[0] if len(folders) == 1 else Path()) / "report.html").expanduser()
     write_report(folders, output)
-    print(f"The report is in {output}")
+    print(one_line(f"The report is in {output}"))
 
 
 def _doctor(_: argparse.Namespace) -> int:
@@ -317,6 +314,6 @@ class _Notices(logging.Handler):
         self.said: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.said.append(without_secrets(record.getMessage()))
+        self.said.append(record.getMessage())
         if _is_main_rank():  # every rank has the same to say
-            print(f"note: {printable(self.said[-1])}", file=sys.stderr, flush=True)
+            print(f"note: {self.said[-1]}", file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from importlib.metadata import version
 
 from fastragen.redaction import without_secrets
+from fastragen.terminal import printable
 
 OLDEST_TRANSFORMERS = (5, 16)
 NEWEST_TRANSFORMERS = (5, 27)
@@ -26,11 +27,15 @@ _EXTRAS = {
 }
 
 
-class UserError(ValueError):
-    """A mistake in a config, a command or a data file. Exit status 2."""
+class _Printable(Exception):
+    """Its message may quote a task, a model or a file, and is printed by programs other than ours."""
 
     def __str__(self) -> str:
-        return without_secrets(super().__str__())
+        return printable(without_secrets(super().__str__()))
+
+
+class UserError(_Printable, ValueError):
+    """A mistake in a config, a command or a data file. Exit status 2."""
 
 
 class ModelError(UserError):
@@ -41,18 +46,15 @@ class ModelError(UserError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"model.name: {without_secrets(self.problem)}"
+        return f"model.name: {super().__str__()}"
 
 
 class ImageError(UserError):
     """An image that cannot be used. In a rollout it costs only its episode."""
 
 
-class RunError(RuntimeError):
+class RunError(_Printable, RuntimeError):
     """A run that cannot go on, for a known reason. Exit status 1."""
-
-    def __str__(self) -> str:
-        return without_secrets(super().__str__())
 
 
 class Interrupted(BaseException):

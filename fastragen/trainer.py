@@ -39,7 +39,8 @@ from fastragen.startup.choices import describe_memory, describe_settings
 from fastragen.startup.digests import data_digests
 from fastragen.startup.length import describe_length, tasks_to_draw, with_steps
 from fastragen.startup.preflight import check_device, fit_to_memory, preflight
-from fastragen.startup.trained import with_whole_model
+from fastragen.startup.prompting import template_of_run
+from fastragen.startup.trained import fingerprint_of_start, with_whole_model
 from fastragen.startup.trial import trial_pass
 from fastragen.update.gradients import gradient_norms
 from fastragen.update.hints import FilterHint
@@ -86,6 +87,7 @@ class Trainer:
         self.record.display.say("\n".join([description, *lines]))
         with explaining_out_of_memory("loading"):
             self.config = config = with_whole_model(config, world)
+            self._start = world.on_main(partial(fingerprint_of_start, config))
             self.parts = parts = assemble(config, plan, self.estimate, world)
             self.learner = Learner(parts.policy, parts.reference, parts.critic, config)
         self._try_out()
@@ -105,6 +107,7 @@ class Trainer:
         estimate = self.estimate
         host_memory = estimate.host_memory // self.world.local_size if estimate.machine.is_gpu else estimate.peak
         with self.stop.listening(), self.record.open(self.learner.state(), host_memory) as progress:
+            self.world.on_main(partial(self._start.save, self.record.folder.path))
             self._catch_up(progress)
             self.learner.weights_have_changed()  # by any checkpoint
             with self._loaded_engine:
@@ -119,8 +122,9 @@ class Trainer:
                         self.memory.learn(self._episodes or [], self.config.rollout.prompts)
                     self.record.finish_step(row, self.meter.state_dict())
                     self.early_stopping.add(row)
-            gather = partial(gather_export, self.config, self.parts.policy)
-            self.record.finish(ending, gather, self.plan.formats.tokenizer)
+            tokenizer = self.plan.formats.tokenizer
+            tokenizer.chat_template = template_of_run(tokenizer, self.config)
+            self.record.finish(ending, partial(gather_export, self.config, self.parts.policy, tokenizer), tokenizer)
         self.ending = ending
         return progress.history
 
@@ -129,10 +133,24 @@ class Trainer:
         started = time.perf_counter()
         row: Metrics = {"step": step}
         demonstrations = self.plan.demonstrations
-        episodes = self._reinforce(step, row) if demonstrations is None else self._imitate(demonstrations, step, row)
-        self.record.save_rollouts(step, "train", episodes)
-        self._episodes = episodes
-        return row | self._count_images(episodes) | {"time/step": time.perf_counter() - started}
+        play_and_train = self._reinforce if demonstrations is None else partial(self._imitate, demonstrations)
+        with self._noting_partial_updates(row):
+            episodes = play_and_train(step, row)
+            self.record.save_rollouts(step, "train", episodes)
+            self._episodes = episodes
+            return row | self._count_images(episodes) | {"time/step": time.perf_counter() - started}
+
+    @contextmanager
+    def _noting_partial_updates(self, row: Metrics) -> Iterator[None]:
+        """If a step fails after it has changed weights, give the record its row as far as it got."""
+        before = self.learner.updates_made()
+        try:
+            yield
+        except BaseException:
+            made = {key: count - before[key] for key, count in self.learner.updates_made().items()}
+            if any(made.values()):
+                self.record.note_unfinished(row | made, self.meter.state_dict())
+            raise
 
     def _count_images(self, episodes: list[Episode]) -> Metrics:
         encoders = set(self.parts.encoders or ())
@@ -147,7 +165,7 @@ class Trainer:
         episodes = self.world.together(partial(demonstrations.for_step, step))
         usable = self.world.together(partial(usable_episodes, episodes)) if episodes else []
         with self._phase("update", row):
-            row |= self.learner.imitate(usable, step, self.record.begin_update)
+            row |= self.learner.imitate(usable, step)
         for episode in usable:
             episode.kept = True
         row |= summarize(episodes, "train")
@@ -180,11 +198,12 @@ class Trainer:
                 row |= gradient_norms(self.learner, unfiltered)
         try:
             with self._phase("update", row):
-                row |= self._update(episodes, step, unfiltered if config.filter.screen else None)
+                self._update(episodes, step, unfiltered if config.filter.screen else None, row)
         except EnginesDisagree:
             self.record.save_rollouts(step, "train", played)  # with each one's gap
             raise
-        row |= summarize(played, "train", weighted if config.filter.screen else None)
+        finally:
+            row |= summarize(played, "train", weighted if config.filter.screen else None)
         return played
 
     def _play(self, step: int, row: Metrics) -> list[Episode]:
@@ -209,27 +228,25 @@ class Trainer:
         self.record.save_rollouts(step, "val", played)
         return summarize(played, "val") | row
 
-    def _update(self, episodes: list[Episode], step: int, fair_sample: list[Episode] | None) -> Metrics:
-        """Filter and train. Return the metrics, and note the outcome in each episode's record."""
+    def _update(self, episodes: list[Episode], step: int, fair_sample: list[Episode] | None, row: Metrics) -> None:
+        """Filter and train. Add to `row`, and note the outcome in each episode's record."""
         entropies = self.learner.mean_entropies
         selection = select(completed(episodes), self.config, step, self.plan.device, entropies, fair_sample)
         unchecked = episodes_to_check(episodes, selection.episodes)
         unchecked_gaps = self.learner.logprob_gaps(unchecked)
-        agreement = Metrics()
+        row |= selection.metrics
 
         def check(selected_gaps: list[float]) -> None:
             gaps = list(zip(unchecked + selection.episodes, unchecked_gaps + selected_gaps, strict=True))
             for episode, gap in gaps:
                 episode.logprob_gap = gap
-            agreement["rollout/logprob_gap"] = self.world.together(
+            row["rollout/logprob_gap"] = self.world.together(
                 partial(check_agreement, gaps, self.plan.max_logprob_gap, step)
             )
-            self.record.begin_update()
+            for episode in selection.episodes:
+                episode.kept = True
 
-        metrics = self.learner.update(selection, step, check)
-        for episode in selection.episodes:
-            episode.kept = True
-        return selection.metrics | metrics | agreement
+        row |= self.learner.update(selection, step, check)
 
     def _catch_up(self, progress: Progress) -> None:
         """Bring what follows the metrics to where the run goes on from."""

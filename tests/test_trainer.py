@@ -216,7 +216,8 @@ def test_a_generation_config_that_transformers_will_not_save_does_not_lose_the_m
         '{"do_sample": false, "temperature": 0.5, "eos_token_id": [0, 2]}'
     )
     train(make_config(model={"name": folder}))
-    assert json.loads((tmp_path / "run/model/generation_config.json").read_text())["eos_token_id"] == [0, 2]
+    kept = json.loads((tmp_path / "run/model/generation_config.json").read_text())
+    assert (kept["eos_token_id"], kept["do_sample"], kept["temperature"]) == ([0, 2], False, 0.5)
 
 
 @pytest.mark.parametrize(

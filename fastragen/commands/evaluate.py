@@ -14,7 +14,7 @@ from typing import Any
 from fastragen.config import Config
 from fastragen.config.loading import dump_config
 from fastragen.config.purposes import for_evaluation
-from fastragen.distributed.signals import StopRequest
+from fastragen.distributed.signals import StopRequest, raising_on_signals
 from fastragen.distributed.world import World
 from fastragen.episode import Episode, by_group
 from fastragen.errors import UserError
@@ -24,8 +24,9 @@ from fastragen.run.files import write_atomically
 from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.assembly import assemble, connect, make_driver
-from fastragen.startup.preflight import Plan, check_device, fit_to_memory, preflight
+from fastragen.startup.preflight import Plan, check_device, choose_device, choose_dtype, fit_to_memory, preflight
 from fastragen.startup.trained import is_whole, save_whole
+from fastragen.terminal import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def check_samples(config: Config, samples: int) -> None:
         raise UserError("For more than 1 sample of a task, eval.temperature must be above 0.")
 
 
+@raising_on_signals()
 def evaluate(config: Config, samples: int) -> dict[str, Any]:
     """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank."""
     check_samples(config, samples)
@@ -62,7 +64,7 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
     merged = run / "eval" / f"merged.{os.getpid()}"
     try:
         if not whole:  # the engines load a model from a folder
-            save_whole(name, merged)
+            save_whole(name, merged, choose_dtype(config.model.dtype, choose_device(config, world)))
         model = config.model if whole else config.model.model_copy(update={"name": str(merged)})
         episodes = _play(for_evaluation(config).model_copy(update={"model": model}), world, samples)
     except BaseException:
@@ -106,8 +108,9 @@ def _play(config: Config, world: World, samples: int) -> list[Episode]:
         parts = assemble(config, plan, fit_to_memory(all_samples, plan, world), world)
         collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
         tasks = _without_repeats(collector.validation_tasks(), plan)
-        episodes = collector.validation([Episode(t.group, t.seed, task=t.task) for t in tasks for _ in range(samples)])
-    return episodes
+        attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(samples)]
+        with stop.listening():
+            return collector.validation(attempts)
 
 
 def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
@@ -178,4 +181,4 @@ def describe(summary: dict[str, Any]) -> str:
         ),
         *(f"{key[4:]}  {value:.4g}" for key, value in summary.items() if key.startswith(_OWN_METRICS)),
     ]
-    return "\n".join([*lines, f"The episodes are in {summary['folder']}"])
+    return "\n".join(map(one_line, [*lines, f"The episodes are in {summary['folder']}"]))

@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 
+from fastragen.terminal import one_line, outliving_the_terminal
+
 _PATIENCE = 3.0  # seconds that they have to finish
 
 
@@ -16,13 +18,14 @@ def exit_despite_leftovers(status: int) -> None:
     timer.start()
 
 
+@outliving_the_terminal()
 def _stop_waiting(status: int) -> None:
     processes = [child for child in multiprocessing.active_children() if not child.daemon]
     threads = [thread for thread in threading.enumerate() if not thread.daemon and thread != threading.main_thread()]
     if not processes and not threads:
         return
     names = [leftover.name for leftover in processes] + [leftover.name for leftover in threads]
-    print(f"note: Exiting without waiting for what is still running: {', '.join(names)}.", file=sys.stderr)
+    print(f"note: Exiting without waiting for what is still running: {one_line(', '.join(names))}.", file=sys.stderr)
     for process in processes:
         process.kill()
     if threads:

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
-from fastragen.commands.terminal import printable
 from fastragen.config import Config
 from fastragen.data.images import Picture
 from fastragen.data.patches import Patch, images_in
@@ -25,6 +24,7 @@ from fastragen.rollout.judging import penalize_forfeits
 from fastragen.startup.preflight import context_length
 from fastragen.startup.trained import inspect_start
 from fastragen.startup.vision import check_images, image_processor
+from fastragen.terminal import one_line, printable
 
 _HELP = {
     "tags": "Type an answer, and the tags are put around it for you. A reply with a tag in it is sent as it is, and "
@@ -63,7 +63,7 @@ def play(config: Config, seed: int, split: str, label: str | None) -> None:
     penalize_forfeits([episode])
     person.show_rewards(has_ended=True)
     for name, value in episode.rewards.items():
-        print(f"── {name} gave {value + 0:g}")
+        print(f"── {one_line(name)} gave {value + 0:g}")
     ending = "success" if episode.success else "out of context" if episode.out_of_context else "no success"
     print(f"── return {episode.total_reward:g}, {ending}")
 
@@ -155,7 +155,7 @@ class _Person:
             if rewards:
                 print(f"── reward {rewards}{note}")
             if any(call.result for call in turn.calls) and has_ended:  # or else the next prompt shows them
-                print(*(f"── {printable(f'{call.name} returned {call.result}')}" for call in turn.calls), sep="\n")
+                print(*(f"── {one_line(f'{call.name} returned {call.result}')}" for call in turn.calls), sep="\n")
 
 
 def _read() -> str:

@@ -14,6 +14,7 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 from transformers.utils import logging as transformers_logging
 
 from fastragen.envs.agent.running import NO_TRACING
+from fastragen.terminal import outliving_the_terminal
 
 _SET_FOR_VLLM = ("RANK", "LOCAL_RANK", "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_NO_USAGE_STATS", "VLLM_LOGGING_LEVEL")
 
@@ -50,7 +51,7 @@ def as_a_guest() -> Iterator[None]:
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        with torch.inference_mode(False), torch.enable_grad(), without_transformers_bars():
+        with torch.inference_mode(False), torch.enable_grad(), without_transformers_bars(), outliving_the_terminal():
             yield
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastragen.commands.terminal import printable
 from fastragen.errors import UserError
 from fastragen.run.reading import call_text, read_episodes, result_text
+from fastragen.terminal import one_line, printable
 
 Saved = dict[str, Any]  # an episode, as docs/runs.md describes it
 
@@ -42,7 +42,7 @@ def show(source: Path, step: int | None, split: str, group: int | None, outcome:
     ending = f"Shown: {len(shown)} of the {len(episodes)} episodes in {path}."
     if len(shown) < len(chosen):
         ending += f" --limit 0 shows all {len(chosen)} that match."
-    return printable("\n\n".join([*blocks, ending]))
+    return "\n\n".join([*blocks, one_line(ending)])
 
 
 def _find_file(source: Path, step: int | None, split: str) -> Path:
@@ -70,7 +70,7 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
     result += [words for key, words in (("kept", "trained on"), ("out_of_context", "out of context")) if episode[key]]
     result += [episode["forfeit"].replace("_", " ")] if episode.get("forfeit") else []
     result += [f"{name} {value:g}" for name, value in (episode.get("rewards", {}) | episode.get("metrics", {})).items()]
-    yield f"── {', '.join(filter(None, place))}, seed {episode['seed']}: {', '.join(result)}"
+    yield one_line(f"── {', '.join(filter(None, place))}, seed {episode['seed']}: {', '.join(result)}")
     for message in episode.get("messages", [])[:-1]:
         yield _labelled(_LABELS.get(message["role"], message["role"]), _with_files(message, message["content"]))
     calls: list[dict[str, Any]] = []
@@ -80,12 +80,12 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
         yield _labelled("model", turn["reply"])
         calls = turn.get("calls", [])
         for call in calls:
-            yield _labelled("tool", f"{call_text(call)} → {_with_files(call, result_text(call))}")
+            yield _labelled("tool", f"{one_line(call_text(call))} → {_with_files(call, result_text(call))}")
         if turn["rewards"]:
             rewards = ", ".join(f"{reward + 0:g}" for reward in turn["rewards"])
             yield _labelled("reward", rewards + (" (the turn was invalid)" if turn["invalid"] else ""))
     for name, text in episode.get("notes", {}).items():
-        yield _labelled("note", f"{name}: {text}")
+        yield _labelled("note", f"{one_line(name)}: {text}")
     if episode["error"]:
         yield _labelled("error", episode["error"])
 
@@ -98,7 +98,7 @@ def _with_files(holder: dict[str, Any], text: str) -> str:
 
 def _labelled(label: str, text: str) -> str:
     """Indent every line, so that no text can pass for a heading or a label."""
-    return f"{label:>{_MARGIN - 3}} │ " + f"\n{'│':>{_MARGIN - 1}} ".join(text.split("\n"))
+    return f"{one_line(label):>{_MARGIN - 3}} │ " + f"\n{'│':>{_MARGIN - 1}} ".join(printable(text).split("\n"))
 
 
 def _listing(numbers: list[int]) -> str:

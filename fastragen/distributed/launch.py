@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fastragen.distributed.signals import ending_signals
 from fastragen.errors import Interrupted, RunError
 
 # A folder, named for the launcher's process id, in which each rank leaves its own.
@@ -42,10 +43,11 @@ def launch(ranks: int, command: Sequence[str]) -> int:
             with suppress(ProcessLookupError):
                 os.kill(int(path.name), number)
 
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--signals-to-handle=SIGHUP"]
+    # torchrun takes over the signals that it is given, and needs at least one.
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "--signals-to-handle=SIGQUIT"]
     with tempfile.TemporaryDirectory(prefix="fastragen-", suffix=f".{os.getpid()}") as folder:
         os.environ[_PID_FOLDER] = folder
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in (*ending_signals(), signal.SIGINT):
             signal.signal(number, forward)
         try:
             # torchrun reads each word as a template, in which $$ stands for $.

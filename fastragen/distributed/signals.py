@@ -1,9 +1,9 @@
-"""Turn SIGTERM and Ctrl-C into a request to stop, which the ranks act on together at a safe point."""
+"""Turn SIGTERM, SIGHUP and Ctrl-C into a request to stop, which the ranks act on together at a safe point."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fastragen.errors import Interrupted
@@ -12,20 +12,43 @@ if TYPE_CHECKING:
     from fastragen.distributed.world import World
 
 
+def ending_signals() -> list[int]:
+    """Return SIGTERM, and SIGHUP unless it is ignored, as under nohup."""
+    return [signal.SIGTERM] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGTERM, signal.SIGHUP]
+
+
+@contextmanager
+def raising_on_signals() -> Iterator[None]:
+    """Inside, SIGTERM and SIGHUP raise `Interrupted`, so that temporary files are removed as they are on Ctrl-C."""
+    received = []
+
+    def receive(number: int, _: Any) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one would break off the removal
+            raise Interrupted(number)
+
+    with _handling(ending_signals(), receive):
+        yield
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if can_handle}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._interrupt: Callable[[], None] | None = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return _handling([*ending_signals(), signal.SIGINT], self._receive)
 
     @contextmanager
     def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:

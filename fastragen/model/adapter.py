@@ -17,9 +17,10 @@ from transformers.pytorch_utils import Conv1D
 
 from fastragen.errors import UserError, first_line, missing_extra
 from fastragen.model.pretrained import Pretrained, tied_names
-from fastragen.model.saving import Weights, save_processor
+from fastragen.model.saving import Weights
 from fastragen.model.text_only import text_only_name
 from fastragen.model.towers import towers, unfreeze_towers
+from fastragen.model.weights import rounded_without_bias
 
 _PREFIX = "base_model.model."
 # Whatever these settings are, an adapter adds B A alpha / r to a layer's weight.
@@ -67,10 +68,9 @@ class Adapter:
         config.save_pretrained(str(folder))
         tensors = {_PREFIX + key: tensor.to(dtype).contiguous() for key, tensor in self.tensors.items()}
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        save_processor(self.base, folder)
 
-    def merged_weights(self) -> Weights:
-        """Return the weights that the adapter changes, in fp32.
+    def merged_weights(self, dtype: torch.dtype = torch.float32) -> Weights:
+        """Return the weights that the adapter changes. They are merged in fp32, and rounded as a run's engine's are.
 
         Plain LoRA is merged a layer at a time. Anything else, such as DoRA, is left to peft, on the whole model.
         """
@@ -78,7 +78,9 @@ class Adapter:
         if any(key.startswith(in_towers) and ".lora_A." not in key and own.any() for key, own in self.tensors.items()):
             unfreeze_towers(self.base.meta_model)  # or they would be saved in the files' dtype, and the change lost
         layers = self._plain_layers()
-        return self._merged_by_peft() if layers is None else self._merged_in_turn(layers)
+        merged = self._merged_by_peft() if layers is None else self._merged_in_turn(layers)
+        frozen = {name for name, parameter in self.base.meta_model.named_parameters() if not parameter.requires_grad}
+        return ((name, weight if name in frozen else rounded_without_bias(weight, dtype)) for name, weight in merged)
 
     def _plain_layers(self) -> dict[str, nn.Module] | None:
         """Return the adapted layers, or None unless this is plain LoRA that fits them."""

@@ -16,14 +16,21 @@ from fastragen.model.attention import Layout, forest_attention
 from fastragen.model.attention.flash import Flash
 from fastragen.model.cpu_linear import faster_linears
 from fastragen.model.forest import Indices
-from fastragen.model.recurrence import Recurrence
 from fastragen.model.recurrence.stand_ins import mixing_functions, shared_forwards
 from fastragen.model.transfer import upload
 from fastragen_kernels.devices import has_matrix_units
 
 _ATTENTION = "fastragen_forest"
-AttentionInterface.register(_ATTENTION, forest_attention)
+# By each module of the models that are engaged. Attention finds its layout here, because some layers drop the model's
+# keywords, and a thread's own state would not reach the threads in which a backward pass reruns layers.
+_decoders: dict[nn.Module, "Decoder"] = {}
 
+
+def _attend(module: nn.Module, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    return forest_attention(_decoders[module].layout, module, *arguments, **keywords)
+
+
+AttentionInterface.register(_ATTENTION, _attend)
 
 # The prompts that transformers' cache can take together.
 CacheUse = Literal["any prompts", "prompts of equal length", "single prompts"]
@@ -102,16 +109,13 @@ class Decoder:
 
         `frozen` promises that the weights will not change meanwhile.
         """
-        config = self.model.config.get_text_config()  # a vision encoder keeps its own attention
-        attention = config._attn_implementation
         training = [m for m in self.model.modules() if m.training]
         try:
             for module in training:
                 module.training = False
-            if self.shares_prefixes:
-                config._attn_implementation = _ATTENTION
             with (
                 faster_linears(self.model, self.device, frozen),
+                self._sharing_keys(),
                 self._sharing_states(),
                 self._skipping_unwanted_rows(),
                 _without_cudnn(),
@@ -119,15 +123,39 @@ class Decoder:
                 yield
         finally:
             self._layout = None
-            if self.shares_prefixes:
-                config._attn_implementation = attention
             for module in training:
                 module.training = True
 
+    @property
+    def layout(self) -> Layout:
+        """The layout of the latest pass."""
+        assert self._layout is not None, "an engaged model runs only through hidden_states"
+        return self._layout
+
+    @contextmanager
+    def _sharing_keys(self) -> Iterator[None]:
+        """Make attention go through the layout."""
+        if not self.shares_prefixes:
+            yield
+            return
+        config = self.model.config.get_text_config()  # a vision encoder keeps its own attention
+        attention = config._attn_implementation
+        modules = list(self.model.modules())
+        outer = {module: _decoders[module] for module in modules if module in _decoders}
+        _decoders.update(dict.fromkeys(modules, self))
+        try:
+            config._attn_implementation = _ATTENTION
+            yield
+        finally:
+            config._attn_implementation = attention
+            for module in modules:
+                _decoders.pop(module, None)
+            _decoders.update(outer)
+
     @contextmanager
     def _sharing_states(self) -> Iterator[None]:
-        """Make recurrent layers mix through the layout. Not all of them are passed the model's keywords."""
-        forwards = shared_forwards(self.model, self._recurrence) if self.has_states else {}
+        """Make recurrent layers mix through the layout."""
+        forwards = shared_forwards(self.model, lambda: self.layout.recurrence) if self.has_states else {}
         before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
         try:
             for module, forward in forwards.items():
@@ -138,10 +166,6 @@ class Decoder:
                 del vars(module)["forward"]
             for module, forward in before.items():
                 vars(module)["forward"] = forward
-
-    def _recurrence(self) -> Recurrence:
-        assert self._layout is not None, "an engaged model runs only through hidden_states"
-        return self._layout.recurrence
 
     @contextmanager
     def _skipping_unwanted_rows(self) -> Iterator[None]:
@@ -171,7 +195,7 @@ class Decoder:
         self._tokens = len(inputs.ids)
         positions = inputs.positions.unsqueeze(-2)
         with self._showing_images(inputs):
-            hidden, _ = self.forward(input_ids=inputs.ids[None], position_ids=positions, layout=layout, use_cache=False)
+            hidden, _ = self.forward(input_ids=inputs.ids[None], position_ids=positions, use_cache=False)
         return hidden.squeeze(0)
 
     @contextmanager

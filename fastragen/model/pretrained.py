@@ -33,6 +33,7 @@ class Pretrained:
             self._measure(group)
         self._groups = {name: group for group in self.groups for name in group.shapes}
         self._stored_as = self._find_stored_names()
+        self.missing = self._wanted.keys() - self._stored_as.keys()  # towers' tensors, which are read as zeros
         self._check_nothing_is_missing()
         self._notice_unused()
 
@@ -73,6 +74,12 @@ class Pretrained:
             for name, buffer in model.named_buffers()
         }
 
+    def trainable_keys(self) -> set[str]:
+        """Return the stored tensors that training all of the language model replaces."""
+        parameters = self.meta_model.named_parameters(remove_duplicate=False)
+        trainable = {name for name, parameter in parameters if parameter.requires_grad}
+        return {key for group in self.groups if group.shapes.keys() <= trainable for key in group.all_keys}
+
     def untie(self) -> None:
         """Give the head a weight of its own. If the files have none, it is read from the embeddings'."""
         for part in (self.config, self.config.get_text_config()):
@@ -110,7 +117,7 @@ class Pretrained:
         return stored_as
 
     def _check_nothing_is_missing(self) -> None:
-        missing = self._wanted.keys() - self._stored_as.keys()
+        missing = self.missing
         beside = tuple(f"{name}." for name in towers(self.meta_model))
         if needed := [name for name in missing if not name.startswith(beside)]:
             raise ModelError(f"{self.name} has no weights for {min(needed)}. Is it a causal LM?")
@@ -142,17 +149,9 @@ def set_buffers(model: nn.Module, buffers: dict[str, Tensor], device: torch.devi
 
 
 def _read_generation_config(name: str) -> Any:
-    """One that contradicts itself is replaced, as transformers loads it but refuses to save it."""
     try:
         if find_file(name, "generation_config.json") is None:
-            found = GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True)
-        else:
-            found = GenerationConfig.from_pretrained(name)
+            return GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True)
+        return GenerationConfig.from_pretrained(name)
     except OSError as error:
         raise ModelError(f"cannot read the generation_config.json of {name} ({first_line(error)})") from error
-    try:
-        found.validate(strict=True)
-    except ValueError:
-        logger.warning("The model's generation_config.json is inconsistent. The export keeps only its token ids.")
-        return GenerationConfig(bos_token_id=found.bos_token_id, eos_token_id=found.eos_token_id)
-    return found

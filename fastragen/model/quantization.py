@@ -68,6 +68,9 @@ class _Mxfp4Files(WeightFiles):
                 tensors += super().read([key], rows)
         return tensors
 
+    def read_stored(self, key: str) -> Tensor:
+        return super().read_stored(f"{key}_blocks" if key in self._packed else key)
+
 
 class _Fp8Files(WeightFiles):
     """A weight in FP8 has a `NAME_scale_inv` beside it, with a factor for each of its blocks or for all of it."""

@@ -1,7 +1,6 @@
 """Save a trained model in the form that it came in: the same class, tensor names and layout, a tensor at a time."""
 
 import copy
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,35 +10,18 @@ from torch import Tensor
 from fastragen.model.conversion import Group
 from fastragen.model.pretrained import Pretrained, tied_names
 from fastragen.model.safetensors_writer import SafetensorsWriter
-from fastragen.model.weight_files import find_file
 
 Weights = Iterable[tuple[str, Tensor]]  # by the model's names, without adapters
 
-_PROCESSOR_FILES = (
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
-
 
 def save_model(base: Pretrained, changed: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-    """Write a copy of `base` that has the `changed` weights.
+    """Write a copy of `base` that has the `changed` weights, without its tokenizer and its processor.
 
     `dtype` is for the parameters that require grad. Frozen towers, buffers and unused tensors keep theirs.
     """
     folder.mkdir(parents=True, exist_ok=True)
     _save_configs(base, folder, dtype)
-    save_processor(base, folder)
     _save_weights(base, changed, folder, dtype)
-
-
-def save_processor(base: Pretrained, folder: Path) -> None:
-    """Copy the files that say how images and sound are prepared."""
-    for name in _PROCESSOR_FILES:
-        if (path := find_file(base.name, name)) is not None:
-            shutil.copyfile(path, folder / name)
 
 
 def _save_configs(base: Pretrained, folder: Path, dtype: torch.dtype) -> None:
@@ -50,7 +32,8 @@ def _save_configs(base: Pretrained, folder: Path, dtype: torch.dtype) -> None:
         if part is not None:
             part.dtype = dtype
     config.save_pretrained(folder)
-    base.generation_config.save_pretrained(folder)
+    # Its `save_pretrained` refuses some settings that load, such as a temperature without `do_sample`.
+    base.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _save_weights(base: Pretrained, changed: Weights, folder: Path, dtype: torch.dtype) -> None:

@@ -50,6 +50,10 @@ class WeightFiles:
                 tensors.append(tensor[rows] if tensor.ndim else tensor)
         return tensors
 
+    def read_stored(self, key: str) -> Tensor:
+        """Return a view of a tensor as it is stored, which for a quantized one is not what `read` returns."""
+        return WeightFiles.read(self, [key])[0]
+
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
         try:

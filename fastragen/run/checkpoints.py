@@ -58,9 +58,14 @@ class Checkpoints:
                 + (f"{earlier[-1].name} is intact: make room, then add --resume." if earlier else "Make room.")
             ) from error
 
-    def prune(self, keep: int, best_step: int | None) -> None:
+    def prune(self, keep: int, ranked_steps: list[int]) -> None:
+        """Keep the newest `keep` checkpoints, and the first of `ranked_steps` that has one."""
+
         def remove() -> None:
-            for path in self.existing()[:-keep]:
+            existing = self.existing()
+            steps = set(map(_step, existing))
+            best_step = next((step for step in ranked_steps if step in steps), None)
+            for path in existing[:-keep]:
                 if _step(path) != best_step:
                     # Renamed first, so that a half-removed one is never taken for a checkpoint.
                     shutil.rmtree(path.rename(path.with_suffix(".partial")))

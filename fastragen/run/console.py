@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from fastragen.terminal import printable
+
 _MI = "collapse_trajectory_sample/mi_seq_estimate"
 
 
@@ -34,7 +36,7 @@ class Display:
             yield
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def doing(self, activity: str) -> None:
         self._activity = activity
@@ -55,7 +57,7 @@ class Display:
             if "train/reward" in row:  # under screening, every episode that counts towards it may have failed
                 parts += [f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
             parts.append(f"kept {row['rollout/groups_kept']}/{row['rollout/groups_played']}")
-        elif step:
+        elif "train/loss" in row:
             parts.append(f"loss {row['train/loss']:.4f}")
         if _MI in row:
             parts.append(f"MI {row[_MI]:+.2f}")

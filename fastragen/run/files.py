@@ -7,9 +7,12 @@ from pathlib import Path
 
 def write_atomically(path: Path, contents: str | bytes) -> None:
     partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    flush(partial)
-    partial.replace(path)
+    try:
+        partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:

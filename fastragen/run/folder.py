@@ -119,7 +119,10 @@ class RunFolder:
         else:  # a start that failed may have left one
             (self.path / resuming.DATA_FILE).unlink(missing_ok=True)
         if (template := self.config.model.chat_template) is not None:
-            write_atomically(self.path / CHAT_TEMPLATE, read_text(Path(template).expanduser()))
+            text, earlier = read_text(Path(template).expanduser()), self.path / CHAT_TEMPLATE
+            if progress.step and earlier.exists() and read_text(earlier) != text:
+                logger.warning("The text of model.chat_template has changed since step %d.", progress.step)
+            write_atomically(earlier, text)
         else:
             (self.path / CHAT_TEMPLATE).unlink(missing_ok=True)
         revisions = record_stretch(self.path, self._stretches(), self.config, progress.step)
@@ -176,7 +179,7 @@ class RunFolder:
         """
         names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
         names -= {"eval", "tensorboard", "wandb", "wandb_id", "report.html", resuming.DATA_FILE, STARTING_MODEL}
-        names -= {CHAT_TEMPLATE, SETTINGS_FILE}
+        names -= {CHAT_TEMPLATE, resuming.FINGERPRINT, SETTINGS_FILE}
         return names == {".lock", "config.yaml", "metrics.jsonl"} and not (self.path / "metrics.jsonl").stat().st_size
 
     def _is_continued(self) -> bool:

@@ -1,12 +1,40 @@
 """How much of the host's memory a process may still take, under the limits of any container."""
 
+import math
 import re
 import resource
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
+_INTERVAL = 0.1  # seconds between two looks at the free memory
+
+
+class LeastFree:
+    """The least memory that has been free. Unlike this process's own peak, it counts what a task's processes took."""
+
+    def __init__(self) -> None:
+        self.bytes = math.inf
+        self.lent = 0  # bytes that snapshots hold now, which count as free
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            while not has_ended.wait(_INTERVAL) and (free := free_memory()) is not None:
+                self.bytes = min(self.bytes, free + self.lent)
+
+        thread = threading.Thread(target=watch, name="free-memory", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
 
 
 def free_memory() -> int | None:

@@ -1,5 +1,6 @@
 """What a run must remember besides its tensors. All randomness derives from the seed and the step, so none is here."""
 
+import bisect
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +19,7 @@ class Progress:
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
-        self._best: Metrics | None = None
+        self._validated: list[Metrics] = []  # the rows of trained steps, from the worst to the best
         self._encoded_rows: list[str] = []
         for row in history:
             self.add(row)
@@ -40,13 +41,16 @@ class Progress:
         self._encoded_rows.append(json.dumps(row))
         self.tasks_drawn += tasks_drawn_in(row)
         self.updates += row.get("train/updates", 0)
-        if row["step"] and "val/success" in row and (self._best is None or _merit(row) > _merit(self._best)):
-            self._best = row
+        if row["step"] and "val/success" in row:
+            bisect.insort_right(self._validated, row, key=merit)
 
     @property
     def best_step(self) -> int | None:
-        """The trained step with the highest validation success, then reward; the earliest of equals."""
-        return None if self._best is None else self._best["step"]
+        return self._validated[-1]["step"] if self._validated else None
+
+    def ranked_steps(self) -> list[int]:
+        """Return the trained steps that were validated, from the best down. Of equals, the latest comes first."""
+        return [row["step"] for row in reversed(self._validated)]
 
 
 def tasks_drawn_in(row: Metrics) -> int:
@@ -54,6 +58,6 @@ def tasks_drawn_in(row: Metrics) -> int:
     return row.get("screen/usual_tasks") or row.get("rollout/groups_played", 0)
 
 
-def _merit(row: Metrics) -> tuple[float, ...]:
-    """Rewards are compared only under the same weights. Otherwise the later weights win."""
+def merit(row: Metrics) -> tuple[float, ...]:
+    """Return what validations are compared by. Rewards count only under the same weights; else the later ones win."""
     return row["val/success"], row.get("reward_changes", 0), row["val/reward"]

@@ -11,7 +11,7 @@ from typing import Any
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.episode import Episode
-from fastragen.errors import Interrupted, UserError, first_line
+from fastragen.errors import Interrupted, RunError, UserError, first_line
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.console import Display
 from fastragen.run.folder import RunFolder
@@ -41,7 +41,7 @@ class Record:
         self.sinks = Sinks(config)
         self._saved_step = 0  # it may still be being written; step 0 is the model as it was loaded
         self._wait = Metrics()
-        self._is_mid_update = False
+        self._unfinished: tuple[Metrics, dict[str, float]] | None = None
         world.on_main(partial(self.folder.check, resume))
 
     @contextmanager
@@ -63,7 +63,7 @@ class Record:
             if self.world.is_main:
                 is_logged = self.progress.unlogged is None
                 self.sinks.open(self.folder.path, self.progress.step + 1 if is_logged else self.progress.step)
-            with self.display.live():
+            with self.display.live(), self._saver.watching_memory():
                 try:
                     yield self.progress
                     self._saver.wait()
@@ -71,27 +71,23 @@ class Record:
                     self._save()
                     self.display.say(f"Stopped after step {self.progress.step}. Add --resume to continue.")
                     raise
-                except Exception:
+                except (Exception, SystemExit):
                     self._save_after_failure()
-                    raise
-                except SystemExit:
-                    self._finish_writing()
                     raise
         finally:
             self._saver.abandon()  # only a second Ctrl-C gets here while a checkpoint is being written
             self.sinks.close()
             self.folder.release()
 
-    def begin_update(self) -> None:
-        """Note that the weights are about to move on from the last finished step's."""
-        self._is_mid_update = True
+    def note_unfinished(self, row: Metrics, averages: dict[str, float]) -> None:
+        """Note a step that has failed after it changed the weights, so that they are no longer the last step's."""
+        self._unfinished = row, averages
 
     def finish_step(self, row: Metrics, averages: dict[str, float]) -> None:
         """Note that the weights hold a further step. Its row is logged once it has been validated."""
         self.progress.step = row["step"]
         self.progress.unlogged = row
         self.progress.averages = averages
-        self._is_mid_update = False
 
     def log(self, row: Metrics) -> None:
         """Close the current step, and save it if that is due."""
@@ -128,7 +124,12 @@ class Record:
             self._save()
         with explaining_out_of_memory("export"):
             write = gather()
-        path = self.world.on_main(partial(self.folder.save_model, write, tokenizer, self.progress.step, ending.reason))
+        save = partial(self.folder.save_model, write, tokenizer, self.progress.step, ending.reason)
+        try:
+            path = self.world.on_main(save)
+        except (UserError, RunError):
+            self.world.failed_together = True  # so that the weights go into a checkpoint instead
+            raise
         self.display.say(f"{ending.reason}. The model is in {path}")
         if not self.progress.updates:
             logger.warning("No step made an update, so the model is as it began.")
@@ -157,18 +158,18 @@ class Record:
     def _save_after_failure(self) -> None:
         """Save the finished steps if that can be done, without hiding the error that ends the run."""
         self._finish_writing()
-        step = self.progress.step
         others_may_be_waiting = self.world.size > 1 and not self.world.failed_together
-        if self._saver.has_failed or others_may_be_waiting or step == self._saved_step:
+        if self._saver.has_failed or others_may_be_waiting or self.progress.step == self._saved_step:
             return
+        if self._unfinished is not None:  # its changes cannot be taken back, so it counts, and is not trained twice
+            self.finish_step(*self._unfinished)
+        step = self.progress.step
         try:
             self._save()
         except Exception as error:
             logger.warning("Step %d could not be saved. %s", step, first_line(error))
             return
         self.display.say(f"The run has failed, and is saved as of step {step}. Add --resume to continue.")
-        if self._is_mid_update:
-            logger.warning("The saved weights also hold some of step %d's update. That step is run again.", step + 1)
 
     def _restore(self, tensors: dict[str, Any]) -> bool:
         if (found := self.checkpoints.newest_sound()) is None:

@@ -12,6 +12,7 @@ from fastragen.redaction import without_commands, without_secret_settings
 
 DATA_VERSION = 1
 DATA_FILE = "data.json"
+FINGERPRINT = "base_model.json"  # checksums of the starting model, in a run's folder and in an adapter's
 
 # With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
 _FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targets)|vision\.train|seed|convention")
@@ -66,6 +67,8 @@ def check_settings(changes: Changes, run: Path) -> None:
         raise UserError(f"The run in {run} was made by `fastragen {command}`, and only that can resume it.")
     for key, (old, new) in changes.items():
         if not _FIXED.fullmatch(key) or _HOW_A_SERVICE_IS_REACHED.fullmatch(key) or rescales_rewards(key):
+            continue
+        if key == "model.name" and (run / FINGERPRINT).exists():  # which is checked as the model is loaded
             continue
         if old is None and _SAYS_WHAT_WAS_INFERRED.fullmatch(key):
             continue

@@ -3,6 +3,7 @@
 import logging
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 from fastragen.config import CheckpointConfig
 from fastragen.distributed.world import World
 from fastragen.run.checkpoints import Checkpoints
-from fastragen.run.host_memory import expected_growth, free_memory
+from fastragen.run.host_memory import LeastFree, expected_growth, free_memory
 from fastragen.run.progress import Progress
 from fastragen.run.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
 
-# Of the memory that the next steps are not known to need. The rest is for longer episodes and tasks' own processes.
+# Of the memory that the next steps are not known to need. The rest is for steps that take more than any so far.
 _SNAPSHOT_SHARE = 0.5
 
 
@@ -34,12 +35,17 @@ class Saver:
         self._checkpoints = Checkpoints(run_folder.absolute(), world.for_another_thread())
         self._writing: Future[None] | None = None
         self._has_explained = False
+        self._least_free = LeastFree()
+
+    def watching_memory(self) -> AbstractContextManager[None]:
+        """Inside, the memory that the steps take is measured, with that of a task's own processes."""
+        return self._least_free.watching()
 
     def save(self, progress: Progress, in_background: bool) -> None:
         """Save the tensors as they are now, after any earlier write has ended. All ranks must call this."""
         self.wait()
         self.has_failed = True  # unless the end is reached
-        arguments = self._files, progress.step, progress.to_json(), progress.best_step
+        arguments = self._files, progress.step, progress.to_json(), progress.ranked_steps()
         if in_background and self._config.background and self._take_snapshot():
             thread = ThreadPoolExecutor(1, "checkpoint")
             self._writing = thread.submit(self._write, *arguments)
@@ -73,12 +79,13 @@ class Saver:
     def _files(self) -> TensorFiles:
         return TensorFiles(self._tensors, self._world)
 
-    def _write(self, files: TensorFiles, step: int, progress: str, best_step: int | None) -> None:
+    def _write(self, files: TensorFiles, step: int, progress: str, ranked_steps: list[int]) -> None:
         try:
             self._checkpoints.save(step, files, progress)
         finally:
             files.drop_snapshot()
-        self._checkpoints.prune(self._config.keep, best_step)
+            self._least_free.lent = 0
+        self._checkpoints.prune(self._config.keep, ranked_steps)
 
     def _take_snapshot(self) -> bool:
         """Take one on every rank or on none, and return which."""
@@ -92,6 +99,7 @@ class Saver:
         if obstacle is None:
             return True
         self._files.drop_snapshot()
+        self._least_free.lent = 0
         if not self._has_explained:
             logger.warning("Training waits while a checkpoint is written, as %s.", obstacle)
             self._has_explained = True
@@ -105,9 +113,11 @@ class Saver:
         if free is None:
             return "this system does not say how much memory is free"
         needed = sum(size for name, size, _ in ranks if name == host)
-        spare = _SNAPSHOT_SHARE * max(0, free - sum(growth for name, _, growth in ranks if name == host))
+        left_at_peak = free - sum(growth for name, _, growth in ranks if name == host)
+        spare = _SNAPSHOT_SHARE * max(0, min(left_at_peak, self._least_free.bytes))
         if needed > spare:
             return f"a snapshot takes {needed / 2**30:.1f} GiB of host memory, and {spare / 2**30:.1f} can be spared"
+        self._least_free.lent = needed
         return None
 
     def _first_of_any_rank(self, obstacle: str | None) -> str | None:

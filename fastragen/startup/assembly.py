@@ -21,8 +21,8 @@ from fastragen.model import lora
 from fastragen.model.adapter import Adapter
 from fastragen.model.fusion import fuse_layers
 from fastragen.model.loading import end_tokens, load_model
-from fastragen.model.pretrained import Pretrained
 from fastragen.model.probe import decoder_for
+from fastragen.model.processor_files import read_processor_files, write_processor_files
 from fastragen.model.recomputation import Recomputation
 from fastragen.model.saving import save_model
 from fastragen.model.scoring import Scorer
@@ -35,8 +35,11 @@ from fastragen.rollout.engines.native import NativeEngine
 from fastragen.rollout.engines.vllm import VllmEngine
 from fastragen.rollout.engines.vllm_weights import weights_for_vllm
 from fastragen.startup.choices import recomputation_rule
+from fastragen.startup.fingerprint import Fingerprint
 from fastragen.startup.memory import Estimate, Settings
 from fastragen.startup.preflight import Plan
+from fastragen.startup.prompting import processor_of_run
+from fastragen.startup.trained import open_base_of_run
 from fastragen.startup.vision import Encoders, make_encoders
 from fastragen.update.critic import add_value_head
 from fastragen.update.learner import Reference
@@ -132,7 +135,7 @@ def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:
     return Driver(parts.engine, plan.formats, plan.tasks, config.rollout, parts.context)
 
 
-def gather_export(config: Config, policy: Scorer) -> Callable[[Path], None]:
+def gather_export(config: Config, policy: Scorer, tokenizer: Any) -> Callable[[Path], None]:
     """Return a function for rank 0 to save the trained model with. All ranks must call this.
 
     Rank 0 gathers each weight as it comes to write it. The others stay in this call until it has had them all.
@@ -150,15 +153,16 @@ def gather_export(config: Config, policy: Scorer) -> Callable[[Path], None]:
 
     def save(folder: Path) -> None:
         try:
-            base = Pretrained(config.model.location)  # the trainer may hold what it does not train rounded to bf16
-            if config.vision.train:
-                unfreeze_towers(base.meta_model)
+            # It is read again, as the trainer may hold what it does not train rounded to bf16.
+            base = open_base_of_run(config.model.location, Path(config.output_dir).expanduser(), config)
             if config.lora.rank is None:
                 save_model(base, trained, folder)
             elif config.lora.export == "merged":
                 save_model(base, Adapter.of_parameters(base, lora.settings_of(model), trained).merged_weights(), folder)
             else:
                 Adapter.of_parameters(base, lora.settings_of(model), trained).save(folder)
+                Fingerprint.of(base).save(folder)
+            write_processor_files(processor_of_run(read_processor_files(base.name), tokenizer, config), folder)
         finally:
             gather_the_rest()  # after a failed write, the others would otherwise wait here
 

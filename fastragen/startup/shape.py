@@ -104,7 +104,7 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
     is_gated = bool(expert_count(text)) or is_gated_mlp(mlp) or hasattr(mlp, "w3")
     mlp_width = weights_used(mlp, text) // (width * (3 if is_gated else 2))
     named = [(name, part) for member in layers for name, part in member.named_modules()]
-    norms = [part for _, part in named if type(part).__name__.endswith("Norm")]
+    norms = [part for _, part in named if isinstance(part, nn.LayerNorm) or type(part).__name__.endswith("Norm")]
     queries = max((layer.heads * layer.head_size for layer in attention), default=0)
     keys = max((layer.key_heads * layer.head_size for layer in attention), default=0)
     head_norms = {"q_norm": queries, "q_layernorm": queries, "k_norm": keys, "k_layernorm": keys, "v_norm": keys}

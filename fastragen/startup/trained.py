@@ -2,23 +2,35 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fastragen.config import Config
 from fastragen.config.loading import load_saved_config
 from fastragen.data.text import read_text
+from fastragen.distributed.signals import raising_on_signals
 from fastragen.distributed.world import World
 from fastragen.errors import UserError, first_line
 from fastragen.model import lora
 from fastragen.model.adapter import Adapter
 from fastragen.model.loading import inspect_model
 from fastragen.model.pretrained import Pretrained
+from fastragen.model.processor_files import (
+    ProcessorFiles,
+    image_settings,
+    read_processor_files,
+    write_processor_files,
+)
 from fastragen.model.saving import Weights, save_model
 from fastragen.model.towers import unfreeze_towers
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
+from fastragen.startup.fingerprint import Fingerprint
+from fastragen.startup.prompting import processor_of_run, template_of_run
 
 _ADAPTER = "adapter_config.json"
 _CHECKPOINT = ".metadata"
@@ -35,8 +47,8 @@ def is_whole(name: str) -> bool:
 
 def load_trained(name: str) -> tuple[Any, Any]:
     """Load a model, with any adapters merged in, and its tokenizer."""
+    base = open_base(name)
     tokenizer = inspect_trained(name)[1]
-    base = Pretrained(base_of(name))
     changed = changed_weights(name, base)
     model = base.load()
     for key, weight in changed:
@@ -44,16 +56,35 @@ def load_trained(name: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def changed_weights(name: str, base: Pretrained) -> Weights:
-    """Return the weights that an adapter or a checkpoint has in place of its base's. They are read as they are used."""
-    if (adapter := adapter_of(name, base)) is not None:
-        return adapter.merged_weights()
-    if is_whole(name):
-        return ()
-    checkpoint = Path(name).expanduser().resolve()
-    if _config_of(checkpoint).vision.train:
+def open_base(name: str) -> Pretrained:
+    """Open the whole model that an adapter or a checkpoint was trained from, and refuse it if it has been replaced."""
+    path = Path(name).expanduser()
+    if (path / _CHECKPOINT).exists():
+        return open_base_of_run(base_of(name), path.resolve().parent.parent, _config_of(path.resolve()))
+    base = Pretrained(base_of(name))
+    if not is_whole(name) and (fingerprint := Fingerprint.read(path)) is not None:
+        fingerprint.check(base, path)
+    return base
+
+
+def open_base_of_run(name: str, run: Path, config: Config) -> Pretrained:
+    """Open a run's starting model, and refuse it if it has changed in anything that the run's own weights lack."""
+    base = Pretrained(name)
+    if config.vision.train:
         unfreeze_towers(base.meta_model)
-    return _checkpoint_weights(checkpoint, base.meta_model)
+    if (fingerprint := Fingerprint.read(run)) is not None:
+        fingerprint.check(base, run, unused=base.trainable_keys() if config.lora.rank is None else ())
+    return base
+
+
+def changed_weights(name: str, base: Pretrained, dtype: torch.dtype = torch.float32) -> Weights:
+    """Return the weights that an adapter or a checkpoint has in place of its base's. They are read as they are used.
+
+    `dtype` is the one that they will be stored in.
+    """
+    if (adapter := adapter_of(name, base)) is not None:
+        return adapter.merged_weights(dtype)
+    return () if is_whole(name) else _checkpoint_weights(Path(name).expanduser().resolve(), base.meta_model)
 
 
 def adapter_of(name: str, base: Pretrained) -> Adapter | None:
@@ -78,9 +109,29 @@ def inspect_trained(name: str) -> tuple[Any, Any]:
     path = Path(name).expanduser()
     has_own_tokenizer = (path / _ADAPTER).exists() and (path / "tokenizer.json").exists()
     model, tokenizer = inspect_model(base_of(name), str(path) if has_own_tokenizer else None)
-    if (path / _CHECKPOINT).exists() and (template := path.resolve().parent.parent / CHAT_TEMPLATE).is_file():
-        tokenizer.chat_template = read_text(template)
+    if (path / _CHECKPOINT).exists():
+        if (template := path.resolve().parent.parent / CHAT_TEMPLATE).is_file():
+            tokenizer.chat_template = read_text(template)
+        tokenizer.chat_template = template_of_run(tokenizer, _config_of(path.resolve()))
     return model, tokenizer
+
+
+def processor_of(name: str, tokenizer: Any) -> ProcessorFiles:
+    """Return the processor's files with the options that a model was trained with. `tokenizer` is the model's."""
+    path = Path(name).expanduser()
+    files = read_processor_files(base_of(name))
+    if (path / _CHECKPOINT).exists():
+        return processor_of_run(files, tokenizer, _config_of(path.resolve()))
+    return files if is_whole(name) else files | read_processor_files(str(path))
+
+
+def inherited_image_options(name: str, tokenizer: Any) -> dict[str, Any]:
+    """Return the settings for images in which an adapter or a checkpoint differs from its base."""
+    if is_whole(name):
+        return {}
+    own = image_settings(processor_of(name, tokenizer))
+    original = image_settings(read_processor_files(base_of(name)))
+    return {key: value for key, value in own.items() if original.get(key) != value}
 
 
 def inspect_start(config: Config) -> tuple[Any, Any]:
@@ -112,8 +163,7 @@ def base_of(name: str) -> str:
 def starting_model(config: Config) -> str:
     """Where the model is that a run starts from. A run that has its own copy no longer needs `model.name`."""
     run = Path(config.output_dir).expanduser()
-    has_results = (run / "checkpoints").exists() or (run / "model").exists()
-    return _own_copy(run, config.model.location) if has_results else config.model.location
+    return _own_copy(run, config.model.location) if _has_results(run) else config.model.location
 
 
 def with_whole_model(config: Config, world: World) -> Config:
@@ -125,24 +175,50 @@ def with_whole_model(config: Config, world: World) -> Config:
     name = world.on_main(partial(starting_model, config))
     if not is_whole(name):
         copy = Path(config.output_dir).expanduser() / STARTING_MODEL
-        world.on_main(partial(save_whole, name, copy))
+        world.on_main(partial(save_whole, name, copy, check=partial(_check_copy, name, copy.parent)))
         name = str(copy)
     return config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
 
 
-def save_whole(name: str, folder: Path) -> None:
-    """Save an adapter or a checkpoint as a model that transformers can load."""
+def fingerprint_of_start(config: Config) -> Fingerprint:
+    """Return the fingerprint of a run's whole starting model. Refuse to resume from another than the run began with."""
+    run = Path(config.output_dir).expanduser()
+    base = Pretrained(config.model.location)
+    if not _has_results(run) or (recorded := Fingerprint.read(run)) is None:
+        return Fingerprint.of(base)
+    # The checkpoint replaces what is trained, unless the KL term or the adapters go back to it.
+    is_all_used = config.lora.rank is not None or config.algorithm.kl_coef or base.name != recorded.name
+    recorded.check(base, run, unused=() if is_all_used else base.trainable_keys())
+    return recorded
+
+
+@raising_on_signals()
+def save_whole(
+    name: str, folder: Path, dtype: torch.dtype = torch.float32, check: Callable[[Path], None] = lambda _: None
+) -> None:
+    """Save an adapter or a checkpoint as a model that transformers can load. `check` sees it before it is in place."""
     unfinished = folder.with_name(folder.name + ".partial")
     try:
+        base = open_base(name)
         tokenizer = inspect_trained(name)[1]
-        base = Pretrained(base_of(name))
-        save_model(base, changed_weights(name, base), unfinished)
+        save_model(base, changed_weights(name, base, dtype), unfinished, dtype)
         tokenizer.save_pretrained(unfinished)
+        write_processor_files(processor_of(name, tokenizer), unfinished)
+        check(unfinished)
         shutil.rmtree(folder, ignore_errors=True)
         (unfinished / _ORIGIN).write_text(name, encoding="utf-8")
         unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _check_copy(name: str, run: Path, copy: Path) -> None:
+    if _has_results(run) and (recorded := Fingerprint.read(run)) is not None:
+        recorded.check(Pretrained(str(copy)), run, name=name)
+
+
+def _has_results(run: Path) -> bool:
+    return (run / "checkpoints").exists() or (run / "model").exists()
 
 
 def _own_copy(run: Path, name: str) -> str:

@@ -10,12 +10,13 @@ import torch
 from fastragen.config import Config
 from fastragen.data.messages import pictures_of
 from fastragen.envs import Task
-from fastragen.errors import first_line
+from fastragen.errors import ModelError, first_line
+from fastragen.model.pretrained import Pretrained
 from fastragen.model.vision.encoder import ImageEncoder, load_towers
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.game import Game
 from fastragen.startup.machine import GIB
-from fastragen.startup.trained import base_of, starting_model
+from fastragen.startup.trained import base_of, inherited_image_options, starting_model
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,10 @@ class Encoders(NamedTuple):
 
 
 def image_processor(config: Config, model_config: Any, tokenizer: Any) -> ImageProcessor:
-    return ImageProcessor(base_of(starting_model(config)), model_config, tokenizer, config.vision)
+    name = starting_model(config)
+    return ImageProcessor(
+        base_of(name), model_config, tokenizer, config.vision, inherited_image_options(name, tokenizer)
+    )
 
 
 def check_images(config: Config, tasks: dict[str, Task], images: ImageProcessor) -> None:
@@ -47,9 +51,13 @@ def make_encoders(
     """`whole_policy` is None if the policy is sharded. The towers are then read again, when the first image comes."""
     read = partial(load_towers, config.model.location, device, dtype)
     capacity = int(config.vision.cache_gib * GIB)
-    policy = ImageEncoder(
-        read if whole_policy is None else lambda: whole_policy, images, device, capacity, config.vision.train
-    )
+
+    def load_for_policy() -> Any:
+        if missing := Pretrained(config.model.location).missing:
+            raise ModelError(f"{config.model.name} has no weights for {min(missing)}, so it cannot be shown images.")
+        return read() if whole_policy is None else whole_policy
+
+    policy = ImageEncoder(load_for_policy, images, device, capacity, config.vision.train)
     return Encoders(policy, ImageEncoder(read, images, device, capacity) if config.vision.train else policy)
 
 

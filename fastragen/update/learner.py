@@ -64,6 +64,11 @@ class Learner:
         critic = {} if self.critic is None else {"critic": self.critic.optimizer.live_state()}
         return self.optimizer.live_state() | critic
 
+    def updates_made(self) -> dict[str, int]:
+        """Return how many optimizer steps this process has made, under the names of their metrics."""
+        critic = {} if self.critic is None else {"critic/updates": self.critic.optimizer.updates}
+        return {"train/updates": self.optimizer.updates} | critic
+
     def update(self, selection: Selection, step: int, check: Callable[[list[float]], None]) -> dict[str, float]:
         """Make one optimizer step for each mini-batch of the selected episodes, and return the metrics.
 
@@ -83,13 +88,12 @@ class Learner:
             metrics = self._update_policy(batches, policy_step, selection.loss_scale, check)
         return metrics if self.critic is None else self.critic.update(batches, step) | metrics
 
-    def imitate(self, episodes: list[Episode], step: int, before_change: Callable[[], None]) -> dict[str, float]:
+    def imitate(self, episodes: list[Episode], step: int) -> dict[str, float]:
         """Make one optimizer step towards the episodes' replies, and return the metrics."""
         if not episodes:
             return dict(_NO_UPDATE)
         unused = torch.zeros(sum(len(episode.sampled) for episode in episodes), device=self.device)
         report = self.accumulate_gradients(Batch(episodes, unused, unused, unused)).report
-        before_change()
         return average([report | self.optimizer.apply_gradients(step)], "train")
 
     def _update_policy(

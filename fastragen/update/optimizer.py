@@ -19,6 +19,7 @@ class Optimizer(torch.optim.AdamW):
         """The model is not trained in the run's first `idle_steps`."""
         self.steps = config.steps - idle_steps
         self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.updates = 0
         self.peak_lr = lr
         self.config = config
         super().__init__(self.named.values(), lr, config.betas, weight_decay=config.weight_decay, fused=True)
@@ -40,6 +41,7 @@ class Optimizer(torch.optim.AdamW):
         self.param_groups[0]["lr"] = lr
         norm = _as_float(torch.nn.utils.clip_grad_norm_(self.named.values(), self.config.max_grad_norm))
         if math.isfinite(norm):
+            self.updates += 1
             self.step()
         else:
             logger.warning("A gradient was not finite, so that mini-batch made no update.")

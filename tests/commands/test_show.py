@@ -1,5 +1,6 @@
 """`fastragen show`, and the console's count of episodes."""
 
+import json
 import re
 
 import pytest
@@ -52,6 +53,18 @@ def test_a_tasks_text_cannot_drive_the_terminal_or_pass_for_a_heading(make_confi
     capsys.readouterr()
     assert main(["show", config.output_dir, "--limit", "1"]) == 0
     assert capsys.readouterr().out.splitlines()[1:3] == ["  task │ \\x1b[2Jfirst", "       │ ── step 9, episode 9"]
+
+
+def test_no_name_in_an_episode_can_start_a_line(tmp_path, capsys):
+    name = "a\n── step 9, episode 9\r\x9b2J\u202e\u2028"
+    episode = read_lines(RUN / "rollouts/train_000001.jsonl")[0]
+    episode |= {"task": name, "rewards": {name: 1}, "metrics": {f"{name}.": 2}, "notes": {name: "text"}}
+    episode["messages"] = [{"role": name, "content": "text"}] * 2
+    episode["turns"][0]["calls"] = [{"name": name, "arguments": {name: 1}, "result": "text", "failure": None}]
+    (tmp_path / "episodes.jsonl").write_text(json.dumps(episode) + "\n")
+    assert main(["show", str(tmp_path)]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(r"a\n── step 9, episode 9\r\x9b2J\u202e\u2028") == printed.count("step 9") == 7
 
 
 def test_a_terminal_counts_the_episodes_of_a_rollout(make_config, monkeypatch, capsys):

@@ -215,18 +215,30 @@ def test_ranks_start_from_a_checkpoint(make_config, tmp_path):
 
 
 @pytest.mark.slow
-def test_sigterm_to_the_launcher_saves_on_every_rank_and_the_resumed_run_is_identical(make_config, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGHUP, exhaustive_case(signal.SIGTERM)])
+def test_a_signal_to_the_launcher_saves_on_every_rank_and_the_resumed_run_is_identical(make_config, tmp_path, number):
     stopped, whole = (make_config(output_dir=str(tmp_path / name), train={"steps": 12}) for name in "ab")
     with running(stopped, "--nproc", "2", launcher=PYTHON) as job:
         job.wait_until(lambda: "step  2/" in job.output)
-        job.process.send_signal(signal.SIGTERM)
-        assert "Add --resume" in job.expect(143)
+        job.process.send_signal(number)
+        assert "Add --resume" in job.expect(128 + number)
     assert "Traceback" not in job.output
     step = read_lines(tmp_path / "a/metrics.jsonl")[-1]["step"]
     assert [path.name for path in (tmp_path / "a/checkpoints").iterdir()] == [f"step_{step:06d}"]
     run(stopped, "--resume", ranks=2)
     run(whole, ranks=2)
     assert_identical(stopped, whole)
+
+
+@pytest.mark.exhaustive
+def test_under_nohup_the_launcher_and_its_ranks_go_on(make_config):
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with running(make_config(train={"steps": 12}), "--nproc", "2", launcher=PYTHON) as job:
+        signal.signal(signal.SIGHUP, handler)
+        job.wait_until(lambda: "step  2/" in job.output)
+        for pid in (job.process.pid, *job.workers()):
+            os.kill(pid, signal.SIGHUP)
+        assert "Done." in job.expect(0)
 
 
 class Stuck(Lottery):

@@ -8,6 +8,7 @@ from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel,
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from fastragen.cli import main
+from fastragen.errors import UserError
 from fastragen.model.forest import Target
 from fastragen.model.pretrained import Pretrained
 from fastragen.startup.trained import load_trained
@@ -27,6 +28,7 @@ from tests.support.published import (
 from tests.support.reference import sequence_logprobs
 from tests.support.tiers import tiered
 from tests.support.training import make_trainer
+from tests.support.vision import save_vision_model
 
 TARGET = Target(list(range(20, 40)), range(5, 20))
 each_composite = pytest.mark.parametrize("model_type", tiered(ALL_COMPOSITES, quick=["qwen3_5"], slow=["gemma4"]))
@@ -129,3 +131,11 @@ def test_adapters_that_are_not_plain_lora_merge_as_peft_computes_them(settings, 
     assert main(["export", str(tmp_path / "adapter"), str(tmp_path / "merged"), "--merged"]) == 0
     for merged in (from_pretrained(tmp_path / "merged"), load_trained(str(tmp_path / "adapter"))[0]):
         assert_near(merged(TOKENS).logits, model(TOKENS).logits, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_without_its_towers_weights_is_not_shown_images(make_config, tmp_path):
+    folder = save_vision_model(tmp_path / "m", "idefics3")
+    store(folder, {key: tensor.clone() for key, tensor in tensors_of(folder).items() if is_text(key)})
+    with pytest.raises(UserError, match="so it cannot be shown images"):
+        run_one_step(make_config, folder, env={"name": "tests.support.vision:Gallery"})

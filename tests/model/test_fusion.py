@@ -31,11 +31,13 @@ FUSED = {
     "gpt2": set(),
     "gpt_oss": {"norm", "rotary embedding"},
     "lfm2": {"norm", "rotary embedding"},
+    "nemotron": {"rotary embedding"},
     "nemotron_h": {"norm"},
     "gpt_neox": {"rotary embedding"},
     "phi": {"rotary embedding"},
     "mixtral": {"norm", "rotary embedding"},
     "qwen3_moe": {"norm", "rotary embedding"},
+    "stablelm": {"rotary embedding", "gated activation"},
 }
 
 

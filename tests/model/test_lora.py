@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from fastragen.errors import UserError
 from fastragen.model.forest import Target
+from fastragen.model.weights import rounded_without_bias
 from tests.support.helpers import assert_near
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model, save_model
@@ -90,6 +91,22 @@ def test_in_bf16_the_base_is_held_narrow_and_exported_unrounded(make_config, tin
 def test_targets_that_cannot_be_adapted(make_config, targets, message):
     with pytest.raises(UserError, match=message):
         train(make_config(lora={"rank": 2, "targets": targets}))
+
+
+def test_a_change_far_under_the_precision_of_bf16_survives_on_average():
+    torch.manual_seed(0)
+    start = (0.1 * torch.randn(256, 256)).bfloat16().float()
+    change = 1e-5 * torch.randn(256, 1) * torch.randn(256)
+
+    def share_kept(rounded):
+        return ((rounded - start) * change).sum() / change.square().sum()
+
+    rounded = rounded_without_bias(start + change, torch.bfloat16)
+    assert share_kept((start + change).bfloat16()) < 0.3
+    assert share_kept(rounded) == pytest.approx(1, abs=0.1)
+    assert ((rounded - start - change).abs() <= (start + change).abs() / 128).all()
+    assert torch.equal(rounded, rounded_without_bias((start + change).T.contiguous().T, torch.bfloat16))
+    assert torch.equal(rounded_without_bias(start.clone(), torch.bfloat16), start)
 
 
 def test_without_peft_the_error_names_the_extra(make_config, monkeypatch):

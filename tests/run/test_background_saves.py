@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import chdir
+from operator import length_hint
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from fastragen.config import CheckpointConfig
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError
-from fastragen.run import saver, tensor_files
+from fastragen.run import host_memory, saver, tensor_files
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.progress import Progress
 from fastragen.run.saver import Saver
@@ -164,6 +165,19 @@ def test_without_room_for_a_snapshot_the_loop_waits_and_says_so_once(
     torch.testing.assert_close(stored(tmp_path / "checkpoints/step_000002", tensors), tensors, rtol=0, atol=0)
 
 
+def test_memory_that_a_tasks_processes_took_is_kept_for_them(tensors, tmp_path, monkeypatch, caplog):
+    """By the time of a save they have ended, and their memory is free again."""
+    readings = iter([2**40, 100])
+    monkeypatch.setattr(host_memory, "_INTERVAL", 0.001)
+    monkeypatch.setattr(host_memory, "free_memory", lambda: next(readings, 2**40))
+    monkeypatch.setattr(saver, "free_memory", lambda: 2**40)
+    with (writer := make_saver(tmp_path, tensors)).watching_memory():
+        until(lambda: not length_hint(readings))
+    writer.save(Progress(1), in_background=True)
+    assert saved(tmp_path) == ["step_000001"]
+    assert "and 0.0 can be spared" in caplog.text
+
+
 def test_the_background_can_be_turned_off(tensors, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tensor_files, "_fresh_pages", None)
     make_saver(tmp_path, tensors, background=False).save(Progress(1), in_background=True)
@@ -220,7 +234,7 @@ def fail():
     [
         (lambda: signal.raise_signal(signal.SIGTERM), Interrupted, [2, 3]),
         (fail, RunError, [2, 3]),
-        (sys.exit, SystemExit, [2]),
+        (sys.exit, SystemExit, [2, 3]),
     ],
     ids=["a signal", "an error", "an exit"],
 )

@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, UserError
+from fastragen.run.checkpoints import Checkpoints
+from fastragen.run.progress import Progress
 from fastragen.trainer import Trainer, train
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, results, run, running
@@ -87,7 +89,7 @@ class Signaller(Lottery):
     [
         slow_case(2, signal.SIGTERM, []),
         (20, signal.SIGINT, ["step_000001"]),
-        slow_case(30, signal.SIGTERM, ["step_000002"]),
+        slow_case(30, signal.SIGHUP, ["step_000002"]),
     ],
     ids=["in the first validation", "in a rollout", "between an update and its validation"],
 )
@@ -143,7 +145,17 @@ def test_the_last_few_and_the_best_are_kept(named, tmp_path):
     trainer = Trainer(named("run", 11, checkpoint={"every": 3, "keep": 2}), World())
     trainer.validate = lambda step: {"val/success": {0: 1.0, 2: 0.3, 4: 0.6, 8: 0.6}.get(step, 0.1), "val/reward": 0}
     trainer.run()
-    assert saved(tmp_path / "run") == ["step_000004", "step_000009", "step_000011"]
+    assert saved(tmp_path / "run") == ["step_000008", "step_000009", "step_000011"]
+
+
+def test_of_equal_validations_the_latest_that_still_has_a_checkpoint_is_kept(tmp_path):
+    """An earlier release kept only the first of them."""
+    for step in (2, 3, 6):
+        (tmp_path / f"checkpoints/step_{step:06d}").mkdir(parents=True)
+    successes = {2: 0.6, 3: 0.1, 4: 0.6, 6: 0.1}
+    rows = [{"step": step, "val/success": success, "val/reward": 0} for step, success in successes.items()]
+    Checkpoints(tmp_path, World()).prune(1, Progress(history=rows).ranked_steps())
+    assert saved(tmp_path) == ["step_000002", "step_000006"]
 
 
 def flip_a_bit(folder):

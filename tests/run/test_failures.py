@@ -15,9 +15,10 @@ from transformers import AutoModelForCausalLM
 
 from fastragen.cli import main
 from fastragen.config.loading import dump_config
+from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError, UserError
 from fastragen.rollout import driver, time_limit
-from fastragen.trainer import train
+from fastragen.trainer import Trainer, train
 from tests.support.helpers import write_rows
 from tests.support.jobs import assert_identical, results, run
 from tests.support.servers import hosting
@@ -137,14 +138,21 @@ def test_any_failure_saves_the_finished_steps(named, part, method, call):
     assert_identical(failed, whole)
 
 
-def test_a_failure_between_two_mini_batches_saves_and_says_what(named, caplog):
-    config = named("run", train={"mini_batch": 6}, filter={"strategy": "none"})
+@pytest.mark.slow
+@pytest.mark.parametrize(("every", "step", "updates"), [(50, 3, [2, 2, 1, 2]), (2, 2, [2, 2, 2, 2])])
+def test_a_step_that_fails_between_two_mini_batches_is_never_trained_on_twice(named, every, step, updates):
+    """It counts as far as it got, unless the step before it has a checkpoint."""
+    config = named("run", train={"mini_batch": 6}, filter={"strategy": "none"}, checkpoint={"every": every})
     trainer = make_trainer(config)
     fail_at_call(trainer.learner, "accumulate_gradients", 6)
     with pytest.raises(RunError, match="Out of memory"):
         trainer.run()
-    assert saved(config) == [2]
-    assert "some of step 3's update" in caplog.text
+    assert saved(config) == [step]
+    resumed = Trainer(config, World(), resume=True)
+    rows = resumed.run()
+    assert [(row["train/updates"], row["train/kept_episodes"]) for row in rows] == [(count, 12) for count in updates]
+    assert {int(state["step"]) for state in resumed.learner.optimizer.state.values()} == {sum(updates)}
+    assert main(["report", config.output_dir]) == 0
 
 
 @pytest.mark.slow

@@ -42,6 +42,7 @@ TEXT = {
     "llama": {},
     "mistral": {"sliding_window": 6},
     "mixtral": {"sliding_window": 6, "num_local_experts": 4},
+    "nemotron": {},
     "nemotron_h": {
         "layers_block_type": ["mamba", "attention", "mlp", "mamba"],
         "num_hidden_layers": 4,
@@ -61,6 +62,7 @@ TEXT = {
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 6, **EXPERTS},
     "qwen3_next": DELTA_NET_EXPERTS,
     "smollm3": {"use_sliding_window": True, "no_rope_layers": [1, 0], **MIXED},
+    "stablelm": {"partial_rotary_factor": 0.5},  # like Nemotron's, its layers drop the model's extra keywords
 }
 # Their tokens meet outside what sharing knows of: in attention of their own, and in an older recurrence.
 UNSHARED = {"bloom": {}, "mamba": {"state_size": 4}}

@@ -39,7 +39,7 @@ def measure(config):
     with patch.object(WeightFiles, "read", counting), patch("fastragen.startup.assembly.ShardedModel", tracked):
         trainer = Trainer(config, world)
     with tracking_peak() as export:
-        save = gather_export(config, trainer.parts.policy)
+        save = gather_export(config, trainer.parts.policy, trainer.plan.formats.tokenizer)
         world.on_main(lambda: save(Path(config.output_dir)))
     found = {"bytes read": sum(sizes), "loading": max(peaks), "export": export.bytes}
     found["policy"] = tensors_in(trainer.parts.policy)

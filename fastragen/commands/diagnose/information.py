@@ -28,7 +28,7 @@ from fastragen.model.vision.processor import ImageProcessor
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.machine import GIB
 from fastragen.startup.preflight import choose_dtype
-from fastragen.startup.trained import base_of, load_trained
+from fastragen.startup.trained import base_of, inherited_image_options, load_trained
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,8 @@ def _scoring(model: Any, tokenizer: Any, prompts: list[list[int]], options: Opti
     folders = Path(str(shown[0].picture.source)).parents[1:3]  # an evaluation's, or a run's
     found = [load_saved_config(folder / "config.yaml") for folder in folders if (folder / "config.yaml").is_file()]
     vision = found[0].vision if found else VisionConfig()
-    processor = ImageProcessor(base_of(str(options.model)), model.config, tokenizer, vision)
+    name = str(options.model)
+    processor = ImageProcessor(base_of(name), model.config, tokenizer, vision, inherited_image_options(name, tokenizer))
     processor.require("The rollouts have images")
     decoder = decoder_for(model)
     encoder = ImageEncoder(lambda: model, processor, decoder.device, int(vision.cache_gib * GIB))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastragen.commands.diagnose.rewards import are_enough_groups
+from fastragen.terminal import one_line
 
 _METRICS = {
     "retrieval_accuracy": "how often a reasoning fits its own prompt best",
@@ -31,8 +32,8 @@ _FILTERING = {
 
 def describe(result: dict[str, Any]) -> str:
     steps = f" over {result['steps']} steps" if result["steps"] > 1 else ""
-    parts = [f"{result['rollouts']:,} rollouts{steps} ({result['format']})"]
-    parts += ["\n".join(_rewards(result))] if "reward_mean" in result else []
+    parts = [one_line(f"{result['rollouts']:,} rollouts{steps} ({result['format']})")]
+    parts += ["\n".join(map(one_line, _rewards(result)))] if "reward_mean" in result else []
     parts += ["\n".join(_information(result))] if "intervals" in result else []
     return "\n\n".join([*parts, textwrap.fill(f"Verdict: {_verdict(result)}", 110)])
 

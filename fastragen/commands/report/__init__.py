@@ -24,6 +24,7 @@ from fastragen.commands.report.runs import Run, read_run
 from fastragen.commands.report.thumbnails import Thumbnails
 from fastragen.config import Config, by_key
 from fastragen.config.objects import name_of
+from fastragen.distributed.signals import raising_on_signals
 from fastragen.redaction import without_commands
 from fastragen.run.files import write_atomically
 from fastragen.run.reading import call_text, result_text
@@ -32,6 +33,7 @@ from fastragen.run.resuming import changed_settings
 _FOR_EACH_RUN = {"variances": charts.variances, "gradients": charts.gradients, "time": charts.step_time}
 
 
+@raising_on_signals()
 def write_report(folders: list[Path], output: Path) -> None:
     folders = list(dict.fromkeys(folder.expanduser().resolve() for folder in folders))
     root = Path(os.path.commonpath([folder.parent for folder in folders]))

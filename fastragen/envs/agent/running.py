@@ -3,24 +3,23 @@
 import asyncio
 import inspect
 import os
-import signal
 import subprocess
 import tempfile
 import threading
-import time
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 from urllib.parse import urlsplit
 
+from fastragen.envs.agent.guardian import KEY_VARIABLE, Guardian, kill_group, kill_holders
 from fastragen.envs.common.awaiting import shared_loop
 
 NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 _KEPT = 2**16  # bytes, of the end of each of a command's outputs
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PATIENCE = 1.0  # seconds for a killed program's output to end
+_guardian = Guardian()
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class RunningFunction:
 
 
 class RunningCommand:
-    """The program leads a process group, all of which is killed when it exits or is stopped."""
+    """The program leads a process group, all of which is killed when it exits, is stopped or outlives the run."""
 
     def __init__(self, command: str | list[str], row: str, endpoint: Endpoint) -> None:
         self.ended: Future[Any] = Future()
@@ -89,8 +88,8 @@ class RunningCommand:
     def stop(self) -> None:
         with self._lock:
             if self._process is not None and not self._is_stopped:
-                with suppress(ProcessLookupError, PermissionError):  # the group has ended by itself
-                    os.killpg(self._process.pid, signal.SIGKILL)
+                kill_group(self._process.pid)
+                _guardian.forget(self._process.pid)
             self._is_stopped = True
 
     def _run(self, command: str | list[str], row: str, endpoint: Endpoint) -> None:
@@ -100,6 +99,7 @@ class RunningCommand:
                     return
                 stdin.write(row.encode() + b"\n")
                 stdin.seek(0)
+                _guardian.watch(endpoint.api_key)
                 self._process = process = subprocess.Popen(
                     command,
                     shell=isinstance(command, str),
@@ -109,6 +109,7 @@ class RunningCommand:
                     env=_variables(endpoint),
                     start_new_session=True,
                 )
+                _guardian.watch(process.pid)
             output, errors = _Tail(process.stdout), _Tail(process.stderr)
             status = process.wait()
             self.stop()
@@ -155,21 +156,13 @@ def _variables(endpoint: Endpoint) -> dict[str, str]:
     return variables | {
         "OPENAI_BASE_URL": endpoint.base_url,
         "OPENAI_API_BASE": endpoint.base_url,
-        "OPENAI_API_KEY": endpoint.api_key,
+        KEY_VARIABLE: endpoint.api_key,
         "OPENAI_MODEL": endpoint.model,
     }
 
 
 def kill_strays(keys: Collection[str]) -> None:
     """Kill the processes that have left their command's group. They are known by the key that they inherited."""
-    import psutil
-
-    while strays := [
-        process
-        for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get("OPENAI_API_KEY") in keys
-    ]:
-        for process in strays:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        time.sleep(0.01)
+    kill_holders(keys)
+    for key in keys:
+        _guardian.forget(key)

@@ -63,9 +63,10 @@ class Sandbox:
         }
         with contextlib.ExitStack() as stack:
             job, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
-            job.write(marshal.dumps(([_compiled(name) for name in _MODULES[role]], limits, role, arguments)))
-            job.seek(0)
             walled = self.kind == "bubblewrap"
+            parent = None if walled else os.getpid()  # bubblewrap dies with it anyway
+            job.write(marshal.dumps(([_compiled(name) for name in _MODULES[role]], limits, parent, role, arguments)))
+            job.seek(0)
             python = [str(_PYTHON), "-BPSs", "-Xutf8", "-Xint_max_str_digits=0", "-c", _START, str(job.fileno())]
             process = subprocess.Popen(
                 [*_bubblewrap(), *mounts, "--remount-ro", "/", "--", *python] if walled else python,

@@ -31,20 +31,20 @@ class Layout(Protocol):
 
 
 def forest_attention(
+    layout: Layout,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
+    """After `layout`, transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
     # Under autocast, rotary embeddings leave queries and keys in fp32.

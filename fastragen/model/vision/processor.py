@@ -25,8 +25,19 @@ _REMEMBERED = 4096  # images whose tokens are kept
 
 
 class ImageProcessor:
-    def __init__(self, location: str, config: Any, tokenizer: Any, options: "VisionConfig") -> None:
-        """Any model has one. transformers' processor is loaded when the first image comes."""
+    def __init__(
+        self,
+        location: str,
+        config: Any,
+        tokenizer: Any,
+        options: "VisionConfig",
+        inherited: dict[str, Any] | None = None,
+    ) -> None:
+        """Any model has one. transformers' processor is loaded when the first image comes.
+
+        `inherited` has the options that an adapter or a checkpoint was trained with, which the config's override.
+        """
+        self._inherited = inherited or {}
         self._location = location
         self._config = config
         self._tokenizer = tokenizer
@@ -119,7 +130,7 @@ class ImageProcessor:
                 pass
 
         try:
-            images = transformers.AutoImageProcessor.from_pretrained(self._location, **self._options)
+            images = transformers.AutoImageProcessor.from_pretrained(self._location, **self._inherited | self._options)
             settings = whole.get_processor_dict(self._location)[0]
         except (OSError, ValueError, TypeError, ImportError) as error:
             raise ModelError(f"cannot load the processor of {self._location} ({first_line(error)})") from error

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
-from fastragen.config.loading import load_config
+from fastragen.config.loading import load_saved_config
 from fastragen.data.messages import Observation
 from fastragen.data.patches import images_in
 from fastragen.data.rows import Row
@@ -94,7 +94,7 @@ def _max_tokens(folder: Path) -> float:
     path = folder.with_name("config.yaml") if folder.name == "rollouts" else None
     if path is None or not path.is_file():
         return math.inf
-    return shared(f"config in {path}", partial(load_config, str(path))).rollout.max_tokens
+    return shared(f"config in {path}", partial(load_saved_config, path)).rollout.max_tokens
 
 
 def is_in_own_tokens(episode: Episode, reply_format: ReplyFormat, context: int) -> bool:

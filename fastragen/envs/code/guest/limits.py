@@ -13,9 +13,13 @@ _SYSCALLS = {
 }
 _CLONE3 = 435
 _CLONE_THREAD = 0x10000
+_PR_SET_PDEATHSIG = 1
+_SIGKILL = 9  # importing `signal` would slow every start
 
 
-def confine(limits: dict[str, int]) -> None:
+def confine(limits: dict[str, int], parent: int | None) -> None:
+    if parent is not None and sys.platform == "linux":
+        die_with(parent)
     for name, value in limits.items():
         if name != "RLIMIT_AS" or sys.platform == "linux":  # macOS refuses to set it
             resource.setrlimit(getattr(resource, name), (value, value))
@@ -23,6 +27,13 @@ def confine(limits: dict[str, int]) -> None:
         forbid_processes()
     else:
         resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+
+
+def die_with(parent: int) -> None:
+    """Be killed when the parent ends. Code that sleeps would never reach the limit on CPU time."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
+    if os.getppid() != parent:  # it has ended already
+        os._exit(1)
 
 
 def forbid_processes() -> None:

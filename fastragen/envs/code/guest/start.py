@@ -8,13 +8,13 @@ import sys
 
 def main() -> None:
     with os.fdopen(int(sys.argv.pop()), "r+b", buffering=0) as file:
-        modules, limits, role, arguments = marshal.loads(file.read())
+        modules, limits, parent, role, arguments = marshal.loads(file.read())
         names = {}
         for name, code in modules:
             module = sys.modules[name] = type(sys)(name)
             exec(code, vars(module))
             names.update(vars(module))
-        names["confine"](limits)
+        names["confine"](limits, parent)
         file.truncate(0)  # tells the trainer that whatever follows is the code's own doing
     site.setquit()
     sys.setrecursionlimit(10_000)
