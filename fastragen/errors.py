@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.metadata import version
 
+from fastragen.redaction import without_secrets
+from fastragen.terminal import printable
+
 OLDEST_TRANSFORMERS = (5, 16)
 NEWEST_TRANSFORMERS = (5, 27)
 
@@ -24,7 +27,14 @@ _EXTRAS = {
 }
 
 
-class UserError(ValueError):
+class _Printable(Exception):
+    """Its message may quote a task, a model or a file, and is printed by programs other than ours."""
+
+    def __str__(self) -> str:
+        return printable(without_secrets(super().__str__()))
+
+
+class UserError(_Printable, ValueError):
     """A mistake in a config, a command or a data file. Exit status 2."""
 
 
@@ -36,14 +46,14 @@ class ModelError(UserError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"model.name: {self.problem}"
+        return f"model.name: {super().__str__()}"
 
 
 class ImageError(UserError):
     """An image that cannot be used. In a rollout it costs only its episode."""
 
 
-class RunError(RuntimeError):
+class RunError(_Printable, RuntimeError):
     """A run that cannot go on, for a known reason. Exit status 1."""
 
 
@@ -79,5 +89,5 @@ def blame_old_transformers(error: Exception) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
@@ -14,9 +15,12 @@ Message = dict[str, Any]
 Messages = list[Message]
 Observation = str | Messages  # what a task shows the model. Any of its texts may be `Illustrated`.
 ReadImage = Callable[[Any], Picture]
+_Places = deque[tuple[int, int]]  # of results: the index of the message that made each call, and its number from 1
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "reasoning")
+_KEYS_OF_TEXT_PARTS = {"type", "text", "value", "cache_control", "citations", "annotations", "_meta"}
 _read_inline_image = partial(picture_of, name="an image in the messages")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:\s*["'](?:system|user)["']""", re.S)
 
@@ -49,7 +53,47 @@ def read_conversation(value: Any, read_image: ReadImage = _read_inline_image) ->
     for message in messages:
         if message["role"] not in _ROLES:
             raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {message['role']!r:.60}")
-    return messages
+    return with_results_in_order(messages)
+
+
+def with_results_in_order(messages: Messages) -> Messages:
+    """Put each tool's result behind its call, in the order of the calls, since few templates show the ids.
+
+    A result names its call by the id, or else one of the latest reply's by its tool. One that names none is not moved.
+    """
+    by_id: dict[str, _Places] = {}  # a later reply may use an id again
+    by_name: dict[str, _Places] = {}
+    placed: dict[tuple[int, int], Message] = {}
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            calls = message.get("tool_calls", ())
+            by_id |= _places_of([call.get("id") for call in calls], index)
+            by_name = _places_of([call["function"]["name"] for call in calls], index)
+        places = by_id.get(str(message.get("tool_call_id"))) or by_name.get(str(message.get("name")))
+        if message["role"] != "tool" or places is None:
+            placed[index, 0] = message
+            continue
+        while len(places) > 1 and places[0] in placed:
+            places.popleft()
+        if places[0] in placed:
+            raise ValueError(f"message {index + 1} is a second result of one tool call")
+        placed[places[0]] = message
+    in_order = sorted(placed)
+    for (_, earlier), (index, number) in pairwise(in_order):
+        if number > earlier + 1:
+            raise ValueError(f"call {earlier + 1} of message {index + 1} has no result, though a later call has")
+        if earlier and not number and messages[index]["role"] == "tool":
+            raise ValueError(f"message {index + 1} is a tool's result, but no call has its tool_call_id")
+    return [placed[place] for place in in_order]
+
+
+def _places_of(labels: Sequence[Any], index: int) -> dict[str, _Places]:
+    """Given the id or the name of each call in the message at this index, return where their results belong."""
+    places: dict[str, _Places] = {}
+    for number, label in enumerate(labels, 1):
+        if label is not None:
+            places.setdefault(str(label), deque()).append((index, number))
+    return places
 
 
 def as_messages(observation: Observation) -> Messages:
@@ -101,17 +145,17 @@ def opening_messages(instruction: str, observation: Observation) -> Messages:
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     """Return tools' definitions in OpenAI's form, or None if `value` is something else, such as their names."""
-    tools = [_without_nulls(unpacked(tool)) for tool in _listed(value)]
+    tools = [without_nulls(unpacked(tool), but=("default",)) for tool in _listed(value)]
     if not tools or not all(isinstance(tool, dict) and tool.keys() & {"function", "parameters"} for tool in tools):
         return None
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _without_nulls(schema: Any) -> Any:
-    """Parquet gives each tool the keys of all the others, as nulls. Only a default can really be one."""
-    if not isinstance(schema, dict):
-        return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema
-    return {key: _without_nulls(value) for key, value in schema.items() if value is not None or key == "default"}
+def without_nulls(value: Any, but: Collection[str] = ()) -> Any:
+    """Drop the keys whose value is null, `but` for these. Parquet gives each object the keys of all others as nulls."""
+    if not isinstance(value, dict):
+        return [without_nulls(item, but) for item in value] if isinstance(value, list) else value
+    return {key: without_nulls(item, but) for key, item in value.items() if item is not None or key in but}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -134,17 +178,20 @@ def _messages(message: Message, read_image: ReadImage) -> Messages:
     calls = _listed(message.pop("tool_calls", None)) + _listed(message.pop("function_call", None))
     content = message.get("content", "")
     results = []
-    if _has_parts(content):
+    if _has_parts(content, is_result=role == "tool"):
         texts = []
         for part in map(_fields, content):
             kind = part.get("type")
             if kind == "tool_use":
                 calls.append(part)
+            elif kind == "tool_call":  # LLaMA-Factory's, whose value is JSON
+                calls += _listed(part.get("value", part))
             elif kind == "tool_result":
                 result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content", "")}
                 results += _messages(result, read_image)
-            elif kind == "thinking":
-                message["reasoning_content"] = message.get("reasoning_content", "") + part["thinking"]
+            elif kind in ("thinking", "reasoning"):
+                reasoning = part.get(kind) or _part(part, read_image)
+                message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
             else:
                 texts.append(_part(part, read_image))
         content = joined(texts)
@@ -164,31 +211,39 @@ def _part(part: Any, read_image: ReadImage) -> str | Picture:
     if is_pil_image(part):
         return read_image(part)
     if _is_image_part(part):
-        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source"))), None)
+        source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source", "value"))), None)
         is_anthropics = isinstance(source, dict) and source.get("data")
         return read_image(f"data:;base64,{source['data']}" if is_anthropics else source)  # type: ignore[index]
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        found = f"a part of the type {part.get('type')!r}" if isinstance(part, dict) else f"the part {part!r:.60}"
-        raise ValueError(f"a message has {found}, and only text and images can be used")
-    return text
+    text = part.get("text", part.get("value")) if isinstance(part, dict) else part
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if isinstance(text, str) and (kind in (None, *_TEXT_PARTS) or "text" in part):
+        return text
+    if kind in _TEXT_PARTS:
+        raise ValueError(f"a part of the type {kind!r} must have its words under 'text', and this is {part!r:.60}")
+    found = f"the part {part!r:.60}" if kind is None else f"a part of the type {kind!r}"
+    raise ValueError(f"a message has {found}, and only text and images can be used")
 
 
 def _is_image_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
 
 
-def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
-    )
+def _has_parts(content: Any, is_result: bool) -> bool:
+    """Whether this is a list of a message's parts. A tool may also return records that have a `type` or a `text`."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return False
+    if is_result:
+        return any(map(_is_image_part, content)) or (bool(content) and all(map(_is_text_part, content)))
+    return all(part.keys() & {"type", "text"} for part in content)
+
+
+def _is_text_part(part: dict[str, Any]) -> bool:
+    return part.get("type") in _TEXT_PARTS and without_nulls(part).keys() <= _KEYS_OF_TEXT_PARTS
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Return a tool call in OpenAI's form, but with its arguments as an object, as inference servers render them."""
     function = _fields(call["function"]) if "function" in call else call
-    arguments = function.get("arguments") or function.get("input") or {}
-    if isinstance(arguments, dict):  # Parquet gives every call the arguments of all tools, as nulls
-        arguments = {name: argument for name, argument in arguments.items() if argument is not None}
+    arguments = function.get("arguments") or function.get("input") or function.get("parameters") or {}
     identity = {"id": call["id"]} if "id" in call else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": unpacked(arguments)}}

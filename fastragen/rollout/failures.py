@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fastragen.redaction import without_secrets
+
 _BUSY = (429, 503)
 _NOT_THE_REQUESTS_FAULT = (401, 403, 408, 429)  # and every status from 500 up
 _NETWORK_LIBRARIES = ("aiohttp", "grpc", "http.client", "httpcore", "httpx", "urllib3", "websockets")
@@ -27,6 +29,9 @@ class Failure:
     is_of_a_server: bool = False  # or of a connection or the machine, so the model cannot have caused it
     was_refused: bool = False  # nothing was listening at a server's address, or the server said that it is busy
     timed_out: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", without_secrets(self.cause))  # it is printed, and saved with the episode
 
     def during(self, activity: str) -> "Failure":
         """Return the failure with this put before its last line, which is the one that notices quote."""

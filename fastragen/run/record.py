@@ -11,7 +11,7 @@ from typing import Any
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.episode import Episode
-from fastragen.errors import Interrupted, UserError, first_line
+from fastragen.errors import Interrupted, RunError, UserError, first_line
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.console import Display
 from fastragen.run.folder import RunFolder
@@ -21,6 +21,7 @@ from fastragen.run.resuming import Digests
 from fastragen.run.saver import Saver
 from fastragen.run.sinks import Sinks
 from fastragen.run.stopping import Ending
+from fastragen.run.stretches import Revisions
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +37,11 @@ class Record:
         self.checkpoints = Checkpoints(self.folder.path, world)
         self.display = Display(config.train.steps, quiet=not world.is_main)
         self.progress = Progress()
+        self.revisions = Revisions()
         self.sinks = Sinks(config)
         self._saved_step = 0  # it may still be being written; step 0 is the model as it was loaded
         self._wait = Metrics()
-        self._is_mid_update = False
+        self._unfinished: tuple[Metrics, dict[str, float]] | None = None
         world.on_main(partial(self.folder.check, resume))
 
     @contextmanager
@@ -53,13 +55,15 @@ class Record:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
             found_nothing = self.resume and not self._restore(tensors)
-            self.world.on_main(partial(self.folder.begin, self.progress))
+            self.revisions = self.world.on_main(partial(self.folder.begin, self.progress))
+            if self.progress.step in self.revisions.rescaled_after:
+                self.progress.screening = {}  # its variances are on the old scale
             if found_nothing:
                 logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
             if self.world.is_main:
                 is_logged = self.progress.unlogged is None
                 self.sinks.open(self.folder.path, self.progress.step + 1 if is_logged else self.progress.step)
-            with self.display.live():
+            with self.display.live(), self._saver.watching_memory():
                 try:
                     yield self.progress
                     self._saver.wait()
@@ -67,27 +71,23 @@ class Record:
                     self._save()
                     self.display.say(f"Stopped after step {self.progress.step}. Add --resume to continue.")
                     raise
-                except Exception:
+                except (Exception, SystemExit):
                     self._save_after_failure()
-                    raise
-                except SystemExit:
-                    self._finish_writing()
                     raise
         finally:
             self._saver.abandon()  # only a second Ctrl-C gets here while a checkpoint is being written
             self.sinks.close()
             self.folder.release()
 
-    def begin_update(self) -> None:
-        """Note that the weights are about to move on from the last finished step's."""
-        self._is_mid_update = True
+    def note_unfinished(self, row: Metrics, averages: dict[str, float]) -> None:
+        """Note a step that has failed after it changed the weights, so that they are no longer the last step's."""
+        self._unfinished = row, averages
 
     def finish_step(self, row: Metrics, averages: dict[str, float]) -> None:
         """Note that the weights hold a further step. Its row is logged once it has been validated."""
         self.progress.step = row["step"]
         self.progress.unlogged = row
         self.progress.averages = averages
-        self._is_mid_update = False
 
     def log(self, row: Metrics) -> None:
         """Close the current step, and save it if that is due."""
@@ -95,6 +95,8 @@ class Record:
         every = self.config.checkpoint.every
         progress.unlogged = None
         if len(row) > 1:  # step 0 has nothing to say unless it was validated
+            if changes := len(self.revisions.rescaled_after):
+                row = row | {"reward_changes": changes}
             progress.add(row)
             self.world.on_main(partial(self.folder.append_metrics, row))
             self.sinks.log(row)
@@ -122,12 +124,17 @@ class Record:
             self._save()
         with explaining_out_of_memory("export"):
             write = gather()
-        path = self.world.on_main(partial(self.folder.save_model, write, tokenizer, self.progress.step, ending.reason))
+        save = partial(self.folder.save_model, write, tokenizer, self.progress.step, ending.reason)
+        try:
+            path = self.world.on_main(save)
+        except (UserError, RunError):
+            self.world.failed_together = True  # so that the weights go into a checkpoint instead
+            raise
         self.display.say(f"{ending.reason}. The model is in {path}")
         if not self.progress.updates:
             logger.warning("No step made an update, so the model is as it began.")
         if ending.override is not None and self.config.checkpoint.every:
-            self.display.say(f"To go on all the same, add --resume {ending.override}.")
+            self.display.say(f"To go on, add --resume with a remedy, or --resume {ending.override}.")
 
     def _save(self, in_background: bool = False) -> None:
         """Save the last finished step, unless that is done. Unless `in_background`, it is on the disk afterwards."""
@@ -151,18 +158,18 @@ class Record:
     def _save_after_failure(self) -> None:
         """Save the finished steps if that can be done, without hiding the error that ends the run."""
         self._finish_writing()
-        step = self.progress.step
         others_may_be_waiting = self.world.size > 1 and not self.world.failed_together
-        if self._saver.has_failed or others_may_be_waiting or step == self._saved_step:
+        if self._saver.has_failed or others_may_be_waiting or self.progress.step == self._saved_step:
             return
+        if self._unfinished is not None:  # its changes cannot be taken back, so it counts, and is not trained twice
+            self.finish_step(*self._unfinished)
+        step = self.progress.step
         try:
             self._save()
         except Exception as error:
             logger.warning("Step %d could not be saved. %s", step, first_line(error))
             return
         self.display.say(f"The run has failed, and is saved as of step {step}. Add --resume to continue.")
-        if self._is_mid_update:
-            logger.warning("The saved weights also hold some of step %d's update. That step is run again.", step + 1)
 
     def _restore(self, tensors: dict[str, Any]) -> bool:
         if (found := self.checkpoints.newest_sound()) is None:

@@ -18,7 +18,7 @@ from fastragen.commands.diagnose.formats import Rollout
 from fastragen.commands.diagnose.options import Options
 from fastragen.commands.diagnose.tokens import tokenize
 from fastragen.config import VisionConfig
-from fastragen.config.loading import load_config
+from fastragen.config.loading import load_saved_config
 from fastragen.data.patches import images_in
 from fastragen.errors import ModelError, UserError
 from fastragen.model.probe import decoder_for
@@ -28,7 +28,7 @@ from fastragen.model.vision.processor import ImageProcessor
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.machine import GIB
 from fastragen.startup.preflight import choose_dtype
-from fastragen.startup.trained import base_of, load_trained
+from fastragen.startup.trained import base_of, inherited_image_options, load_trained
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +82,10 @@ def _scoring(model: Any, tokenizer: Any, prompts: list[list[int]], options: Opti
     if not (shown := [image for prompt in prompts for _, image in images_in(prompt)]):
         return partial(cross_score, model, temperature=options.temperature)
     folders = Path(str(shown[0].picture.source)).parents[1:3]  # an evaluation's, or a run's
-    found = [load_config(str(folder / "config.yaml")) for folder in folders if (folder / "config.yaml").is_file()]
+    found = [load_saved_config(folder / "config.yaml") for folder in folders if (folder / "config.yaml").is_file()]
     vision = found[0].vision if found else VisionConfig()
-    processor = ImageProcessor(base_of(str(options.model)), model.config, tokenizer, vision)
+    name = str(options.model)
+    processor = ImageProcessor(base_of(name), model.config, tokenizer, vision, inherited_image_options(name, tokenizer))
     processor.require("The rollouts have images")
     decoder = decoder_for(model)
     encoder = ImageEncoder(lambda: model, processor, decoder.device, int(vision.cache_gib * GIB))

@@ -12,11 +12,12 @@ from fastragen.episode import ToolCall, Turn
 from fastragen.errors import UserError
 from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
-from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of
+from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of, split_message
 from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, said, template_source
 from fastragen.rollout.formats.tool_template import ToolTemplate
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
+_MENTIONS = ("\ufdd3", "\ufdd4")  # stand for the markers of reasoning in an answer, at which a template would split it
 
 
 class ChatFormat:
@@ -59,7 +60,7 @@ class ChatFormat:
         self.end_tokens |= tokens
 
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
-        messages = opening_messages(brief.instruction, observation)
+        messages = list(map(self._kept_whole, opening_messages(brief.instruction, observation)))
         schemas = _each_text(list(brief.tools), self.template.escape)
         tokens = self.template.encode(self.template.render(list(map(self._escaped, messages)), schemas))
         return self.template.with_images(tokens, observation)
@@ -90,29 +91,28 @@ class ChatFormat:
     def parse(self, prompt_end: Tokens, tokens: Tokens, brief: Brief) -> Reply:
         body = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
         text = self.template.decode(body)
-        find_calls = self.tools.syntax.regions if brief.tools else lambda _: []
-        first_call = next((region.start() for region in find_calls(text)), len(text))
-        span = self.markers.find(self.template.decode(prompt_end), text, before=first_call)
-        # A call inside the reasoning is only thought of.
-        rest = text if span is None else span.removed_from(text)
-        regions = find_calls(rest)
-        calls = [self.tools.syntax.read(region[0], self.template.tokenizer, brief.tools) for region in regions]
-        for region in reversed(regions):
-            rest = rest[: region.start()] + rest[region.end() :]
-        content = re.sub(self.markers.framing, "", rest).strip()
-        start, end = self._in_tokens(body, text, self._unmarked(text, first_call) if span is None else span.inner)
+        span = self.markers.find(self.template.decode(prompt_end), text)
+        rest = text if span is None else text[span.end :]  # a call inside the reasoning is only thought of
+        regions = self.tools.syntax.regions(rest) if brief.tools else []
+        calls = [self.tools.syntax.read(region[0], brief.tools) for region in regions]
+        starts = [*(region.start() for region in regions), len(rest)]
+        ends = [0, *(region.end() for region in regions)]
+        outside_calls = "".join(rest[end:start] for end, start in zip(ends, starts, strict=True))
+        content = re.sub(self.markers.framing, "", outside_calls).strip()
+        start, end = self._in_tokens(body, text, self._unmarked(text, starts[0]) if span is None else span.inner)
         thought = None if span is None else text[span.inner].strip()
         return Reply(text, end, [] if calls else [content], start, thought, content, calls)
 
     def without_reasoning(self, prompt_end: Tokens, tokens: Tokens) -> str:
         text = self.template.decode(tokens)
-        span = self.markers.find(self.template.decode(prompt_end), text, before=len(text))
-        return text if span is None else text[: span.outer.start] + text[span.outer.stop :].lstrip()
+        span = self.markers.find(self.template.decode(prompt_end), text)
+        return text if span is None else text[span.end :].lstrip()
 
     def write(self, prompt_end: Tokens, draft: Draft) -> list[int]:
         markers = self.markers
         prompt = self.template.decode(prompt_end)
-        reasoning = "" if markers.closed_by(prompt) or not self.config.think else self.template.escape(draft.reasoning)
+        can_reason = self.config.think and not markers.closed_by(prompt)
+        reasoning = self._as_a_reply(draft.reasoning, markers.opening, markers.closing) if can_reason else ""
         text = self._as_last_message(draft, with_reasoning=bool(reasoning))
         if REPLY in text:
             text = text.replace(REPLY, reasoning.strip(), 1)
@@ -126,6 +126,7 @@ class ChatFormat:
                 text = text.lstrip().removeprefix(markers.opening).removeprefix(opened.removeprefix(markers.opening))
             else:
                 text = markers.closing + markers.without_empty_start(text)
+        text = text.replace(_MENTIONS[0], markers.opening).replace(_MENTIONS[1], markers.closing)
         return self.ended(self.template.continuation(text), has_calls=bool(draft.calls))
 
     def ended(self, tokens: list[int], has_calls: bool = False) -> list[int]:
@@ -139,11 +140,7 @@ class ChatFormat:
         return [*tokens, self.template.control_ids[ending]]
 
     def read_message(self, text: str) -> tuple[str, str]:
-        """Data sets write reasoning in think tags, whatever the model's own markers are."""
-        for markers in (self.markers, THINK_TAGS):
-            if span := markers.find("", text, before=len(text)):
-                return text[span.inner], span.removed_from(text)
-        return "", text
+        return split_message(text, self.markers, self.markers.opened_by(self.template.generation_prompt))
 
     def explain_no_answers(self, turns: list[Turn], replies: list[list[int]]) -> str | None:
         if any(reply[-1] in self.end_tokens for reply in replies):
@@ -164,6 +161,17 @@ class ChatFormat:
     def _add_endings(self, *controls: str | None) -> None:
         self.end_tokens |= {self.template.control_ids[text] for text in controls if text in self.template.control_ids}
 
+    def _kept_whole(self, message: Message) -> Message:
+        """Mark a reply that only mentions the closing tag as having no reasoning.
+
+        Templates such as Qwen3's would otherwise take what precedes the tag for the reasoning, and drop it.
+        """
+        text = message["content"]
+        is_mention = (
+            message["role"] == "assistant" and self.markers.closing in text and self.read_message(text)[1] == text
+        )
+        return {"reasoning_content": ""} | message if is_mention else message
+
     def _escaped(self, message: Message) -> Message:
         """Keep a user's or a tool's words as text.
 
@@ -172,13 +180,21 @@ class ChatFormat:
         controls = self._turn_tokens if message["role"] in ("system", "developer", "assistant") else None
         return _each_text(message, lambda text: self.template.escape(text, controls))
 
+    def _as_a_reply(self, text: str, *also_as_text: str) -> str:
+        """Keep a written reply from ending its turn. Other markers in it are their real tokens, as a model's are."""
+        endings = {self.template.decode([token]) for token in self.end_tokens}
+        controls = (self._turn_tokens | endings | set(also_as_text)) & self.template.control_ids.keys()
+        return self.template.escape(text, frozenset(controls))
+
     def _as_last_message(self, draft: Draft, with_reasoning: bool) -> str:
         """Return what the template writes for a reply, behind the header. A stand-in takes the reasoning's place."""
         escape = self.template.escape
         calls = [ToolCall(escape(call.name), _each_text(call.arguments, escape)) for call in draft.calls]
         if len(calls) > 1 and not self.tools.takes_several_calls:
             raise UserError(f"The model's chat template writes one tool call in a turn, and this has {len(calls)}.")
-        message = (self.tools.message(calls) if calls else {}) | said("assistant", escape("\n".join(draft.actions)))
+        answer = self._as_a_reply("\n".join(draft.actions))
+        answer = answer.replace(self.markers.opening, _MENTIONS[0]).replace(self.markers.closing, _MENTIONS[1])
+        message = (self.tools.message(calls) if calls else {}) | said("assistant", answer)
         if with_reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, REPLY)
         text = self.template.after(QUESTION, [said("user", QUESTION), message], opens_reply=False)
@@ -190,7 +206,7 @@ class ChatFormat:
 
     def _close_reasoning(self, prompt_end: Tokens, reply: Tokens) -> list[int]:
         text = self.template.decode(reply)
-        span = self.markers.find(self.template.decode(prompt_end), text, before=len(text))
+        span = self.markers.find(self.template.decode(prompt_end), text)
         return [] if span is None or span.is_closed else self.template.continuation(self.markers.closing)
 
     def _unmarked(self, text: str, first_call: int) -> slice:

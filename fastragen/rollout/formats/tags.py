@@ -1,5 +1,6 @@
 """The reply format `<think>…</think><answer>a || b</answer>`, in which the prompt supplies the first tag."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -10,12 +11,16 @@ from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import Turn
 from fastragen.errors import UserError
 from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
+from fastragen.rollout.formats.reasoning import THINK_TAGS, split_message
 from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK, TagTemplate
 
 SEPARATOR = "||"
 
 # The closing tag has 9 characters, and so at most that many tokens with text.
 _TAIL_TOKENS = 16
+
+# A tag between backticks is only spoken of, and so is an answer's that stands in a sentence and is never closed.
+_ANSWER = re.compile(r"(?<!`)<answer>(.*?)</answer>|(?<![ `])<answer>(.*)", re.S)
 
 
 class TagFormat:
@@ -74,19 +79,12 @@ class TagFormat:
         return self.template.reply(opening + f" {SEPARATOR} ".join(draft.actions) + END_ANSWER)
 
     def read_message(self, text: str) -> tuple[str, str]:
-        """Without answer tags, all that follows the reasoning is the answer."""
-        is_opened = text.lstrip().startswith(THINK)
-        text = text.lstrip().removeprefix(THINK) if is_opened else text
-        if END_THINK in text:
-            reasoning, _, rest = text.partition(END_THINK)
-        elif ANSWER in text or is_opened:
-            reasoning, tag, rest = text.partition(ANSWER)
-            rest = tag + rest
-        else:
-            reasoning = ""
-            rest = text
-        answer = rest.partition(ANSWER)[2] if ANSWER in rest else rest
-        return reasoning, answer.partition(END_ANSWER)[0].strip()
+        """Without answer tags, all that follows the reasoning is the answer. With them, the reasoning needs no tags."""
+        reasoning, rest = split_message(text, THINK_TAGS, prompt_opens_it=True)
+        is_closed = bool(rest) and rest != text
+        if tagged := _ANSWER.search(searched := rest or reasoning):
+            return reasoning if is_closed else searched[: tagged.start()], (tagged[1] or tagged[2] or "").strip()
+        return reasoning, rest.strip().removeprefix(ANSWER).removesuffix(END_ANSWER).strip()
 
     def explain_no_answers(self, turns: list[Turn], replies: list[list[int]]) -> str | None:
         if any(turn.actions for turn in turns):
