@@ -175,7 +175,7 @@ def rollout(token_budget):
     ):
         for number in (1, 2):  # the first also grows the cache
             totals.clear()
-            episodes = trainer.collector.training(number, 0)
+            episodes = trainer.stepper.source.play(number, 0).episodes
     return dict(totals) | {"sequence-steps": sum(len(episode.sampled) for episode in episodes)}
 
 

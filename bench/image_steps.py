@@ -52,7 +52,7 @@ def ours(folder):
         row = trainer.step(1)
     trainer.world.disconnect()
     assert (row["train/sampled_tokens"], row["train/updates"], row["images/encoded"]) == (NEW_TOKENS, 1, PROMPTS)
-    prompts = [plain_ids(episode.tokens[: episode.turns[0].start]) for episode in trainer._episodes]
+    prompts = [plain_ids(episode.tokens[: episode.turns[0].start]) for episode in trainer.episodes]
     return {key: row[key] for key in ("time/step", "time/generation", "time/update")} | {"prompts": prompts}
 
 

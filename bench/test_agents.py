@@ -53,9 +53,10 @@ def test_256_agents_at_once(tmp_path, note):
     agents = {"a client each": {"name": "agent", "run": chatting}, "one HTTP client": {"name": "agent", "run": sharing}}
     for name, env in ({"loop": {"name": Chatting}} | agents).items():
         config = Config(model={"name": model}, env=env, rollout=rollout, output_dir=str(tmp_path / name))
-        collector = make_trainer(config).collector
+        trainer = make_trainer(config)
+        collector, source = trainer.collector, trainer.stepper.source
         collector.validation(collector.validation_tasks()[:2])  # the cold start
-        seconds[name], episodes = timed(lambda collector=collector: collector.training(1, 0))
+        seconds[name], episodes = timed(lambda source=source: source.play(1, 0).episodes)
         tokens[name] = [episode.tokens for episode in episodes]
         assert all(len(episode.turns) == TURNS for episode in episodes)
     note(f"rollout of 256 episodes at once, {DEVICE}: the built-in loop {seconds['loop']:.1f} s")

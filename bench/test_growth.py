@@ -11,10 +11,11 @@ import pytest
 from fastragen.config import Config
 from fastragen.distributed.world import World
 from fastragen.rollout.formats.tool_syntax import SYNTAXES
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support.agents import Responder, play_agent
 from tests.support.chat import END, TOKENIZER
 from tests.support.synthetic import random_model, save_model
+from tests.support.training import train
 
 
 @pytest.fixture

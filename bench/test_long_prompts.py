@@ -81,7 +81,7 @@ def test_time_follows_the_operations(tmp_path, note):
         trainer = steps.make_trainer(workload, tmp_path / str(length))
         with trainer.record.open({}):
             rows = [trainer.step(step) for step in (1, 2, 3)]
-            episodes = trainer.collector.training(4, 0)
+            episodes = trainer.stepper.source.play(4, 0).episodes
         needed, line = steps.operations(episodes, trainer.plan.model_config), []
         for phase in ("update", "rollout", "step"):
             seconds = min(row[f"time/{phase}"] for row in rows)

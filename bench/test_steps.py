@@ -154,7 +154,7 @@ def test_scaling(tmp_path, note):
         trainer = steps.make_trainer(workload, tmp_path / name)
         with trainer.record.open({}):
             seconds = min(trainer.step(step)["time/step"] for step in (1, 2, 3))
-            episodes = trainer.collector.training(4, 0)
+            episodes = trainer.stepper.source.play(4, 0).episodes
         batch = trainer.learner.prepare(episodes)
         peak = workspace(lambda t=trainer, b=batch: t.learner.accumulate_gradients(b), DEVICE)[1]
         results[name] = seconds, steps.operations(episodes, trainer.plan.model_config), peak, len(episodes[0].tokens)

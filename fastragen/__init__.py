@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastragen import aliases, terminal
+from fastragen import terminal
 
 if TYPE_CHECKING:
     from fastragen.algo.filter import snr_filter
@@ -39,7 +39,6 @@ _HOMES = {
     "train": "api",
 }
 
-aliases.install()
 terminal.keep_notices_printable()
 
 

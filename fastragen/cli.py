@@ -212,9 +212,10 @@ def _launch(config: Config, ranks: int, command: list[str]) -> int:
     from fastragen.distributed.world import World
     from fastragen.startup.length import with_steps
     from fastragen.startup.preflight import preflight
+    from fastragen.steps.choice import step_for
 
     plan = preflight(config, World(size=ranks, local_size=ranks))  # here, so that a mistake is reported only once
-    with_steps(config, plan)
+    with_steps(config, step_for(config, plan).pace)
     return launch(ranks, command)
 
 

@@ -17,7 +17,7 @@ from fastragen.config.loading import dump_config, load_config
 from fastragen.config.presets import preset_names
 from fastragen.envs import load_task
 from fastragen.envs.common import extras
-from fastragen.envs.dataset import Dataset
+from fastragen.envs.dataset import DatasetTask
 from fastragen.envs.trl_adapter import TrlEnvironment
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
@@ -291,7 +291,13 @@ def test_every_key_that_is_offered_for_another_trainers_exists():
     config = load_config("quickstart")
     for section, key in (key.split(".") for key in keys):
         assert key in (
-            {*signature(Dataset).parameters, *signature(TrlEnvironment).parameters, *extras.NAMES, "name", "weights"}
+            {
+                *signature(DatasetTask).parameters,
+                *signature(TrlEnvironment).parameters,
+                *extras.NAMES,
+                "name",
+                "weights",
+            }
             if section == "env"
             else vars(vars(config)[section])
         )

@@ -25,7 +25,7 @@ BUILT_IN = {
     "agent": "fastragen.envs.agent:Agent",
     "code": "fastragen.envs.code:Code",
     "countdown": "fastragen.envs.countdown:Countdown",
-    "dataset": "fastragen.envs.dataset:Questions",
+    "dataset": "fastragen.envs.dataset:DatasetTask",
     "frozen_lake": "fastragen.envs.frozen_lake:FrozenLake",
     "gymnasium": "fastragen.envs.gymnasium_adapter:Gymnasium",
     "http": "fastragen.envs.remote:Remote",
@@ -109,7 +109,7 @@ def load_task(config: EnvConfig, key: str = "env") -> Task:
     # An OpenEnv server that only offers tools never says whether an episode succeeded.
     reports_success = _names_success(env) and not _is_one_of(type(env), "openenv")
     deciders = marked or own_rewards or ([] if reports_success else first)
-    if _is_one_of(type(env), "dataset", "trl") and not rewards:
+    if _is_one_of(type(env), "trl") and not rewards:
         raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
     if _is_one_of(type(env), "agent") and added.tools:
         raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
@@ -166,12 +166,12 @@ def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], e
             )
     common = {name: options[name] for name in _unknown(task, options) if name in extras.NAMES}
     added = extras.Extras(common, key)
-    if config.name == "dataset" and not added.rewards:  # before its data is read
-        raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
-    if config.name == "dataset" and (added.tools or not all(reward.takes_the_answer for reward in added.rewards)):
-        task = import_object("fastragen.envs.dataset:Prompts", key, "class")
     own = {name: value for name, value in options.items() if name not in common}
+    if _is_one_of(task, "dataset") and not added.rewards:  # before its data is read
+        raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
     own = _checked_options(task, own, key, name_of(config.name))
+    if config.name == "dataset" and (added.tools or not all(reward.takes_the_answer for reward in added.rewards)):
+        own["_prefers_prompt"] = True
     return lambda: task(**copy_containers(own)), added
 
 
@@ -242,7 +242,8 @@ def _find_class(name: Any, key: str) -> type:
 
 def _named_parameters(task: type) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(task).parameters.values()
-    return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return {p.name: p for p in named if not (p.name.startswith("_") and _is_built_in(task))}
 
 
 def _unknown(task: type, options: dict[str, Any]) -> list[str]:

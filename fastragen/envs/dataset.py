@@ -1,26 +1,17 @@
 """A task made of a data file, in which the model's answer ends the episode and the user's functions score it."""
 
-import inspect
 import logging
-from collections.abc import Awaitable
-from copy import deepcopy
-from dataclasses import dataclass, field
-from numbers import Real
-from typing import Any, ClassVar, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from fastragen.config import Importable, Name, Number
-from fastragen.config.objects import name_of
+from fastragen.config import Name
 from fastragen.data.cells import is_blank
 from fastragen.data.image_cells import ImageCells
 from fastragen.data.messages import Observation
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
-from fastragen.envs.common.data_task import DataTask, prompt_reader, shared, whole_text
-from fastragen.envs.common.extras import Extras
+from fastragen.envs.common.data_task import DataTask, prompt_reader, whole_text
 from fastragen.envs.common.splits import Question
-from fastragen.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -36,21 +27,29 @@ class Problem(NamedTuple):
     asked: Question | None = None  # where the prompt does not say, as the user's code reads the row
 
 
-class _Asking(DataTask[Problem]):
-    max_actions = 1
-    usual_columns: ClassVar[tuple[str, ...]] = ("question", "prompt", "query", "problem")
+@dataclass
+class DatasetTask(DataTask[Problem]):
+    """The task `dataset`. It gives no reward itself: `env.reward` does."""
 
-    instruction: str
-    question_column: str | None
-    family_column: str | None
-    image_column: ImageColumn
+    max_actions = 1
+
+    instruction: str = ""
+    question_column: Name | None = None
+    family_column: Name | None = None
+    image_column: ImageColumn = None
+    # Set for tools, and for TRL's or verl's rewards. Their data often has a leftover `question` beside its `prompt`.
+    _prefers_prompt: bool = False
 
     def reset(self, *, seed: int, options: dict[str, Any] | None = None) -> tuple[Observation, dict[str, Any]]:
         self.problem = self.draw(seed, options)
         return self.problem.prompt or self.problem.question, {"instruction": self.instruction}
 
+    def step(self, action: str) -> Step:
+        return "Done.", 0.0, True, False, {}
+
     def read(self, table: Table) -> list[Problem]:
-        column = table.column("question_column", self.question_column, *self.usual_columns)
+        usual = ("prompt", "question") if self._prefers_prompt else ("question", "prompt")
+        column = table.column("question_column", self.question_column, *usual, "query", "problem")
         family = self.family_column and table.column("family_column", self.family_column)
         read_prompt = prompt_reader(table, column, is_chosen=self.question_column is not None)
         images = ImageCells(table, self.image_column)
@@ -67,61 +66,6 @@ class _Asking(DataTask[Problem]):
             return Problem(question, row.text(family) if family else question, row.cells, prompt)
 
         return table.each(problem)
-
-
-@dataclass
-class Questions(_Asking):
-    """The task `dataset`. It gives no reward itself: `env.reward` does."""
-
-    instruction: str = ""
-    question_column: Name | None = None
-    family_column: Name | None = None
-    image_column: ImageColumn = None
-
-    def step(self, action: str) -> Step:
-        return "Done.", 0.0, True, False, {}
-
-
-class Prompts(Questions):
-    """`dataset` with tools, or with TRL's or verl's rewards. Those read `prompt`, whatever other columns are left."""
-
-    usual_columns = ("prompt", "question", "query", "problem")
-
-
-@dataclass
-class Dataset(_Asking):
-    """`dataset` for programs that call `step` themselves, or that build on this class. It scores each answer there."""
-
-    reward: Importable = field(kw_only=True)
-    instruction: str = ""
-    success_reward: Number = 1.0
-    blocking: bool = False
-    question_column: Name | None = None
-    family_column: Name | None = None
-    image_column: ImageColumn = None
-
-    def __post_init__(self) -> None:
-        self.function = shared(f"reward of {self}", self._find_function)
-        super().__post_init__()
-        self.blocking |= inspect.iscoroutinefunction(self.function)
-
-    def step(self, action: str) -> Step | Awaitable[Step]:
-        reward = self.function(action, deepcopy(self.problem.row))  # other episodes share the row
-        return self._ending_later(reward) if inspect.isawaitable(reward) else self._ending(reward)
-
-    def _find_function(self) -> Any:
-        rewards = Extras({"reward": self.reward}, "env").rewards
-        if [sorted(reward.takes.values()) for reward in rewards] != [["answer", "row"]]:
-            raise UserError(f"env.reward: {name_of(self.reward)} must be a function of two arguments, (answer, row).")
-        return rewards[0].function
-
-    async def _ending_later(self, reward: Awaitable[Any]) -> Step:
-        return self._ending(await reward)
-
-    def _ending(self, reward: Any) -> Step:
-        if not isinstance(reward, Real | np.bool_):
-            raise TypeError(f"{name_of(self.reward)} must return a number or a bool, not {reward!r:.60}")
-        return "Done.", float(reward), True, False, {"success": float(reward) >= self.success_reward}
 
 
 def _required_answer(table: Table) -> str | None:

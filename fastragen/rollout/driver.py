@@ -10,7 +10,7 @@ from fastragen.config import RolloutConfig
 from fastragen.distributed.signals import StopRequest
 from fastragen.envs import Task
 from fastragen.envs.agent import Agent
-from fastragen.envs.dataset import Questions
+from fastragen.envs.dataset import DatasetTask
 from fastragen.envs.trl_adapter import TrlEnvironment
 from fastragen.episode import Episode
 from fastragen.model.costs import Costs
@@ -27,7 +27,7 @@ from fastragen.rollout.replies import Sampler
 from fastragen.rollout.scheduler import Coroutine, Scheduler, result_of
 from fastragen.rollout.summary import Notices, warning_signs
 
-_PLAYERS: dict[type, type[Player]] = {Agent: AgentPlayer, TrlEnvironment: TrlPlayer, Questions: DatasetPlayer}
+_PLAYERS: dict[type, type[Player]] = {Agent: AgentPlayer, TrlEnvironment: TrlPlayer, DatasetTask: DatasetPlayer}
 
 
 def player_of(task: Task) -> type[Player]:

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fastragen.config import Config
 from fastragen.distributed.world import World
+from fastragen.episode import Episode
 from fastragen.errors import UserError
 from fastragen.model import lora
 from fastragen.model.adapter import Adapter
@@ -40,7 +41,7 @@ from fastragen.startup.memory import Estimate, Settings
 from fastragen.startup.preflight import Plan
 from fastragen.startup.prompting import processor_of_run
 from fastragen.startup.trained import open_base_of_run
-from fastragen.startup.vision import Encoders, make_encoders
+from fastragen.startup.vision import Encoders, count_images, make_encoders
 from fastragen.update.critic import add_value_head
 from fastragen.update.learner import Reference
 
@@ -55,6 +56,10 @@ class Parts:
     engine: Engine
     encoders: Encoders | None  # if the model can see
     context: int  # the longest episode that the model and the engine both take
+
+    def metrics(self, episodes: list[Episode], world: World) -> dict[str, float]:
+        """Return what these have counted since the last step, beyond tokens and time. All ranks must call this."""
+        return {} if self.encoders is None else count_images(self.encoders, episodes, world)
 
 
 def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Parts:

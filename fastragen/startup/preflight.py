@@ -19,7 +19,6 @@ from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.capturing import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.model.vision.processor import ImageProcessor
-from fastragen.rollout.demonstrations import Demonstrations, load_demonstrations
 from fastragen.rollout.driver import player_of
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose, describe_cache
@@ -64,7 +63,6 @@ class Plan:
     sharded: bool
     max_logprob_gap: float
     cuda_graphs: bool  # of the native engine
-    demonstrations: Demonstrations | None  # for a warm start
 
 
 def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
@@ -92,9 +90,6 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     shape = model_shape(config, model, frozen)
     model = model.get_text_config()
     context = context_length(config, model)
-    demonstrations = None
-    if config.is_supervised:
-        demonstrations = load_demonstrations(config, mixture, tasks, formats, context)
     graphs_can_run = (device.type, engine, kernels) == ("cuda", "native", "triton")
     return Plan(
         mixture,
@@ -112,7 +107,6 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         sharded=is_sharded(config, device.type == "cuda", world.size, dtype),
         max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
         cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and captures_on(shape.abilities, device, dtype),
-        demonstrations=demonstrations,
     )
 
 

@@ -9,7 +9,10 @@ import torch
 
 from fastragen.config import Config
 from fastragen.data.messages import pictures_of
+from fastragen.data.patches import images_in
+from fastragen.distributed.world import World
 from fastragen.envs import Task
+from fastragen.episode import Episode
 from fastragen.errors import ModelError, first_line
 from fastragen.model.pretrained import Pretrained
 from fastragen.model.vision.encoder import ImageEncoder, load_towers
@@ -59,6 +62,13 @@ def make_encoders(
 
     policy = ImageEncoder(load_for_policy, images, device, capacity, config.vision.train)
     return Encoders(policy, ImageEncoder(read, images, device, capacity) if config.vision.train else policy)
+
+
+def count_images(encoders: Encoders, episodes: list[Episode], world: World) -> dict[str, float]:
+    if not (shown := {image for episode in episodes for _, image in images_in(episode.tokens)}):
+        return {}
+    encoded = sum(world.gather(sum(encoder.take_count() for encoder in set(encoders))))
+    return {"images/distinct": len(shown), "images/encoded": encoded}
 
 
 def _opens_with_an_image(task: Task, config: Config) -> bool:

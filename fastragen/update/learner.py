@@ -15,6 +15,7 @@ from fastragen.config import Config
 from fastragen.episode import Episode
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
+from fastragen.update.agreement import check_agreement, episodes_to_check
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
 from fastragen.update.critic import Critic
 from fastragen.update.functions import find_advantage, find_loss
@@ -24,7 +25,7 @@ from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
 from fastragen.update.selection import Selection
 
 Reference = Callable[[Sequence[Target]], Tensor]  # log-probs under the starting weights
-_NO_UPDATE = {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}
+_NO_UPDATE: dict[str, float] = {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}
 
 
 class PolicyPass(NamedTuple):
@@ -69,23 +70,25 @@ class Learner:
         critic = {} if self.critic is None else {"critic/updates": self.critic.optimizer.updates}
         return {"train/updates": self.optimizer.updates} | critic
 
-    def update(self, selection: Selection, step: int, check: Callable[[list[float]], None]) -> dict[str, float]:
+    def update(self, selection: Selection, step: int, played: list[Episode], max_gap: float) -> dict[str, float]:
         """Make one optimizer step for each mini-batch of the selected episodes, and return the metrics.
 
-        `check` is given each episode's log-prob gap between the engine and the trainer, before any weight changes.
+        Before any weight changes, each engine that has `played` is checked against the trainer's log-probs.
         """
+        others = episodes_to_check(played, selection.episodes)
+        gaps = list(zip(others, self.logprob_gaps(others), strict=True))
         if not selection.episodes:
-            check([])
-            return dict(_NO_UPDATE)
+            return _NO_UPDATE | self._accept(selection, gaps, [], max_gap, step)
         whole = self.prepare(selection.episodes)
         whole.advantages *= torch.tensor(selection.weights, device=self.device).repeat_interleave(whole.lengths)
         batches = whole.split(self.config.train.mini_batch)
         policy_step = step - self.config.critic.warmup
         if policy_step < 1:
-            check(self.logprob_gaps(selection.episodes))
-            metrics = dict(_NO_UPDATE)
+            metrics = _NO_UPDATE | self._accept(selection, gaps, self.logprob_gaps(selection.episodes), max_gap, step)
         else:
-            metrics = self._update_policy(batches, policy_step, selection.loss_scale, check)
+            report, selected_gaps = self._first_pass(batches, selection.loss_scale)
+            metrics = self._accept(selection, gaps, selected_gaps, max_gap, step)
+            metrics |= self._step_through(batches, report, policy_step, selection.loss_scale)
         return metrics if self.critic is None else self.critic.update(batches, step) | metrics
 
     def imitate(self, episodes: list[Episode], step: int) -> dict[str, float]:
@@ -96,9 +99,20 @@ class Learner:
         report = self.accumulate_gradients(Batch(episodes, unused, unused, unused)).report
         return average([report | self.optimizer.apply_gradients(step)], "train")
 
-    def _update_policy(
-        self, batches: list[Batch], step: int, scale: float, check: Callable[[list[float]], None]
+    def _accept(
+        self, selection: Selection, gaps: list[tuple[Episode, float]], selected: list[float], limit: float, step: int
     ) -> dict[str, float]:
+        """Record each episode's gap from its engine, and unless one is over the limit, mark the selection as kept."""
+        gaps = [*gaps, *zip(selection.episodes, selected, strict=True)]
+        for episode, gap in gaps:
+            episode.logprob_gap = gap
+        mean = self.world.together(partial(check_agreement, gaps, limit, step))
+        for episode in selection.episodes:
+            episode.kept = True
+        return {"rollout/logprob_gap": mean}
+
+    def _first_pass(self, batches: list[Batch], scale: float) -> tuple[dict[str, float], list[float]]:
+        """Accumulate the first mini-batch's gradients. Return its report, and every episode's gap from the engine."""
         first, *later = batches
         for batch in later:  # the first is still on-policy, so its training pass yields these
             if batch.old_logprobs is None:
@@ -108,9 +122,14 @@ class Learner:
         for batch in batches:
             old_logprobs = self.world.sum(logprobs) if batch.old_logprobs is None else batch.old_logprobs
             gaps += _mean_gaps(batch.episodes, old_logprobs)
-        check(gaps)
+        return report, gaps
+
+    def _step_through(
+        self, batches: list[Batch], report: dict[str, float], step: int, scale: float
+    ) -> dict[str, float]:
+        """Apply the gradients of the first mini-batch, whose `report` this is, and then train on the others."""
         reports = [report | self.optimizer.apply_gradients(step)]
-        for batch in later:
+        for batch in batches[1:]:
             reports.append(self.accumulate_gradients(batch, scale=scale).report | self.optimizer.apply_gradients(step))
         return average(reports, "train")
 

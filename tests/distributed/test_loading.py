@@ -9,7 +9,7 @@ import torch
 from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
 from fastragen.model.safetensors_writer import SafetensorsWriter
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support.jobs import results, run
 from tests.support.loading_worker import tensors_in
 from tests.support.published import (
@@ -22,6 +22,7 @@ from tests.support.published import (
     tensors_of,
 )
 from tests.support.tiers import exhaustive_case, slow_case
+from tests.support.training import train
 
 
 def publish_in_small_files(folder):

@@ -13,12 +13,13 @@ import torch
 import fastragen
 from fastragen.distributed.world import World
 from fastragen.rollout.driver import Driver
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support import api_worker, gradient_worker
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines
 from tests.support.jobs import PYTHON, assert_identical, nodes, results, run, running, torchrun
 from tests.support.synthetic import Lottery
 from tests.support.tiers import exhaustive_case, slow_case
+from tests.support.training import train
 
 # At 0.5 and at 0.6, a draw lies within 3e-7 of the border between two tokens, and so rounding decides it.
 FULL = {

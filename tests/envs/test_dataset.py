@@ -1,14 +1,15 @@
 import pytest
 
-from fastragen.envs.dataset import Dataset, Questions
+from fastragen.envs.dataset import DatasetTask
 from fastragen.errors import UserError
-from tests.support.helpers import start, write_rows
+from tests.support.chat import returns_for
+from tests.support.helpers import write_rows
 
 
 def task(folder, text, expression='answer == row["answer"]'):
     (folder / "a.csv").write_text(text)
     (folder / "r.py").write_text(f"def reward(answer, row):\n    return {expression}")
-    return Dataset(str(folder / "a.csv"), reward=f"{folder}/r.py:reward")
+    return {"name": "dataset", "data": str(folder / "a.csv"), "reward": f"{folder}/r.py:reward"}
 
 
 @pytest.mark.parametrize(
@@ -23,18 +24,18 @@ def task(folder, text, expression='answer == row["answer"]'):
     ],
 )
 def test_every_way_to_ask_for_a_cell_finds_it_in_any_letter_case(expression, tmp_path):
-    env = start(task(tmp_path, "Question,Answer\nOne?,1\nAnd one?,1\n", expression))
-    assert [env.step(answer)[1] for answer in "121"] == [1, 0, 1]
+    env = task(tmp_path, "Question,Answer\nOne?,1\nAnd one?,1\n", expression)
+    assert returns_for("121", env) == [1, 0, 1]
 
 
 @pytest.mark.parametrize("row", ["Total,,12", "Average,,6", "Source: the spring exam", "Three?,,1\nFour?,4,1"])
 def test_a_sheets_row_without_an_answer_is_named(row, tmp_path):
     with pytest.raises(UserError, match=r"line 4: .*[Rr]emove"):
-        task(tmp_path, f"question,answer,points\nOne?,1,5\nTwo?,2,7\n{row}\n")
+        returns_for("1", task(tmp_path, f"question,answer,points\nOne?,1,5\nTwo?,2,7\n{row}\n"))
 
 
 def test_other_formats_may_leave_an_answer_out(tmp_path, caplog):
     rows = [{"question": "One?", "answer": 1}, {"question": "A poem?", "answer": None}]
-    env = Questions(write_rows(tmp_path, rows))
+    env = DatasetTask(write_rows(tmp_path, rows))
     assert len(env.train + env.val) == 2
     assert "no 'answer' in 1 of its rows, first in line 2" in caplog.text

@@ -14,11 +14,10 @@ from fastragen import check_env
 from fastragen.cli import main
 from fastragen.config import EnvConfig
 from fastragen.envs import BUILT_IN, load_task
-from fastragen.envs.dataset import Dataset
 from fastragen.envs.reasoning_gym_adapter import ReasoningGym
 from fastragen.envs.remote import Remote
 from fastragen.errors import UserError
-from tests.support.chat import play_chat
+from tests.support.chat import END, play_chat, returns_for
 from tests.support.faulty_tasks import Fragile, Global, Hashing, OldStyle, Unseeded
 from tests.support.helpers import ROOT, read_lines, start, write_rows
 from tests.support.scripted import CHAT, GOOD, Adder, ScriptedEngine, play
@@ -62,17 +61,14 @@ def test_a_data_file_and_a_reward_function_train(kind, tmp_path, make_config):
 def test_the_documented_reward_function_and_bad_ones(tmp_path):
     data, file = write_rows(tmp_path, ROWS), example(tmp_path, "r.py", "def reward(")
     file.write_text(file.read_text() + "\ndef one(answer): ...\ndef silent(answer, row): ...")
-    env = start(Dataset(data, reward=f"{file}:reward"))
-    assert [env.step(answer)[1::3] for answer in (env.problem.question[4], "x")] == [
-        (1, {"success": True}),
-        (0, {"success": False}),
-    ]
+    env = {"name": "dataset", "data": data, "reward": f"{file}:reward"}
+    question = start(load(**env).make()).problem.question
+    assert returns_for([question[4], "x"], env) == [1, 0]
     with pytest.raises(UserError, match="two arguments"):
         load("dataset", data=data, reward=f"{file}:one")
     with pytest.raises(UserError, match="Did you mean 'reward'"):
         load("dataset", data=data, reward=f"{file}:rewards")
-    with pytest.raises(TypeError, match="must return a number"):
-        start(Dataset(data, reward=f"{file}:silent")).step("1")
+    assert "returned None" in play_chat([f"1{END}"], env | {"reward": f"{file}:silent"}, format="chat")[0].error
 
 
 def test_the_documented_reward_function_on_a_spreadsheet(tmp_path):

@@ -5,9 +5,10 @@ import inspect
 from importlib import import_module
 
 BUILT_IN_TASKS = [
-    "code.Code", "countdown.Countdown", "dataset.Dataset", "frozen_lake.FrozenLake", "gymnasium_adapter.Gymnasium",
-    "math.Math", "navigate.Navigate", "reasoning_gym_adapter.ReasoningGym", "remote.Remote", "search.Search",
-    "sokoban.Sokoban", "webshop.WebShop", "agent.Agent", "openenv_adapter.OpenEnv", "trl_adapter.TrlEnvironment",
+    "agent:Agent", "code:Code", "countdown:Countdown", "dataset:DatasetTask", "frozen_lake:FrozenLake", "math:Math",
+    "navigate:Navigate", "search:Search", "sokoban:Sokoban", "webshop:WebShop", "adapters.gymnasium:Gymnasium",
+    "adapters.http:Remote", "adapters.openenv:OpenEnv", "adapters.reasoning_gym:ReasoningGym",
+    "adapters.trl:TrlEnvironment",
 ]  # fmt: skip
 MONITOR_MEMBERS = ["update", "regime", "should_stop", "state_dict", "load_state_dict"]
 PUBLIC_NAMES = {
@@ -18,11 +19,9 @@ PUBLIC_NAMES = {
     "fastragen.cli": ["main"],
     "fastragen.config": ["Config"],
     "fastragen.config.loading": ["load_config"],
-    "fastragen.config_file": ["load_config"],
     "fastragen.errors": ["Interrupted", "RunError", "UserError"],
     "fastragen.integrations.trl": ["CollapseCallback", "add_snr_filter"],
-    "fastragen.trainer": ["train"],
-    **{f"fastragen.envs.{task.split('.')[0]}": [task.split(".")[1]] for task in BUILT_IN_TASKS},
+    **{f"fastragen.envs.{task.split(':')[0]}": [task.split(":")[1]] for task in BUILT_IN_TASKS},
     "fastragen_kernels": [
         "cross_scores", "group_stats", "linear_logprobs", "linear_loss", "logits_logprobs", "mi_row_stats",
     ],

@@ -3,13 +3,27 @@
 import json
 
 from tests.release.surface import command_line, parameters_of
+from tests.support.helpers import ROOT
 
+# CHANGELOG.md has the upgrade step for each.
+REMOVED = ("fastragen.config_file:load_config", "fastragen.trainer:train", "fastragen.envs.dataset:Dataset")
+MOVED = {
+    f"fastragen.envs.{old}": f"fastragen.envs.adapters.{new}"
+    for old, new in (
+        *((f"{name}_adapter", name) for name in ("gymnasium", "openenv", "reasoning_gym", "trl")),
+        ("remote", "http"),
+    )
+}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def test_every_released_call_is_still_valid(release):
     for path, released in json.loads((release / "signatures.json").read_text()).items():
-        current = parameters_of(path)
+        if path in REMOVED:
+            assert f"`{path.replace(':', '.')}`" in (ROOT / "CHANGELOG.md").read_text()
+            continue
+        module, name = path.split(":")
+        current = parameters_of(f"{MOVED.get(module, module)}:{name}")
         by_name = {parameter["name"]: parameter for parameter in current}
         for position, parameter in enumerate(released):
             now = by_name.pop(parameter["name"])

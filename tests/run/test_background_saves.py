@@ -23,9 +23,10 @@ from fastragen.run import host_memory, saver, tensor_files
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.progress import Progress
 from fastragen.run.saver import Saver
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, results, run, running
+from tests.support.training import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -17,11 +17,12 @@ from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, UserError
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.progress import Progress
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, results, run, running
 from tests.support.synthetic import Lottery
 from tests.support.tiers import exhaustive_case, slow_case
+from tests.support.training import train
 
 
 @pytest.fixture

@@ -18,13 +18,13 @@ from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError, UserError
 from fastragen.rollout import driver, time_limit
-from fastragen.trainer import Trainer, train
+from fastragen.trainer import Trainer
 from tests.support.helpers import write_rows
 from tests.support.jobs import assert_identical, results, run
 from tests.support.servers import hosting
 from tests.support.synthetic import Lottery
 from tests.support.tiers import slow_case
-from tests.support.training import make_trainer
+from tests.support.training import make_trainer, train
 
 
 @pytest.fixture
@@ -159,15 +159,15 @@ def test_a_step_that_fails_between_two_mini_batches_is_never_trained_on_twice(na
 def test_an_engine_that_goes_wrong_is_stopped_before_it_is_trained_on(named):
     failed, whole = (named(name, 3, algorithm={"name": "ppo"}, train={"mini_batch": 4}) for name in ("failed", "whole"))
     trainer = make_trainer(failed)
-    play = trainer.collector.training
+    play = trainer.collector.play
 
-    def wrong_in_step_3(step, drawn):
-        episodes = play(step, drawn)
-        for episode in episodes[-4:] * (step == 3):
+    def wrong_in_step_3(*arguments):
+        episodes = play(*arguments)
+        for episode in episodes[-4:] * (trainer.record.progress.step == 2):
             episode.logprobs = [value - 1 for value in episode.logprobs]
         return episodes
 
-    trainer.collector.training = wrong_in_step_3
+    trainer.collector.play = wrong_in_step_3
     with pytest.raises(RunError, match="At step 3 the engine's log-probs differ"):
         trainer.run()
     train(failed, resume=True)

@@ -18,9 +18,9 @@ from fastragen.run.progress import Progress
 from fastragen.run.resuming import changed_settings, check_settings
 from fastragen.run.stopping import EarlyStopping
 from fastragen.run.stretches import read_stretches, record_stretch
-from fastragen.trainer import train
 from tests.support.helpers import read_lines
 from tests.support.monitoring import reading
+from tests.support.training import train
 
 NAMED = {"right": "a.py:right", "short": {"function": "a.py:short", "weight": 0.1}}
 

@@ -83,6 +83,12 @@ def play_chat(
     return episodes
 
 
+def returns_for(answers, env):
+    """What each answer earns in one group."""
+    engine = EachItsOwn(*([answer + END] for answer in answers))
+    return [episode.total_reward for episode in play_chat(engine, env, groups=[0] * len(answers), format="chat")]
+
+
 class EachItsOwn(ScriptedEngine):
     """Gives each episode a script of its own."""
 

@@ -4,8 +4,9 @@ from fastragen.config import Config
 from fastragen.envs import load_task
 from fastragen.envs.common.data_task import forget_shared
 from fastragen.envs.mixture import Mixture
-from fastragen.rollout.demonstrations import load_demonstrations
 from fastragen.rollout.formats.choice import Formats
+from fastragen.steps.imitate.files import Recorded
+from fastragen.steps.imitate.transcriber import Transcriber
 from tests.support.chat import TOKENIZER, Asking
 from tests.support.helpers import write_rows
 
@@ -22,10 +23,8 @@ def demonstrations(folder, data, env=None, tokenizer=TOKENIZER, sft=None, images
         sft={"data": source} | (sft or {}),
     )
     forget_shared()
-    mixture = Mixture(config.env)
-    return load_demonstrations(
-        config, mixture, mixture.each(load_task), Formats(tokenizer, config.rollout, images), 10**5
-    )
+    tasks = Mixture(config.env).each(load_task)
+    return Recorded(config, tasks, Formats(tokenizer, config.rollout, images), Transcriber(config.rollout, 10**5))
 
 
 def lessons(*arguments, **options):

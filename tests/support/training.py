@@ -6,17 +6,18 @@ import math
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastragen import trainer as training
+from fastragen.config.purposes import for_reinforcement
 from fastragen.distributed.world import World
+from fastragen.trainer import Trainer, run_to_the_end
 from tests.support.helpers import read_lines
 
 
 def make_trainer(config):
-    return training.Trainer(config, World())
+    return Trainer(config, World())
 
 
-def train(config):
-    training.train(config)
+def train(config, resume=False):
+    run_to_the_end(for_reinforcement(config), resume)
     return read_lines(f"{config.output_dir}/metrics.jsonl")
 
 

@@ -10,10 +10,10 @@ from fastragen.data.messages import Message, Messages, as_messages, read_tools, 
 from fastragen.data.rows import Row
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
-from fastragen.rollout.demonstrations.layouts import IS_LEARNT, read_messages_of
-from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
+from fastragen.steps.imitate.layouts import IS_LEARNT, read_messages_of
+from fastragen.steps.imitate.transcriber import Exchange, Learnt
 
 
 def read_chat(row: Row, reply_format: ReplyFormat, brief: Brief, add_images: AddImages) -> tuple[Brief, list[Exchange]]:

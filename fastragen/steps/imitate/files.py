@@ -21,10 +21,15 @@ from fastragen.envs import Task
 from fastragen.envs.common.data_task import digest_of
 from fastragen.episode import Episode
 from fastragen.errors import ImageError, UserError
-from fastragen.rollout.demonstrations.chats import read_chat
-from fastragen.rollout.demonstrations.held_out import Shown, asking_held_out
-from fastragen.rollout.demonstrations.layouts import undesirable_rows
-from fastragen.rollout.demonstrations.saved import (
+from fastragen.rollout.formats import Brief, ReplyFormat
+from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.formats.template import said
+from fastragen.rollout.game import Game
+from fastragen.rollout.prompts import brief_for, format_for
+from fastragen.steps.imitate.chats import read_chat
+from fastragen.steps.imitate.held_out import Shown, asking_held_out
+from fastragen.steps.imitate.layouts import undesirable_rows
+from fastragen.steps.imitate.saved import (
     as_exchanges,
     can_be_imitated,
     has_branches,
@@ -33,12 +38,7 @@ from fastragen.rollout.demonstrations.saved import (
     read_episode,
     with_loss_on,
 )
-from fastragen.rollout.demonstrations.transcriber import Conversation, Transcriber
-from fastragen.rollout.formats import Brief, ReplyFormat
-from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.formats.template import said
-from fastragen.rollout.game import Game
-from fastragen.rollout.prompts import brief_for, format_for
+from fastragen.steps.imitate.transcriber import Conversation, Transcriber
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Recorded:
         self.formats = formats
         self._setting = cache(self._setting_of)
         table = _read(config.sft.data, config.sft)
-        self.digest: str | None = digest_of(sorted(row.cells.items()) for row in table.rows)
+        self.digest = digest_of(sorted(row.cells.items()) for row in table.rows)
         if config.sft.only_successes:
             table = _successes(table)
         is_of_a_run = all(map(table.find, ("tokens", "sampled", "turns")))
@@ -80,7 +80,7 @@ class Recorded:
             raise UserError(f"No episode in {table.source} can be imitated: {'; or '.join(reasons)}.")
         for reason, count in reasons.items():
             logger.warning("%d of the %d episodes in %s are left out: %s.", count, len(found), table.source, reason)
-        self.count: int | None = len(self.items)
+        self.count = len(self.items)
         self._epoch = -1
         self._order: list[int] = []
 

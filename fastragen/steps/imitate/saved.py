@@ -13,9 +13,9 @@ from fastragen.data.saved_images import with_images
 from fastragen.envs.common.data_task import shared
 from fastragen.episode import ROLLOUTS_VERSION, Episode, ToolCall, Turn
 from fastragen.errors import first_line
-from fastragen.rollout.demonstrations.transcriber import Exchange, Learnt
 from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.tag_template import END_ANSWER, END_THINK
+from fastragen.steps.imitate.transcriber import Exchange, Learnt
 
 _COMPARED = 8  # tokens at the end of a prompt
 

@@ -1,30 +1,24 @@
 """Demonstrations by a task's own `expert` method."""
 
 import traceback
-from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from fastragen.config import Config
 from fastragen.config.objects import name_of
-from fastragen.data.images import Picture
 from fastragen.envs import Task
 from fastragen.envs.common.awaiting import awaited
 from fastragen.envs.mixture import Mixture
 from fastragen.episode import Episode
 from fastragen.errors import RunError, UserError
-from fastragen.rollout.demonstrations.transcriber import Conversation, Exchange, Transcriber
 from fastragen.rollout.formats import Draft
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.game import Game
 from fastragen.rollout.prompts import brief_for, format_for
+from fastragen.steps.imitate.transcriber import Conversation, Exchange, Transcriber
 
 
 class Expert:
-    count: int | None = None
-    digest: str | None = None
-    pictures: Sequence[Picture] = ()
-
     def __init__(
         self, config: Config, mixture: Mixture, tasks: dict[str, Task], formats: Formats, transcriber: Transcriber
     ) -> None:

@@ -1,0 +1,1 @@
+"""What the loop does in each step: reinforce a batch of rollouts, or imitate demonstrations."""

@@ -1,0 +1,139 @@
+"""A step of RL.
+
+tasks → rollout → episodes → filter → advantages → pack → score → loss → step → sync weights
+                     └→ pack → score → MI matrix → collapse metrics
+"""
+
+import logging
+from functools import partial
+
+from fastragen.collapse.alarm import Alarm
+from fastragen.collapse.meter import Meter
+from fastragen.config import Config
+from fastragen.episode import Episode, by_group
+from fastragen.rollout.screening.source import ScreenedSource
+from fastragen.rollout.source import PlainSource, Played, ResamplingSource
+from fastragen.rollout.summary import check_that_agents_finish, explain_no_actions, summarize, usable_episodes
+from fastragen.run.progress import Metrics, Progress
+from fastragen.run.stopping import EarlyStopping, Ending
+from fastragen.steps.step import Resources, Step
+from fastragen.update.agreement import EnginesDisagree
+from fastragen.update.gradients import gradient_norms
+from fastragen.update.hints import FilterHint
+from fastragen.update.selection import select
+
+logger = logging.getLogger(__name__)
+
+
+class Reinforce(Step):
+    def begin(self, resources: Resources, progress: Progress) -> None:
+        super().begin(resources, progress)
+        self.config = config = resources.config
+        plan = self.plan
+        rows = progress.history if progress.unlogged is None else [*progress.history, progress.unlogged]
+        self.source = _source_for(config)(resources.collector, config)
+        self.source.continue_from(progress.screening)
+        cross_score = resources.parts.policy.cross_score
+        self.meter = Meter(cross_score, config.collapse.samples, config.convention, plan.context, plan.kernels)
+        self.meter.load_state_dict(progress.averages)
+        self.alarm = Alarm(config.collapse.window, rows)
+        remedied_after, rescaled_after = resources.record.revisions
+        # The policy is not trained in the critic's warm-up, and variances under other weights are no baseline.
+        after_step = max([config.critic.warmup, *rescaled_after])
+        self.early_stopping = EarlyStopping(config.convention, rows, after_step, remedied_after)
+        self.filter_hint = FilterHint(config.filter, progress.history)
+        self._had_actions = True  # in the last step
+
+    def take(self, number: int, row: Metrics) -> list[Episode]:
+        resources = self.resources
+        with resources.phase("rollout", row), resources.loaded_engine:
+            played = self._play(number, row)
+        self._measure(played, number, row)
+        try:
+            with resources.phase("update", row):
+                self._update(played, number, row)
+        except EnginesDisagree:
+            resources.record.save_rollouts(number, "train", played.episodes)  # with each one's gap
+            raise
+        finally:
+            row |= summarize(played.episodes, "train", played.fair_sample)
+        return played.episodes
+
+    def finish(self, row: Metrics, episodes: list[Episode]) -> None:
+        self.source.learn_from(episodes)
+        self.early_stopping.add(row)
+
+    def note_validation(self, row: Metrics) -> None:
+        self.early_stopping.add(row)
+
+    @property
+    def averages(self) -> dict[str, float]:
+        return self.meter.state_dict()
+
+    def notices(self, row: Metrics) -> list[str]:
+        hint = self.filter_hint.add(row)
+        is_alarmed = self.config.collapse.alarm != "none" and row.get("alarm/collapsed")
+        return [*filter(None, [hint]), *(self.alarm.warnings() if is_alarmed else [])]
+
+    def reason_to_stop(self) -> Ending | None:
+        remedied_after = self.resources.record.revisions.remedied_after
+        if self.config.collapse.alarm == "stop" and (reason := self.alarm.reason_to_stop(remedied_after)):
+            return Ending(reason, override="collapse.alarm=warn")
+        if self.config.train.early_stop and (reason := self.early_stopping.reason_to_stop()):
+            return Ending(reason, override="train.early_stop=false")
+        return None
+
+    def _play(self, number: int, row: Metrics) -> Played:
+        """Play a batch, and stop the run if it cannot be trained on."""
+        resources = self.resources
+        progress = resources.record.progress
+        resources.prepare_to_play(number - 1)
+        played = self.source.play(number, progress.tasks_drawn)
+        row |= played.metrics
+        row["rollout/groups_played"] = len(by_group(played.episodes))
+        row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played.episodes)
+        usable = resources.world.together(partial(usable_episodes, played.episodes))
+        resources.world.together(partial(check_that_agents_finish, played.episodes, progress.history))
+        explanation = explain_no_actions(usable, self.plan.formats)
+        if explanation and self._had_actions:  # so only at the first of several such steps in a row
+            logger.warning(explanation)
+        self._had_actions = explanation is None
+        return played
+
+    def _measure(self, played: Played, number: int, row: Metrics) -> None:
+        """Run the diagnostics that are due, before the filter and under the weights that sampled the batch."""
+        resources = self.resources
+        config = self.config
+        if _is_due(number, config.collapse.every):
+            with resources.phase("collapse", row):
+                sample = _usable(played.fair_sample or played.unbiased)
+                metrics, matrices = self.meter.measure(sample, config.rng("collapse", number))
+                row |= metrics
+                self.alarm.add(row)
+                row |= self.alarm.metrics()
+                resources.record.save_matrices(number, matrices)
+        if _is_due(number, config.gradients.every) and (unbiased := _usable(played.unbiased)):
+            with resources.phase("gradients", row):
+                row |= gradient_norms(resources.learner, unbiased)
+
+    def _update(self, played: Played, number: int, row: Metrics) -> None:
+        learner = self.resources.learner
+        watched = None if played.fair_sample is None else _usable(played.unbiased)
+        candidates = _usable(played.candidates)
+        selection = select(candidates, self.config, number, self.plan.device, learner.mean_entropies, watched)
+        row |= selection.metrics
+        row |= learner.update(selection, number, _usable(played.episodes), self.plan.max_logprob_gap)
+
+
+def _source_for(config: Config) -> type[PlainSource]:
+    if config.filter.screen:
+        return ScreenedSource
+    return ResamplingSource if config.algorithm.traits.resamples else PlainSource
+
+
+def _usable(episodes: list[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.usable]
+
+
+def _is_due(step: int, every: int) -> bool:
+    return bool(every) and (step == 1 or step % every == 0)
