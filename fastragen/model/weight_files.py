@@ -40,6 +40,13 @@ class WeightFiles:
 
         They are views of the files' pages, so only what is used is read, and it is let go with the result.
         """
+        return self._views(keys, rows)
+
+    def read_stored(self, key: str) -> Tensor:
+        """Return a view of a tensor as it is stored, which for a quantized one is not what `read` returns."""
+        return self._views([key], ALL_ROWS)[0]
+
+    def _views(self, keys: Iterable[str], rows: slice) -> list[Tensor]:
         tensors = []
         with self._explaining_failure(), ExitStack() as stack:
             files: dict[str, Any] = {}
@@ -49,10 +56,6 @@ class WeightFiles:
                 tensor = self._pickled[key] if path is None else files[path].get_tensor(key)
                 tensors.append(tensor[rows] if tensor.ndim else tensor)
         return tensors
-
-    def read_stored(self, key: str) -> Tensor:
-        """Return a view of a tensor as it is stored, which for a quantized one is not what `read` returns."""
-        return WeightFiles.read(self, [key])[0]
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

@@ -128,9 +128,9 @@ def fill_the_disk(*_):
     ("stop", "status"),
     [
         (lambda *_: signal.raise_signal(signal.SIGTERM), 143),
-        (lambda *_: signal.raise_signal(signal.SIGHUP), 129),
-        (lambda *_: signal.default_int_handler(signal.SIGINT, None), 130),
-        (fill_the_disk, 1),
+        slow_case(lambda *_: signal.raise_signal(signal.SIGHUP), 129),
+        slow_case(lambda *_: signal.default_int_handler(signal.SIGINT, None), 130),
+        slow_case(fill_the_disk, 1),
     ],
     ids=["SIGTERM", "SIGHUP", "Ctrl-C", "a full disk"],
 )

@@ -25,6 +25,11 @@ class Guardian:
         self._start_afresh()
         os.register_at_fork(after_in_child=self._leave_to_the_parent)
 
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._watched: set[int | str] = set()
+
     def watch(self, group_or_key: int | str) -> None:
         with self._lock:
             if self._process is None:
@@ -61,11 +66,6 @@ class Guardian:
         if self._process is not None and self._process.stdin is not None:
             self._process.stdin.close()
         self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._watched: set[int | str] = set()
 
 
 def kill_group(group: int) -> None:
