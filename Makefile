@@ -89,16 +89,16 @@ test-slow: $(READY)
 	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) -m '(slow or exhaustive) and not (vllm or peers or fla or flash) $(CHOSEN)' $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
-	$(ONE_THREAD) $(VLLM_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'vllm $(CHOSEN)' tests/rollout/test_vllm.py $(ARGS)
+	$(ONE_THREAD) $(VLLM_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'vllm $(CHOSEN)' tests/engines/test_vllm.py $(ARGS)
 
 test-vllm-newest: $(VLLM_NEWEST_VENV)/.ready
-	$(ONE_THREAD) $(VLLM_NEWEST_VENV)/bin/pytest $(TWO_WORKERS) -m vllm tests/rollout/test_vllm.py $(ARGS)
+	$(ONE_THREAD) $(VLLM_NEWEST_VENV)/bin/pytest $(TWO_WORKERS) -m vllm tests/engines/test_vllm.py $(ARGS)
 
 test-peers: $(PEERS_VENV)/.ready
 	$(ONE_THREAD) $(PEERS_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'peers $(CHOSEN)' $(ARGS)
 
 test-triton: $(VENV)/triton-oldest/.ready $(VENV)/fla/.ready
-	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest $(TWO_WORKERS) tests/kernels tests/rollout/test_graphs.py \
+	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest $(TWO_WORKERS) tests/kernels tests/engines/test_graphs.py \
 		-m 'not peers $(CHOSEN)' -k 'not inductor' $(ARGS)
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest $(TWO_WORKERS) -m 'fla $(CHOSEN)' tests/model/test_fla.py $(ARGS)
 
@@ -112,7 +112,7 @@ test-transformers-newest: $(READY)
 		--target $(VENV)/transformers-newest transformers kernels tomlkit
 	$(ONE_THREAD) HF_HUB_OFFLINE=1 PYTHONPATH=$(VENV)/transformers-newest $(BIN)/pytest $(TWO_WORKERS) \
 		-m 'not (vllm or peers or fla or flash) $(if $(EXHAUSTIVE),,and not slow and not exhaustive)' tests/model \
-		tests/test_families.py tests/test_images.py tests/rollout/test_native_engine.py tests/rollout/test_graphs.py $(ARGS)
+		tests/test_families.py tests/test_images.py tests/engines/test_native_engine.py tests/engines/test_graphs.py $(ARGS)
 
 # Every target in full, and then every launch compiled for every chip on the newest Triton.
 test-all: $(READY)

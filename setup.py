@@ -7,7 +7,7 @@ setup(
     packages=find_packages(include=["fastragen", "fastragen.*"]) + find_packages("kernels"),
     package_dir={"fastragen": "fastragen", "fastragen_kernels": "kernels/fastragen_kernels"},
     package_data={
-        "fastragen": ["py.typed", "configs/*.yaml", "configs/algorithms/*.yaml", "commands/report/page.html"],
+        "fastragen": ["py.typed", "config/presets/*.yaml", "config/presets/algorithms/*.yaml", "cli/report/page.html"],
         "fastragen_kernels": ["py.typed"],
     },
 )

@@ -23,12 +23,12 @@ from transformers import AutoConfig
 
 from bench.inductor import writing_triton
 from bench.paper import WORKLOAD, paper_trainer, reply_length
+from fastragen.engines.native.graphs import DecodeGraphs
+from fastragen.engines.native.sharing_runner import SharedPrefixes
+from fastragen.engines.protocol import Request, Sampling
 from fastragen.episode import Episode, Turn
-from fastragen.model import compiled
-from fastragen.model.architecture import empty_model
-from fastragen.rollout.engines import Request, Sampling
-from fastragen.rollout.engines.native.graphs import DecodeGraphs
-from fastragen.rollout.engines.native.shared import SharedPrefixes
+from fastragen.model.hf import fusion
+from fastragen.model.hf.architecture import empty_model
 from fastragen.startup.choices import choose, describe_settings
 from fastragen.startup.machine import Machine
 from tests.support.counting import Counter, outside_modes
@@ -45,7 +45,7 @@ def weightless_trainer(shape, overrides, model_type="qwen2"):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         AutoConfig.for_model(model_type, **shape).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        stack.enter_context(patch("fastragen.model.pretrained.open_weights", _no_files))
+        stack.enter_context(patch("fastragen.model.io.loading.open_weights", _no_files))
         stack.enter_context(patch("fastragen.model.sharding._fill", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.check_device", lambda *_: ""))
         stack.enter_context(patch("fastragen.trainer.trial_pass", lambda *_: None))
@@ -78,10 +78,10 @@ def _counting_compiled_kernels():
                     torch._dynamo.mark_dynamic(tensor, 0)
                 return graph(*tensors)
 
-        graph = compiled.compile_function(function)
+        graph = fusion.compile_function(function)
         return run
 
-    with writing_triton(), patch.object(compiled, "_compile_and_check", compile_unchecked):
+    with writing_triton(), patch.object(fusion, "_compile_and_check", compile_unchecked):
         yield
 
 

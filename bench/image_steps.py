@@ -29,8 +29,8 @@ class Looking:
 
 
 def ours(folder):
-    from fastragen.config import Config
-    from fastragen.data.patches import plain_ids
+    from fastragen.config.schema import Config
+    from fastragen.data.images.patches import plain_ids
     from fastragen.distributed.world import World
     from fastragen.trainer import Trainer
 

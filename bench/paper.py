@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from bench.steps import Workload, scripted_trainer
-from fastragen.config import EnvConfig
 from fastragen.config.loading import load_config
+from fastragen.config.schema import EnvConfig
 from fastragen.startup.choices import describe_settings
 from tests.support.synthetic import BYTE_WORDS
 

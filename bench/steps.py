@@ -83,7 +83,7 @@ class Scripted:
 
 
 def make_trainer(workload, folder, dtype="float32", **train):
-    from fastragen.config import Config
+    from fastragen.config.schema import Config
 
     rollout = {"prompts": workload.prompts, "group_size": workload.group_size, "max_tokens": workload.new_tokens}
     config = Config(
@@ -103,7 +103,7 @@ def scripted_trainer(workload, config):
     """A trainer on `Scripted`, in which no reply ends early, and each is reasoning and an answer, whatever its text."""
     from bench.steps import Scripted  # the trainer imports this module by name, and not as __main__
     from fastragen.distributed.world import World
-    from fastragen.rollout.formats import Reply
+    from fastragen.rollout.formats.protocol import Reply
     from fastragen.trainer import Trainer
 
     Scripted.workload, Scripted.episodes = workload, itertools.count()
@@ -139,8 +139,7 @@ def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from fastragen.rollout.formats.tag_template import tag_template
-    from fastragen.rollout.formats.tags import system_prompt
+    from fastragen.rollout.formats.tags import system_prompt, tag_template
 
     chat, episodes = (
         tag_template(AutoTokenizer.from_pretrained(workload.model), think=False),

@@ -8,9 +8,9 @@ import torch
 
 from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.model.forest import Target
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.update.batch import targets_of
 from tests.support.agents import Responder, client_of, play_agent

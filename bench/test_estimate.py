@@ -34,8 +34,8 @@ RUNS = {
 def run_two_steps(model, folder, overrides):
     """Print the estimate, and the process's peak resident memory."""
     from bench.steps import scripted_trainer
-    from fastragen.config import EnvConfig
     from fastragen.config.loading import load_config
+    from fastragen.config.schema import EnvConfig
 
     workload = Workload(4, prompt_words=220, new_tokens=16, group_size=4, turns=2, turn_words=240, words=BYTE_WORDS)
     sizes = ["rollout.prompts=4", "rollout.group_size=4", "rollout.max_tokens=16", "rollout.think_budget=null"]

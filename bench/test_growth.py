@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.distributed.world import World
 from fastragen.rollout.formats.tool_syntax import SYNTAXES
 from fastragen.trainer import Trainer

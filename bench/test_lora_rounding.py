@@ -5,8 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.steps import MODEL
 from fastragen.config.loading import load_config
-from fastragen.model.lora import add_adapters
-from fastragen.model.weights import plain_weights
+from fastragen.model.lora import add_adapters, plain_weights
 
 UPDATES = (1, 4, 16)
 CPU = torch.device("cpu")

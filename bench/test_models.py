@@ -4,7 +4,7 @@ import torch
 
 from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.synthetic import QWEN35_08B, random_model
 

@@ -12,9 +12,9 @@ from bench import steps
 from bench.conftest import DEVICE, timed
 from bench.steps import Workload
 from fastragen import cross_score
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.episode import Episode, Turn
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.update.learner import Learner
 from fastragen.update.selection import Selection

@@ -12,8 +12,8 @@ import pytest
 from fastragen.envs.math.answers import is_right
 from fastragen.envs.search import Search
 from fastragen.envs.sokoban import Sokoban
-from fastragen.envs.webshop import WebShop
 from fastragen.envs.webshop.catalogue import Catalogue
+from fastragen.envs.webshop.task import WebShop
 from tests.support.experts import shop_for
 from tests.support.math_answers import LOOPS
 

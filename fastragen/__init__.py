@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fastragen.algo.filter import snr_filter
     from fastragen.api import Run, evaluate, sft, train
     from fastragen.collapse.metrics import collapse_metrics
-    from fastragen.envs.check import check_env
+    from fastragen.envs.task.check import check_env
     from fastragen.integrations.monitor import CollapseMonitor
     from fastragen.model.scoring import cross_score
 
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "CollapseMonitor": "integrations.monitor",
     "Run": "api",
-    "check_env": "envs.check",
+    "check_env": "envs.task.check",
     "collapse_metrics": "collapse.metrics",
     "cross_score": "model.scoring",
     "evaluate": "api",

@@ -1,3 +1,3 @@
-from fastragen.cli import run_program
+from fastragen.cli.program import run_program
 
 run_program()

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastragen.commands import evaluate as evaluation
-from fastragen.commands.process import as_a_guest
-from fastragen.commands.settings import configure
-from fastragen.config import Config
+from fastragen import evaluation
 from fastragen.config.loading import Override, read_values
 from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
+from fastragen.config.schema import Config
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
+from fastragen.startup.process import as_a_guest
+from fastragen.startup.settings import configure
 from fastragen.trainer import Callback, run_to_the_end
 
 Source = Mapping[str, Any] | str | os.PathLike[str] | Config

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fastragen.config import Config
 from fastragen.config.objects import name_of
+from fastragen.config.schema import Config
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
 from fastragen.episode import Episode
@@ -21,13 +21,12 @@ from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, tasks_drawn_in
 from fastragen.run.record import Record
 from fastragen.run.stopping import Ending
-from fastragen.startup.assembly import assemble, connect, gather_export, make_driver
+from fastragen.startup.assembly import assemble, connect, gather_export, make_driver, trial_pass
 from fastragen.startup.choices import describe_memory, describe_settings
 from fastragen.startup.length import describe_length, tasks_to_draw, with_steps
 from fastragen.startup.preflight import check_device, fit_to_memory, preflight
 from fastragen.startup.prompting import template_of_run
 from fastragen.startup.trained import fingerprint_of_start, with_whole_model
-from fastragen.startup.trial import trial_pass
 from fastragen.steps.choice import step_for
 from fastragen.steps.step import Resources
 from fastragen.update.learner import Learner

@@ -10,7 +10,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import pytest
 from hypothesis import Phase, settings
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from tests.support.servers import Server
 
 # So that a failed assertion in these shows its values, as one in a test does.

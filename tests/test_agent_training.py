@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 import fastragen
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.errors import UserError
 from tests.support.agents import QUESTION, assert_trained_on_what_it_sent, client_of
 from tests.support.helpers import assert_same_gradients, read_lines, write_rows

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils.logging import is_progress_bar_enabled
 
 import fastragen
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.errors import RunError, UserError
 from tests.support.helpers import read_lines, write_rows
 from tests.support.synthetic import Lottery

@@ -11,14 +11,14 @@ import pytest
 import yaml
 from transformers import T5Config
 
-from fastragen.cli import main
-from fastragen.config import Config, EnvConfig, other_trainers
-from fastragen.config.loading import dump_config, load_config
-from fastragen.config.presets import preset_names
-from fastragen.envs import load_task
-from fastragen.envs.common import extras
+from fastragen.cli.program import main
+from fastragen.config import other_trainers
+from fastragen.config.loading import dump_config, load_config, preset_names
+from fastragen.config.schema import Config, EnvConfig
+from fastragen.envs.adapters.trl import TrlEnvironment
 from fastragen.envs.dataset import DatasetTask
-from fastragen.envs.trl_adapter import TrlEnvironment
+from fastragen.envs.task import options
+from fastragen.envs.task.registry import load_task
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
 from tests.support.synthetic import Lottery
@@ -64,7 +64,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def refusal(capsys, monkeypatch):
     """The message with which a command is refused, before any weights load or anything is written."""
-    monkeypatch.setattr("fastragen.model.pretrained.open_weights", lambda *_, **__: pytest.fail("a model was loaded"))
+    monkeypatch.setattr("fastragen.model.io.loading.open_weights", lambda *_, **__: pytest.fail("a model was loaded"))
 
     def run(*arguments):
         assert main(arguments) == 2
@@ -206,7 +206,7 @@ def test_files_as_editors_save_them(encoding, newline):
 
 @pytest.mark.parametrize("preset", preset_names()[:6])
 def test_a_dry_run_prints_the_resolved_config_without_torch(preset):
-    script = "import sys; from fastragen.cli import main; sys.modules['torch'] = None; sys.exit(main())"
+    script = "import sys; from fastragen.cli.program import main; sys.modules['torch'] = None; sys.exit(main())"
     command = [sys.executable, "-c", script, "train", preset, "seed=3", "--dry-run", "train.steps=7"]
     resolved = yaml.safe_load(subprocess.run(command, check=True, capture_output=True).stdout)
     assert (resolved["seed"], resolved["train"]["steps"], resolved["algorithm"]["clip_high"]) == (3, 7, 0.28)
@@ -294,7 +294,7 @@ def test_every_key_that_is_offered_for_another_trainers_exists():
             {
                 *signature(DatasetTask).parameters,
                 *signature(TrlEnvironment).parameters,
-                *extras.NAMES,
+                *options.NAMES,
                 "name",
                 "weights",
             }

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from fastragen.config import Config
 from fastragen.config.loading import load_config
-from fastragen.envs import find_task
-from fastragen.envs.mixture import Mixture
+from fastragen.config.schema import Config
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.registry import find_task
 from fastragen.rollout.summary import summarize
 from tests.support.chat import END, call, is_five, play_chat
 from tests.support.helpers import ROOT

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from fastragen.config.loading import load_config
-from fastragen.rollout.formats.tag_template import tag_template
+from fastragen.rollout.formats.tags import tag_template
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
 from tests.support.synthetic import random_model, save_model

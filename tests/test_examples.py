@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 from fastragen import check_env
-from fastragen.cli import main
+from fastragen.cli.program import main
 from tests.support.helpers import ROOT, read_lines
 from tests.support.vision import vision_folder
 

@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig
 
-from fastragen.rollout.engines import native
+from fastragen.engines.native import engine
 from tests.support.families import TODAYS, WHOLE_LOOP, make_model
 from tests.support.helpers import read_lines
 from tests.support.jobs import run
@@ -25,7 +25,7 @@ def sample_alike(logits, uniforms, _):
 @pytest.fixture
 def tokens_computed(make_config, tmp_path, monkeypatch):
     """Three turns, with more episodes than run at once, and forests that take several passes."""
-    monkeypatch.setattr(native, "sample", sample_alike)
+    monkeypatch.setattr(engine, "sample", sample_alike)
 
     def count(family):
         config = make_config(

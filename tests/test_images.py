@@ -17,14 +17,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 import fastragen
-from fastragen.cli import main
-from fastragen.config import EnvConfig, VisionConfig
-from fastragen.data.patches import images_in
-from fastragen.envs.common.tools import tool_of
+from fastragen.cli.program import main
+from fastragen.config.schema import EnvConfig, VisionConfig
+from fastragen.data.images.patches import images_in
+from fastragen.envs.task.tools import tool_of
 from fastragen.errors import RunError, UserError
-from fastragen.model.loading import inspect_model
-from fastragen.model.vision.processor import ImageProcessor
+from fastragen.model.io.loading import inspect_model
 from fastragen.startup import assembly
+from fastragen.vision.processor import ImageProcessor
 from tests.support.chat import END, TEMPLATE, call, play_chat
 from tests.support.helpers import ROOT, read_lines, write_rows
 from tests.support.jobs import results, run

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.distributed.world import World
 from fastragen.errors import UserError
 from fastragen.startup.preflight import check_ranks

@@ -13,10 +13,10 @@ import yaml
 
 import fastragen
 from fastragen import redaction
-from fastragen.cli import main
-from fastragen.config import Config
+from fastragen.cli.program import main
 from fastragen.config.loading import build_config, dump_config, load_config, load_saved_config
 from fastragen.config.purposes import for_warm_start
+from fastragen.config.schema import Config
 from fastragen.errors import RunError, UserError
 from fastragen.redaction import HIDDEN, redacted, remember_secrets, without_secrets
 from tests.support.chat import END, call, play_chat

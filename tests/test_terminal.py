@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 
 import fastragen
-from fastragen.commands.evaluate import describe
 from fastragen.errors import Interrupted, ModelError, RunError, UserError
+from fastragen.evaluation import describe
 from fastragen.terminal import outliving_the_terminal, printable
 from tests.support.jobs import running
 from tests.support.synthetic import Lottery

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
 import fastragen
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.config.loading import dump_config, load_config
 from fastragen.errors import UserError
 from tests.support.chat import END, TEMPLATE, add, call, echo

@@ -13,10 +13,10 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from fastragen import collapse_metrics
 from fastragen.config.loading import load_config
+from fastragen.engines.native.engine import NativeEngine
 from fastragen.episode import Episode
 from fastragen.errors import RunError, UserError
-from fastragen.model.probe import decoder_for
-from fastragen.rollout.engines.native import NativeEngine
+from fastragen.model.hf.probe import decoder_for
 from fastragen.run.stopping import EarlyStopping
 from fastragen.startup import preflight
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines, take_gradients

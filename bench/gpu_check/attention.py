@@ -7,11 +7,10 @@ import torch
 
 from bench.gpu_check.rig import within
 from bench.gpu_check.speed import measure
-from fastragen.model.attention import choose_route
 from fastragen.model.attention.flash import flashes_on
+from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
-from fastragen.model.comparison import relative_error
-from fastragen.model.transfer import upload
+from fastragen.model.devices import relative_error, upload
 
 OURS = "Triton"
 _LAYERS = 12  # with keys of their own, so that no call finds them in the L2 cache

@@ -7,8 +7,8 @@ import torch
 
 from bench.gpu_check.rig import within
 from fastragen.model.attention.flash import flashes_on
-from fastragen.model.comparison import relative_error
-from fastragen.model.mixers import RecurrenceSizes
+from fastragen.model.devices import relative_error
+from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.model.recurrence.scans import obstacle_to_fla
 from fastragen.startup.selfcheck import (
     check_attention,

@@ -9,14 +9,13 @@ from torch._dynamo.utils import counters
 
 from bench.gpu_check.kernels import count_waits
 from bench.gpu_check.rig import within
-from fastragen.model.capturing import captures_on
-from fastragen.model.comparison import relative_error
+from fastragen.engines.native.engine import NativeEngine
+from fastragen.engines.protocol import Request, Sampling
+from fastragen.model.devices import relative_error
 from fastragen.model.forest import Target
-from fastragen.model.fusion import fuse_layers
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.fusion import fuse_layers
+from fastragen.model.hf.probe import captures_on, decoder_for
 from fastragen.model.scoring import Scorer
-from fastragen.rollout.engines import Request, Sampling
-from fastragen.rollout.engines.native import NativeEngine
 from tests.support import reference
 from tests.support.synthetic import random_model
 

@@ -8,7 +8,7 @@ from triton import OutOfResources
 
 from bench.contenders import Case, Unavailable, head_contenders
 from fastragen_kernels import group_stats
-from fastragen_kernels._triton import tiles
+from fastragen_kernels.head.triton_backend import tiles
 from tests.support.memory import workspace
 
 

@@ -15,7 +15,7 @@ from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
 from bench.study.untrained import save_untrained
 from bench.study.warm_start import warm_start
-from fastragen.commands.report.runs import read_run
+from fastragen.cli.report.runs import read_run
 from fastragen.config.loading import load_config
 from fastragen.distributed.launch import cores_for_each
 from fastragen.errors import RunError, UserError

@@ -4,7 +4,7 @@ import random
 import re
 from statistics import fmean
 
-from fastragen.envs.common.grid import MOVES, Cell, moved
+from fastragen.envs.grids import MOVES, Cell, moved
 from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, SEPARATOR
 
 # The script picks one of each at random, so that reasoning varies for one prompt too.

@@ -9,8 +9,8 @@ from bench.study.answers import Arms, column
 from bench.study.plan import Run
 from bench.study.records import POOLED, Record
 from bench.study.stats import bootstrap, mean, table
+from fastragen.cli.report.runs import read_run
 from fastragen.collapse.alarm import FIRST_TURN
-from fastragen.commands.report.runs import read_run
 
 UNSCREENED = "top_p"
 

@@ -9,11 +9,10 @@ from bench.study.answers import Arms, column
 from bench.study.plan import Run
 from bench.study.records import POOLED, Record
 from bench.study.stats import mean, table
-from fastragen.commands.report.runs import read_run
-from fastragen.envs.common.grid import MOVES, NOT_A_MOVE
+from fastragen.cli.report.runs import read_run
+from fastragen.envs.grids import MOVES, NOT_A_MOVE
 from fastragen.envs.navigate import INSTRUCTION, Navigate
-from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK
-from fastragen.rollout.formats.tags import system_prompt
+from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, THINK, system_prompt
 
 PHRASES = [
     *(system_prompt(INSTRUCTION, 1), f"{NOT_A_MOVE} ", THINK, END_THINK + ANSWER, END_ANSWER),

@@ -9,9 +9,9 @@ from typing import Any
 from bench.study.lake import accuracy, grounding
 from bench.study.plan import Run
 from fastragen import collapse_metrics
+from fastragen.cli.report import runs
 from fastragen.collapse import alarm
 from fastragen.collapse.alarm import FIRST_TURN, TRAJECTORY
-from fastragen.commands.report import runs
 from fastragen.data.files import read_rows
 from fastragen.rollout.formats.tags import END_THINK
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from bench.study.plan import Run
-from fastragen.config import Config
 from fastragen.config.loading import load_config
+from fastragen.config.schema import Config
 from fastragen.errors import RunError, UserError
 
 FASTRAGEN = (sys.executable, "-m", "fastragen")

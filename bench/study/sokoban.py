@@ -3,12 +3,11 @@
 from itertools import product
 from typing import Any
 
-from fastragen.config import Config
-from fastragen.envs.common.grid import MOVES, NOT_A_MOVE
-from fastragen.envs.common.splits import is_validation
+from fastragen.config.schema import Config
+from fastragen.envs.grids import MOVES, NOT_A_MOVE
 from fastragen.envs.sokoban import Sokoban
-from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK
-from fastragen.rollout.formats.tags import SEPARATOR, system_prompt
+from fastragen.envs.task.splits import is_validation
+from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, SEPARATOR, THINK, system_prompt
 
 
 class Puzzles(Sokoban):

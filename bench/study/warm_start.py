@@ -11,11 +11,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
 
 from bench.study.lake import WORDINGS, name, script
-from fastragen.config import Config
-from fastragen.envs.common.grid import MOVES
+from fastragen.config.schema import Config
 from fastragen.envs.frozen_lake import FrozenLake
-from fastragen.rollout.formats.tag_template import ANSWER, END_ANSWER, END_THINK, THINK, tag_template
-from fastragen.rollout.formats.tags import SEPARATOR, system_prompt
+from fastragen.envs.grids import MOVES
+from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, SEPARATOR, THINK, system_prompt, tag_template
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
 BATCH, RATE = 32, 2e-3

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastragen.algo.arrays import as_integers, as_reals, as_strings
-from fastragen.config.options import check_convention, check_filter
+from fastragen.config.schema import check_convention, check_filter
 from fastragen_kernels import group_stats
 
 # Scores and thresholds that are equal on paper can differ in their last bits.

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from fastragen.algo.advantages import group_advantages
-from fastragen.config import AlgorithmConfig
+from fastragen.config.schema import AlgorithmConfig
 from fastragen.episode import DECIMALS, Episode
 
 

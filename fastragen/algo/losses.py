@@ -1,14 +1,65 @@
-"""The policy's losses. Each is written as a user's own would be: see docs/own-algorithms.md.
+"""The policy's and the critic's losses, on flat tensors that hold sampled tokens only.
 
 A loss takes one episode's sampled tokens, and asks for what it needs by the names of its parameters.
 """
 
+import math
+
+import torch
 from torch import Tensor
 
-from fastragen.algo.objective import policy_loss, ratio_of
-from fastragen.config import AlgorithmConfig
+from fastragen.config.schema import AlgorithmConfig
+
+# exp(20) is finite with room to spare, and far past any clip range.
+_MAX_LOG_RATIO = 20.0
 
 Losses = tuple[Tensor, dict[str, Tensor]]  # one for each token, and figures to log
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float, dual_clip: float
+) -> tuple[Tensor, Tensor]:
+    """The clipped surrogate of each token, and whether a clip took effect."""
+    ratio = ratio_of(logprobs - old_logprobs)
+    bounded = torch.where(advantages < 0, ratio.clamp(1 - clip_low, dual_clip), ratio.clamp(max=1 + clip_high))
+    return -advantages * bounded, (bounded != ratio) & (advantages != 0)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
+
+
+def importance_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated weights that correct for the engine having sampled from a slightly different distribution."""
+    return (trainer_logprobs - engine_logprobs).clamp(max=math.log(cap)).exp()
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:
+    difference = logprobs - reference_logprobs
+    if estimator == "k1":
+        return difference
+    if estimator == "k2":
+        return difference.square() / 2
+    difference = difference.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return torch.expm1(-difference) + difference
+
+
+def token_weights(lengths: Tensor, aggregation: str) -> Tensor:
+    """Return each token's weight in the loss, from each episode's count of tokens.
+
+    They are fixed for a whole mini-batch, so the gradient does not depend on how it is then cut.
+    """
+    divisors = {
+        "token-mean": lengths.sum().expand_as(lengths),
+        "seq-mean-token-mean": lengths * len(lengths),
+        "seq-mean-token-sum": torch.full_like(lengths, len(lengths)),
+    }
+    return (1 / divisors[aggregation]).repeat_interleave(lengths)
 
 
 def clipped_surrogate(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Losses:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastragen.algo.arrays import as_integers, as_reals
-from fastragen.config.options import check_convention
+from fastragen.config.schema import check_convention
 from fastragen_kernels import mi_row_stats
 
 ZSCORE_EPSILON = 1e-3

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fastragen.config import Config
+    from fastragen.config.schema import Config
 
 
 def conflicts(config: "Config") -> Iterator[str]:

@@ -1,6 +1,6 @@
 """One config serves `train`, `sft` and `eval`. Each sets aside the keys that are for the others."""
 
-from fastragen.config import (
+from fastragen.config.schema import (
     AlgorithmConfig,
     CollapseConfig,
     Config,

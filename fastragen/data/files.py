@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fastragen.data.cells import is_blank
-from fastragen.data.csv_rows import csv_rows
+from fastragen.data.csv_files import csv_rows
 from fastragen.data.json_rows import json_rows
 from fastragen.data.rows import Row
 from fastragen.data.text import LARGEST_FILE

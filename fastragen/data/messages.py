@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
-from fastragen.data.images import Picture, filled, is_pil_image, joined, picture_of, pictures_in
+from fastragen.data.images.pictures import Picture, filled, is_pil_image, joined, picture_of, pictures_in
 
 Message = dict[str, Any]
 Messages = list[Message]

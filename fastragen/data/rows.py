@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastragen.data.cells import Cells, unpacked
-from fastragen.data.images import Picture, picture_of
+from fastragen.data.images.pictures import Picture, picture_of
 from fastragen.data.messages import Messages, Observation, is_broken_chat, is_chat, read_conversation, without_nulls
 from fastragen.errors import UserError, first_line
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fastragen.data.cells import fold
-from fastragen.data.csv_header import find_top
+from fastragen.data.csv_files import find_top
 from fastragen.data.files import DELIMITERS, FORMATS, format_of, read_rows
 from fastragen.data.rows import Row
 from fastragen.errors import UserError, first_line, missing_extra

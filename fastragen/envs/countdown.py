@@ -10,11 +10,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from fastragen.config import Integer, Name
+from fastragen.config.schema import Integer, Name
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
-from fastragen.envs.common.data_task import DataTask
-from fastragen.envs.common.splits import draw_board, is_validation
+from fastragen.envs.task.data import DataTask
+from fastragen.envs.task.splits import draw_board, is_validation
 from fastragen.errors import UserError
 
 INSTRUCTION = (

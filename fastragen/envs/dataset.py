@@ -4,14 +4,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from fastragen.config import Name
+from fastragen.config.schema import Name
 from fastragen.data.cells import is_blank
-from fastragen.data.image_cells import ImageCells
+from fastragen.data.images.cells import ImageCells
 from fastragen.data.messages import Observation
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
-from fastragen.envs.common.data_task import DataTask, prompt_reader, whole_text
-from fastragen.envs.common.splits import Question
+from fastragen.envs.task.data import DataTask, prompt_reader, whole_text
+from fastragen.envs.task.splits import Question
 
 logger = logging.getLogger(__name__)
 

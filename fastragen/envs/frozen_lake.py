@@ -6,10 +6,21 @@ from typing import Annotated, Any
 from gymnasium.envs.toy_text.frozen_lake import DOWN, LEFT, RIGHT, UP, FrozenLakeEnv, generate_random_map
 from pydantic import Field
 
-from fastragen.config import Integer, Number
-from fastragen.envs.common.drawing import Layer, draw, require_pillow
-from fastragen.envs.common.grid import MOVES, Cell, View, after_a_mistake, legend, moved, parse_move, show
-from fastragen.envs.common.splits import draw_board, is_validation
+from fastragen.config.schema import Integer, Number
+from fastragen.envs.grids import (
+    MOVES,
+    Cell,
+    Layer,
+    View,
+    after_a_mistake,
+    draw,
+    legend,
+    moved,
+    parse_move,
+    require_pillow,
+    show,
+)
+from fastragen.envs.task.splits import draw_board, is_validation
 
 _ACTIONS = {"up": UP, "down": DOWN, "left": LEFT, "right": RIGHT}
 _SYMBOLS = "_ is ice, O a hole, G the goal, and P you."

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fastragen.config import Count, Integer
-from fastragen.envs.common.drawing import Layer, draw, require_pillow
-from fastragen.envs.common.grid import Cell, after_a_mistake, moved, parse_move
-from fastragen.envs.common.splits import is_validation
+from fastragen.config.schema import Count, Integer
+from fastragen.envs.grids import Cell, Layer, after_a_mistake, draw, moved, parse_move, require_pillow
+from fastragen.envs.task.splits import is_validation
 from fastragen.errors import UserError
 
 INSTRUCTION = "Walk to the goal. The moves are up, down, left and right."

@@ -11,15 +11,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from fastragen.config import Integer, Name, Positive
+from fastragen.config.schema import Integer, Name, Positive
 from fastragen.data.cells import unpacked
-from fastragen.data.image_cells import refuse_images
+from fastragen.data.images.cells import refuse_images
 from fastragen.data.passages import context_passages, corpus_passages
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
-from fastragen.envs.common.commands import parse_command
-from fastragen.envs.common.data_task import DataTask, digest_of, shared
-from fastragen.envs.common.service import Retries, Service, Url
+from fastragen.envs.keyword_search import parse_command
+from fastragen.envs.task.data import DataTask, digest_of, shared
+from fastragen.envs.task.http_client import Retries, Service, Url
 from fastragen.errors import UserError
 
 INSTRUCTION = (
@@ -69,7 +69,7 @@ class Search(DataTask[Problem]):
             raise UserError("env.corpus and env.url each name what to search. Set only one.")
         if self.url is None:
             # Before the data is read, which may ask for the `data` extra: the `search` extra includes that.
-            import_module("fastragen.envs.common.index")
+            import_module("fastragen.envs.keyword_search")
         super().__post_init__()
         self.blocking = self.url is not None
         if self.blocking:
@@ -117,7 +117,7 @@ class Search(DataTask[Problem]):
 
     def _local(self) -> tuple[Callable[[str], list[str]], str]:
         """Return a search of the passages, and a digest of all the task's data, which takes in any corpus."""
-        from fastragen.envs.common.index import Index, content_words
+        from fastragen.envs.keyword_search import Index, content_words
 
         digest = self.data_digest
         if self.corpus is None:

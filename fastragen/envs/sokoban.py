@@ -6,10 +6,21 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from fastragen.config import Count, Integer
-from fastragen.envs.common.drawing import Layer, draw, require_pillow
-from fastragen.envs.common.grid import MOVES, Cell, View, after_a_mistake, legend, moved, parse_move, show
-from fastragen.envs.common.splits import draw_board, is_validation
+from fastragen.config.schema import Count, Integer
+from fastragen.envs.grids import (
+    MOVES,
+    Cell,
+    Layer,
+    View,
+    after_a_mistake,
+    draw,
+    legend,
+    moved,
+    parse_move,
+    require_pillow,
+    show,
+)
+from fastragen.envs.task.splits import draw_board, is_validation
 from fastragen.errors import UserError
 
 _SYMBOLS = "# is a wall, _ floor, O a target, X a box, * a box on a target, P you, and S you on a target."

@@ -16,7 +16,7 @@ from fastragen.algo.arrays import as_integers
 from fastragen.collapse import alarm
 from fastragen.collapse.meter import Meter, grouped_sample
 from fastragen.collapse.reasoning import TAGS, check_tags, split_reasoning
-from fastragen.config.options import check_convention
+from fastragen.config.schema import check_convention
 from fastragen.model.forest import Indices
 from fastragen.model.scoring import context_of, cross_score
 

@@ -11,13 +11,20 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from fastragen.errors import UserError
-from fastragen.model.anatomy import decoder_layers, expert_count, final_softcap, first_set, language_model, rope_types
-from fastragen.model.attention import Layout, forest_attention
 from fastragen.model.attention.flash import Flash
+from fastragen.model.attention.routes import Layout, forest_attention
 from fastragen.model.cpu_linear import faster_linears
+from fastragen.model.devices import upload
 from fastragen.model.forest import Indices
-from fastragen.model.recurrence.stand_ins import mixing_functions, shared_forwards
-from fastragen.model.transfer import upload
+from fastragen.model.hf.anatomy import (
+    decoder_layers,
+    expert_count,
+    final_softcap,
+    first_set,
+    language_model,
+    rope_types,
+)
+from fastragen.model.hf.recurrent_layers import mixing_functions, shared_forwards
 from fastragen_kernels.devices import has_matrix_units
 
 _ATTENTION = "fastragen_forest"

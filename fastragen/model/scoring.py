@@ -1,21 +1,23 @@
 """Score forests of token sequences: prefix-shared forward passes, then the fused head."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fastragen.distributed.world import World
 from fastragen.model.attention.trunk import PieceLayout, Trunk
-from fastragen.model.balance import Prices, prices_of, share_of
 from fastragen.model.costs import Costs
 from fastragen.model.decoder import Decoder
+from fastragen.model.devices import upload
 from fastragen.model.forest import Forest, Indices, Target, crossed_forest, forest_of
-from fastragen.model.head import HeadInputs
-from fastragen.model.lockstep import rounds_in_lockstep
+from fastragen.model.hf.anatomy import decoder_layers
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.pieces import (
     Load,
     Piece,
@@ -28,18 +30,66 @@ from fastragen.model.pieces import (
     longest_trunk,
     padded_batches,
 )
-from fastragen.model.probe import decoder_for
-from fastragen.model.recomputation import Recomputation
-from fastragen.model.transfer import upload
-from fastragen.model.vision.encoder import ImageEncoder
-from fastragen.model.vision.inputs import Features, inputs_of
-from fastragen.model.vision.positions import lags_of
-from fastragen.model.vision.training import FeatureGradients
+from fastragen.model.ranks import Prices, prices_of, rounds_in_lockstep, share_of
+from fastragen.vision.encoder import FeatureGradients, ImageEncoder
+from fastragen.vision.inputs import Features, inputs_of, lags_of
+from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
 
 if TYPE_CHECKING:
     from fastragen.model.sharding import ShardedModel
 
+
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class HeadInputs:
+    """The scored tokens of one pass. A token's slot says where its result goes: see `forest_of`."""
+
+    slots: Tensor
+    hidden: Tensor
+    labels: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    temperature: float
+    softcap: float | None
+    backend: str
+
+    def logprobs_and_entropy(self) -> tuple[Tensor, Tensor]:
+        return linear_logprobs(self.hidden, self.weight, self.labels, **self._options)
+
+    def loss(self, token_loss: Callable[[Tensor, Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The sum of `token_loss(logprobs, entropy, slots)`, and the detached log-probs and entropy."""
+        return linear_loss(self.hidden, self.weight, self.labels, token_loss, [self.slots], **self._options)
+
+    def cross_scores(self, shape: tuple[int, int]) -> Tensor:
+        """A matrix in which each token's log-prob is added to the flat cell that is its slot."""
+        return cross_scores(self.hidden, self.weight, self.labels, self.slots, shape, **self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"bias": self.bias, "temperature": self.temperature, "softcap": self.softcap, "backend": self.backend}
+
+
+class Recomputation:
+    """Wraps a model's layers. transformers' own switch works in training mode only, which also turns dropout on."""
+
+    def __init__(self, model: Any, is_needed: Callable[[Load], bool]) -> None:
+        self._is_needed = is_needed
+        self._is_on = False
+        for layer in decoder_layers(model):
+            layer.forward = partial(self._forward, layer.forward)
+
+    def prepare(self, load: Load) -> None:
+        """Decide for the next pass. Ranks may decide differently, as recomputing makes no collective."""
+        self._is_on = self._is_needed(load)
+
+    def _forward(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._is_on and torch.is_grad_enabled():
+            return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
+        return forward(*arguments, **keywords)
+
+
 Head = Callable[[HeadInputs], Result]
 
 

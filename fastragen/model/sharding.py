@@ -14,11 +14,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from fastragen.distributed.world import World
-from fastragen.model.anatomy import decoder_layers
-from fastragen.model.pretrained import Pretrained, set_buffers
-from fastragen.model.towers import list_towers_last, towers
-from fastragen.model.weight_files import ALL_ROWS
-from fastragen.model.weights import plain_weights
+from fastragen.model.hf.anatomy import decoder_layers, list_towers_last, towers
+from fastragen.model.io.loading import Pretrained, set_buffers
+from fastragen.model.io.weight_files import ALL_ROWS
+from fastragen.model.lora import plain_weights
 
 Result = TypeVar("Result")
 

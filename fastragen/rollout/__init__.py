@@ -1,1 +1,1 @@
-"""Playing episodes: the turn driver, chat bookkeeping and the engines."""
+"""From tasks to scored episodes: where a batch comes from, who plays it, and what it earns."""

@@ -3,14 +3,14 @@
 import random
 from functools import partial
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
-from fastragen.envs.mixture import Mixture
+from fastragen.engines.protocol import Sampling
+from fastragen.envs.task.mixture import Mixture
 from fastragen.episode import Episode
 from fastragen.rollout.driver import Driver, Feed
-from fastragen.rollout.engines import Sampling
-from fastragen.rollout.judging import penalize_forfeits
+from fastragen.rollout.scoring import penalize_forfeits
 
 
 class Collector:

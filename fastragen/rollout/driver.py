@@ -6,31 +6,30 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.distributed.signals import StopRequest
-from fastragen.envs import Task
-from fastragen.envs.agent import Agent
+from fastragen.engines.protocol import Engine, Sampling
+from fastragen.envs.adapters.trl import TrlEnvironment
+from fastragen.envs.agent.task import Agent
 from fastragen.envs.dataset import DatasetTask
-from fastragen.envs.trl_adapter import TrlEnvironment
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode
 from fastragen.model.costs import Costs
-from fastragen.rollout.agents import AgentPlayer
-from fastragen.rollout.engines import Engine, Sampling
-from fastragen.rollout.failures import Failure
+from fastragen.rollout.endpoint.player import AgentPlayer
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.game import Game
-from fastragen.rollout.judging import Judge
-from fastragen.rollout.outages import PAUSE, Outage
+from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.play import DatasetPlayer, Player, TrlPlayer, TurnPlayer
 from fastragen.rollout.prompts import format_for
 from fastragen.rollout.replies import Sampler
-from fastragen.rollout.scheduler import Coroutine, Scheduler, result_of
+from fastragen.rollout.runtime.failures import PAUSE, Failure, Outage
+from fastragen.rollout.runtime.scheduler import Coroutine, Scheduler, result_of
+from fastragen.rollout.scoring import Judge
 from fastragen.rollout.summary import Notices, warning_signs
 
 _PLAYERS: dict[type, type[Player]] = {Agent: AgentPlayer, TrlEnvironment: TrlPlayer, DatasetTask: DatasetPlayer}
 
 
-def player_of(task: Task) -> type[Player]:
+def player_of(task: LoadedTask) -> type[Player]:
     return next((player for kind, player in _PLAYERS.items() if issubclass(task.kind, kind)), TurnPlayer)
 
 
@@ -60,7 +59,7 @@ class Feed:
 
 class Driver:
     def __init__(
-        self, engine: Engine, formats: Formats, tasks: dict[str, Task], config: RolloutConfig, context: int
+        self, engine: Engine, formats: Formats, tasks: dict[str, LoadedTask], config: RolloutConfig, context: int
     ) -> None:
         self.engine = engine
         self.formats = formats
@@ -179,17 +178,17 @@ class _Rollout:
         driver = self.driver
         episode = self.episodes[key]
         task = driver.tasks[episode.task]
-        begin = partial(Game, task, episode.seed, self.split, driver.config.env_timeout)
-        game = yield from result_of(begin, task.blocking)
-        if isinstance(game, Failure):
-            return game
+        begin = partial(TaskInstance, task, episode.seed, self.split, driver.config.env_timeout)
+        instance = yield from result_of(begin, task.blocking)
+        if isinstance(instance, Failure):
+            return instance
         driver.reached_tasks.add(episode.task)
         sampler = Sampler(
-            format_for(game, driver.formats), self.sampling, self.seeds[key], driver.context, driver.costs
+            format_for(instance, driver.formats), self.sampling, self.seeds[key], driver.context, driver.costs
         )
-        ending = yield from self.players[episode.task].play(episode, game, sampler)
-        episode.metrics = game.metrics
-        for kind, notice in game.notices.items():
+        ending = yield from self.players[episode.task].play(episode, instance, sampler)
+        episode.metrics = instance.metrics
+        for kind, notice in instance.notices.items():
             driver.notices.once_in_a_run(notice, kind)
         if ending is None or isinstance(ending, Failure):
             failure = ending
@@ -197,7 +196,7 @@ class _Rollout:
             failure = yield from driver.judge.score_episode(key, episode, ending, task, sampler.reply_format)
             if failure is None and ending.close_later is not None:
                 return None
-        closing_failure = yield from result_of(game.close, task.blocking)
+        closing_failure = yield from result_of(instance.close, task.blocking)
         if closing_failure and not failure:  # the rewards are in, so the episode is sound
             cause = closing_failure.cause.splitlines()[-1]
             driver.notices.once_in_a_batch(f"A task failed to close. Its episode still counts. {cause}", "close")

@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.data.messages import Messages, as_messages, as_text, opening_messages
-from fastragen.envs import Task
-from fastragen.envs.common.rewards import row_of
+from fastragen.envs.task.protocol import LoadedTask
+from fastragen.envs.task.rewards import row_of
 from fastragen.episode import Episode, Turn
 from fastragen.errors import ImageError, UserError
-from fastragen.rollout.failures import Failure
-from fastragen.rollout.formats import ReplyFormat
-from fastragen.rollout.game import Game
+from fastragen.rollout.formats.protocol import ReplyFormat
+from fastragen.rollout.instance import TaskInstance, run_calls
 from fastragen.rollout.prompts import brief_for, next_prompt, note_opening
 from fastragen.rollout.replies import Sampler
-from fastragen.rollout.scheduler import Coroutine, result_of
+from fastragen.rollout.runtime.failures import Failure
+from fastragen.rollout.runtime.scheduler import Coroutine, result_of
 from fastragen.rollout.summary import Notices
-from fastragen.rollout.tool_calls import run_calls
 
 _KEPT_OF_AN_OVERSIZED_RESULT = 2000  # characters, in the episode's record
 
@@ -44,16 +43,16 @@ Playing = Generator[Any, Any, Ending | Failure | None]
 class Player:
     """Plays one task's episodes in one batch."""
 
-    def __init__(self, task: Task, config: RolloutConfig, notices: Notices) -> None:
+    def __init__(self, task: LoadedTask, config: RolloutConfig, notices: Notices) -> None:
         self.task = task
         self.config = config
         self.notices = notices
 
     @staticmethod
-    def check(task: Task, name: str, config: RolloutConfig) -> None:
+    def check(task: LoadedTask, name: str, config: RolloutConfig) -> None:
         """Refuse settings under which the task cannot be played."""
 
-    def play(self, episode: Episode, game: Game, sampler: Sampler) -> Playing:
+    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler) -> Playing:
         """Add the turns to `episode`."""
         raise NotImplementedError
 
@@ -65,28 +64,28 @@ class TurnPlayer(Player):
     """Shows the model each observation, and gives its reply to the tools or the task."""
 
     @staticmethod
-    def check(task: Task, name: str, config: RolloutConfig) -> None:
+    def check(task: LoadedTask, name: str, config: RolloutConfig) -> None:
         if task.needs_history and config.forgets_turns:
             raise UserError(
                 f"{name} states its task in the first turn only, which rollout.context_turns would hide. Set "
                 "rollout.context_turns=null."
             )
 
-    def play(self, episode: Episode, game: Game, sampler: Sampler) -> Playing:
+    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler) -> Playing:
         reply_format = sampler.reply_format
-        brief = brief_for(game, self.task, self.config)
+        brief = brief_for(instance, self.task, self.config)
         for turns_left in reversed(range(self.config.max_turns)):
-            texts = [game.instruction, *(message["content"] for message in as_messages(game.observation))]
+            texts = [instance.instruction, *(message["content"] for message in as_messages(instance.observation))]
             if any(self._is_oversized(text, reply_format, sampler.context) for text in texts):
                 for call in episode.turns[-1].calls if episode.turns else ():
                     call.result = call.result[:_KEPT_OF_AN_OVERSIZED_RESULT]
                 episode.out_of_context = True
                 break
             if not episode.turns:
-                note_opening(episode, reply_format, brief, game.observation)
+                note_opening(episode, reply_format, brief, instance.observation)
             try:
                 context_start, prompt = next_prompt(
-                    episode, reply_format, brief, game.observation, self.config.context_turns
+                    episode, reply_format, brief, instance.observation, self.config.context_turns
                 )
             except ImageError as error:
                 return Failure(f"In turn {len(episode.turns) + 1} of the task with seed {episode.seed}, {error}")
@@ -98,36 +97,38 @@ class TurnPlayer(Player):
             sampled = yield from sampler.reply(episode.tokens[context_start:])
             sampled.append_to(episode)
             reply = reply_format.parse(episode.prompt_end(start), episode.tokens[start:], brief)
-            episode.turns.append(reply.as_turn(context_start, start, len(episode.tokens), as_text(game.observation)))
-            if failure := (yield from self._act(game, episode.turns[-1], is_last=not turns_left)):
+            episode.turns.append(
+                reply.as_turn(context_start, start, len(episode.tokens), as_text(instance.observation))
+            )
+            if failure := (yield from self._act(instance, episode.turns[-1], is_last=not turns_left)):
                 return failure
-            if game.over:
+            if instance.over:
                 break
-        return self._ending(episode, game) if episode.turns else None
+        return self._ending(episode, instance) if episode.turns else None
 
-    def _act(self, game: Game, turn: Turn, is_last: bool) -> Coroutine:
+    def _act(self, instance: TaskInstance, turn: Turn, is_last: bool) -> Coroutine:
         """Give a turn's calls to the tools, or else its actions to the task."""
         is_blocking = self.task.blocking
         if turn.calls:
-            return (yield from run_calls(game, turn, is_blocking, is_last))
-        outcome = yield from result_of(partial(game.take, turn.actions, self.config.invalid_penalty), is_blocking)
+            return (yield from run_calls(instance, turn, is_blocking, is_last))
+        outcome = yield from result_of(partial(instance.take, turn.actions, self.config.invalid_penalty), is_blocking)
         if isinstance(outcome, Failure):
             return outcome
         turn.rewards = outcome.rewards
         turn.invalid = outcome.invalid
         return None
 
-    def _ending(self, episode: Episode, game: Game) -> Ending:
+    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
         has_answered = any(action for turn in episode.turns for action in turn.actions)
-        acts_by_tools = any(tool.is_a_step for tool in game.tools.values())
+        acts_by_tools = any(tool.is_a_step for tool in instance.tools.values())
         return Ending(
-            game.answer,
-            game.success,
+            instance.answer,
+            instance.success,
             gave_rewards=True,
             is_unanswered=not (has_answered or acts_by_tools or self.task.has_fixed_rewards),
-            prompt=episode.messages or opening_messages(game.instruction, game.opening),
-            row=row_of(game.env),
-            environment=game.env,
+            prompt=episode.messages or opening_messages(instance.instruction, instance.opening),
+            row=row_of(instance.env),
+            environment=instance.env,
         )
 
     def _is_oversized(self, text: str, reply_format: ReplyFormat, context: int) -> bool:
@@ -145,8 +146,8 @@ class TurnPlayer(Player):
 class DatasetPlayer(TurnPlayer):
     """The turn loop for a data set, whose episodes only reward functions score."""
 
-    def _ending(self, episode: Episode, game: Game) -> Ending:
-        ending = super()._ending(episode, game)
+    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
+        ending = super()._ending(episode, instance)
         is_unanswered = ending.is_unanswered and functions_need_an_answer(self.task, episode)
         return replace(ending, gave_rewards=False, is_unanswered=is_unanswered)
 
@@ -154,17 +155,17 @@ class DatasetPlayer(TurnPlayer):
 class TrlPlayer(TurnPlayer):
     """The turn loop for a class of TRL's. Reward functions read its instance, so that is not reused before they do."""
 
-    def _ending(self, episode: Episode, game: Game) -> Ending:
-        ending = super()._ending(episode, game)
+    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
+        ending = super()._ending(episode, instance)
         return replace(
             ending,
             gave_rewards=False,
             is_unanswered=ending.is_unanswered and self.task.deciders_take_the_answer,
             environment=ending.environment.environment,
-            close_later=game.close,
+            close_later=instance.close,
         )
 
 
-def functions_need_an_answer(task: Task, episode: Episode) -> bool:
+def functions_need_an_answer(task: LoadedTask, episode: Episode) -> bool:
     """A function that reads the whole reply can judge one without answer tags, but not one that only calls tools."""
     return task.deciders_take_the_answer or bool(episode.turns[-1].calls)

@@ -1,22 +1,22 @@
 """The tokens that come before each turn's reply."""
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
+from fastragen.data.images.patches import images_in
 from fastragen.data.messages import Observation, opening_messages, pictures_of
-from fastragen.data.patches import images_in
-from fastragen.envs import Task
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode
-from fastragen.rollout.formats import Brief, ReplyFormat
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.game import Game
+from fastragen.rollout.formats.protocol import Brief, ReplyFormat
+from fastragen.rollout.instance import TaskInstance
 
 
-def format_for(game: Game, formats: Formats) -> ReplyFormat:
-    return formats.choose(has_tools=bool(game.tools), has_messages=not isinstance(game.opening, str))
+def format_for(instance: TaskInstance, formats: Formats) -> ReplyFormat:
+    return formats.choose(has_tools=bool(instance.tools), has_messages=not isinstance(instance.opening, str))
 
 
-def brief_for(game: Game, task: Task, config: RolloutConfig) -> Brief:
-    schemas = [tool.schema for tool in game.tools.values()]
-    return Brief(game.instruction, config.max_actions or task.max_actions, schemas)
+def brief_for(instance: TaskInstance, task: LoadedTask, config: RolloutConfig) -> Brief:
+    schemas = [tool.schema for tool in instance.tools.values()]
+    return Brief(instance.instruction, config.max_actions or task.max_actions, schemas)
 
 
 def note_opening(episode: Episode, reply_format: ReplyFormat, brief: Brief, observation: Observation) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import partial
 
+from fastragen.engines.protocol import Completion, Request, Sampling
 from fastragen.episode import PROMPT_END, Episode
 from fastragen.model.costs import Costs
-from fastragen.rollout.engines import Completion, Request, Sampling
-from fastragen.rollout.formats import ReplyFormat, Tokens
+from fastragen.rollout.formats.protocol import ReplyFormat, Tokens
 
 
 @dataclass

@@ -4,10 +4,10 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
+from fastragen.engines.protocol import Sampling
 from fastragen.episode import Episode, varied_groups
 from fastragen.rollout.collector import Collector
-from fastragen.rollout.engines import Sampling
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from fastragen.config import Config
 from fastragen.config.loading import dump_config
-from fastragen.data.images import Picture
-from fastragen.data.saved_images import as_saved
+from fastragen.config.schema import Config
+from fastragen.data.images.pictures import Picture
+from fastragen.data.images.saved import as_saved
 from fastragen.data.text import read_text
 from fastragen.episode import ROLLOUTS_VERSION, Episode
 from fastragen.errors import RunError, UserError, first_line

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.distributed.world import World
 from fastragen.episode import Episode
 from fastragen.errors import Interrupted, RunError, UserError, first_line

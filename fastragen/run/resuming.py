@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastragen.config import Config, by_key
+from fastragen.config.schema import Config, by_key
 from fastragen.errors import UserError, first_line
 from fastragen.redaction import without_commands, without_secret_settings
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.errors import first_line, missing_extra
 from fastragen.run.progress import Metrics
 

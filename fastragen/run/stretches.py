@@ -5,8 +5,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastragen.config import Config
 from fastragen.config.loading import load_saved_config, saved_config
+from fastragen.config.schema import Config
 from fastragen.errors import UserError, first_line
 from fastragen.run import resuming
 from fastragen.run.files import write_atomically

@@ -1,6 +1,10 @@
-"""Load the models and start the engine."""
+"""Load the models, start the engine, and try both before the first rollout is paid for.
+
+They compile and check every fused function that training will use, and on a GPU show that an update fits.
+"""
 
 import logging
+import random
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
@@ -14,38 +18,40 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.distributed.world import World
-from fastragen.episode import Episode
+from fastragen.engines.native.engine import NativeEngine
+from fastragen.engines.protocol import Engine
+from fastragen.engines.vllm.engine import VllmEngine
+from fastragen.engines.vllm.weights import weights_for_vllm
+from fastragen.episode import Episode, Turn
 from fastragen.errors import UserError
 from fastragen.model import lora
-from fastragen.model.adapter import Adapter
-from fastragen.model.fusion import fuse_layers
-from fastragen.model.loading import end_tokens, load_model
-from fastragen.model.probe import decoder_for
-from fastragen.model.processor_files import read_processor_files, write_processor_files
-from fastragen.model.recomputation import Recomputation
-from fastragen.model.saving import save_model
-from fastragen.model.scoring import Scorer
+from fastragen.model.hf.anatomy import unfreeze_towers
+from fastragen.model.hf.fusion import fuse_layers
+from fastragen.model.hf.probe import decoder_for
+from fastragen.model.io.loading import end_tokens, load_model
+from fastragen.model.io.lora_files import Adapter
+from fastragen.model.io.processor_files import read_processor_files, write_processor_files
+from fastragen.model.io.saving import save_model
+from fastragen.model.lora import whole
+from fastragen.model.scoring import Recomputation, Scorer
 from fastragen.model.sharding import Placement, ShardedModel
-from fastragen.model.towers import unfreeze_towers
-from fastragen.model.weights import whole
 from fastragen.rollout.driver import Driver
-from fastragen.rollout.engines import Engine
-from fastragen.rollout.engines.native import NativeEngine
-from fastragen.rollout.engines.vllm import VllmEngine
-from fastragen.rollout.engines.vllm_weights import weights_for_vllm
 from fastragen.startup.choices import recomputation_rule
+from fastragen.startup.estimate import Estimate, Settings
 from fastragen.startup.fingerprint import Fingerprint
-from fastragen.startup.memory import Estimate, Settings
+from fastragen.startup.images import Encoders, count_images, make_encoders
 from fastragen.startup.preflight import Plan
 from fastragen.startup.prompting import processor_of_run
 from fastragen.startup.trained import open_base_of_run
-from fastragen.startup.vision import Encoders, count_images, make_encoders
 from fastragen.update.critic import add_value_head
-from fastragen.update.learner import Reference
+from fastragen.update.learner import Learner, Reference
 
 logger = logging.getLogger(__name__)
+
+
+_EPISODE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -207,3 +213,24 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
     decoder.flash = plan.flash
     weights = partial(policy.shards.with_full_weights, twin)
     return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)
+
+
+def trial_pass(learner: Learner, tokens: int, context: int) -> None:
+    """Run about `tokens` tokens on each rank through each model. No weight or optimizer state changes."""
+    learner = learner.without_own_functions()
+    length = max(2, min(tokens, learner.policy.token_budget, context, _EPISODE_TOKENS))
+    vocab = learner.policy.decoder.head.out_features
+    rng = random.Random(0)
+    episodes = []
+    for _ in range(max(1, tokens // length) * learner.world.size):
+        episode = Episode(0, 0, rng.choices(range(vocab), k=1))
+        episode.append_sampled(rng.choices(range(vocab), k=length - 1), [0.0] * (length - 1))
+        episode.turns.append(Turn(1, length, length, "", "", rewards=[rng.random()]))
+        episodes.append(episode)
+    batch = learner.prepare(episodes)
+    if learner.critic is not None:
+        learner.critic.accumulate_gradients(batch)
+        learner.critic.optimizer.zero_grad()
+    learner.accumulate_gradients(batch)
+    learner.optimizer.zero_grad()
+    learner.policy.costs.take()  # these tokens belong to no step

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.errors import UserError
 from fastragen.model.pieces import Load
+from fastragen.startup.estimate import USABLE_SHARE, Estimate, Settings, is_sharded
 from fastragen.startup.machine import GIB, Machine
-from fastragen.startup.memory import USABLE_SHARE, Estimate, Settings, is_sharded
 from fastragen.startup.shape import Shape
 
 Value = TypeVar("Value")

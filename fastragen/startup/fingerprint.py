@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fastragen.errors import UserError, first_line
-from fastragen.model.pretrained import Pretrained
-from fastragen.model.processor_files import PROCESSOR_FILES
-from fastragen.model.weight_files import find_file
+from fastragen.model.io.loading import Pretrained
+from fastragen.model.io.processor_files import PROCESSOR_FILES
+from fastragen.model.io.weight_files import find_file
 from fastragen.run.files import write_atomically
 from fastragen.run.resuming import FINGERPRINT
 

@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from fastragen.config import Config
 from fastragen.config.objects import name_of
+from fastragen.config.schema import Config
 from fastragen.errors import UserError
 from fastragen.startup.preflight import Plan
 

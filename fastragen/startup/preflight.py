@@ -7,23 +7,24 @@ from typing import Any
 
 import torch
 
-from fastragen.config import Config
 from fastragen.config.objects import name_of
+from fastragen.config.schema import Config
 from fastragen.distributed.world import World
-from fastragen.envs import Task, load_task
-from fastragen.envs.common.data_task import forget_shared
-from fastragen.envs.mixture import Mixture, kept_apart
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.mixture import Mixture, kept_apart
+from fastragen.envs.task.protocol import LoadedTask
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError, requirement
-from fastragen.model.anatomy import final_softcap
 from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
-from fastragen.model.capturing import captures_on
+from fastragen.model.hf.anatomy import final_softcap
+from fastragen.model.hf.probe import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
-from fastragen.model.vision.processor import ImageProcessor
 from fastragen.rollout.driver import player_of
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose, describe_cache
+from fastragen.startup.estimate import Estimate, is_sharded
+from fastragen.startup.images import check_images, image_processor
 from fastragen.startup.machine import Machine, device_memory
-from fastragen.startup.memory import Estimate, is_sharded
 from fastragen.startup.selfcheck import (
     check_attention,
     check_decoding,
@@ -34,8 +35,8 @@ from fastragen.startup.selfcheck import (
 )
 from fastragen.startup.shape import Shape, model_shape
 from fastragen.startup.trained import inspect_start
-from fastragen.startup.vision import check_images, image_processor
-from fastragen.update.functions import find_advantage, find_loss
+from fastragen.update.own_functions import find_advantage, find_loss
+from fastragen.vision.processor import ImageProcessor
 from fastragen_kernels.devices import uses_triton
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ _CONTEXT_IF_UNBOUNDED = 32768
 @dataclass(frozen=True)
 class Plan:
     mixture: Mixture
-    tasks: dict[str, Task]
+    tasks: dict[str, LoadedTask]
     formats: Formats
     images: ImageProcessor
     model_config: Any
@@ -221,7 +222,7 @@ def choose_engine(wanted: str, device: torch.device) -> str:
     return "vllm"
 
 
-def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, Task]) -> None:
+def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, LoadedTask]) -> None:
     validated = {mixture.draw(number)[0] for number in range(config.eval.episodes)}
     for label, task in tasks.items():
         if config.eval.every and label not in validated:

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from fastragen.config import Config
-from fastragen.model.processor_files import ProcessorFiles, with_changes
+from fastragen.config.schema import Config
+from fastragen.model.io.processor_files import ProcessorFiles, with_changes
 from fastragen.rollout.formats.template import template_source
 
 

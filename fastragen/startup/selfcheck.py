@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastragen.model.attention import choose_route
 from fastragen.model.attention.flash import Flash
+from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.torch_route import TorchRoute
-from fastragen.model.comparison import compare
-from fastragen.model.mixers import RecurrenceSizes
-from fastragen.model.recurrence import Steps
+from fastragen.model.devices import compare, upload
+from fastragen.model.hf.layer_sizes import RecurrenceSizes
+from fastragen.model.recurrence.protocol import Steps
 from fastragen.model.recurrence.scans import Scan, scan_in_torch, scan_with_fla
-from fastragen.model.transfer import upload
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."

@@ -5,16 +5,22 @@ from typing import Any
 
 from torch import nn
 
-from fastragen.config import Config
-from fastragen.model.anatomy import decoder_layers, expert_count, visited_experts, weights_used
-from fastragen.model.architecture import empty_model
+from fastragen.config.schema import Config
 from fastragen.model.decoder import Abilities
-from fastragen.model.fusion import is_fusable_norm, is_gated_mlp
+from fastragen.model.hf.anatomy import (
+    decoder_layers,
+    expert_count,
+    towers,
+    unfreeze_towers,
+    visited_experts,
+    weights_used,
+)
+from fastragen.model.hf.architecture import empty_model
+from fastragen.model.hf.fusion import is_fusable_norm, is_gated_mlp
+from fastragen.model.hf.layer_sizes import AttentionSizes, RecurrenceSizes, attention_sizes, recurrence_sizes
+from fastragen.model.hf.probe import abilities_of
 from fastragen.model.lora import add_checked_adapters
-from fastragen.model.mixers import AttentionSizes, RecurrenceSizes, attention_sizes, recurrence_sizes
-from fastragen.model.probe import abilities_of
-from fastragen.model.towers import towers, unfreeze_towers
-from fastragen.model.vision.processor import SEEING
+from fastragen.vision.processor import SEEING
 
 # Activation functions that are a formula and not one operator, with how many tensors they save.
 _WRITTEN_OUT = {"NewGELUActivation": 4, "FastGELUActivation": 4, "GptOssExperts": 5}

@@ -9,24 +9,23 @@ from typing import Any
 
 import torch
 
-from fastragen.config import Config
 from fastragen.config.loading import load_saved_config
+from fastragen.config.schema import Config
 from fastragen.data.text import read_text
 from fastragen.distributed.signals import raising_on_signals
 from fastragen.distributed.world import World
 from fastragen.errors import UserError, first_line
 from fastragen.model import lora
-from fastragen.model.adapter import Adapter
-from fastragen.model.loading import inspect_model
-from fastragen.model.pretrained import Pretrained
-from fastragen.model.processor_files import (
+from fastragen.model.hf.anatomy import unfreeze_towers
+from fastragen.model.io.loading import Pretrained, inspect_model
+from fastragen.model.io.lora_files import Adapter
+from fastragen.model.io.processor_files import (
     ProcessorFiles,
     image_settings,
     read_processor_files,
     write_processor_files,
 )
-from fastragen.model.saving import Weights, save_model
-from fastragen.model.towers import unfreeze_towers
+from fastragen.model.io.saving import Weights, save_model
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
 from fastragen.startup.fingerprint import Fingerprint

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape
 

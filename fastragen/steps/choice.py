@@ -1,6 +1,6 @@
 """The kinds of step. A new one is added here."""
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.startup.preflight import Plan
 from fastragen.steps.imitate.step import Imitate
 from fastragen.steps.reinforce import Reinforce

@@ -9,7 +9,7 @@ from functools import partial
 
 from fastragen.collapse.alarm import Alarm
 from fastragen.collapse.meter import Meter
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
 from fastragen.rollout.screening.source import ScreenedSource
 from fastragen.rollout.source import PlainSource, Played, ResamplingSource
@@ -18,9 +18,8 @@ from fastragen.run.progress import Metrics, Progress
 from fastragen.run.stopping import EarlyStopping, Ending
 from fastragen.steps.step import Resources, Step
 from fastragen.update.agreement import EnginesDisagree
-from fastragen.update.gradients import gradient_norms
-from fastragen.update.hints import FilterHint
-from fastragen.update.selection import select
+from fastragen.update.gradient_analysis import gradient_norms
+from fastragen.update.selection import FilterHint, select
 
 logger = logging.getLogger(__name__)
 

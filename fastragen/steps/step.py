@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from fastragen.config import Config
-from fastragen.data.images import files_digest
+from fastragen.config.schema import Config
+from fastragen.data.images.pictures import files_digest
 from fastragen.distributed.world import World
-from fastragen.envs.common.rewards import TrainerState
+from fastragen.envs.task.rewards import TrainerState
 from fastragen.episode import Episode
 from fastragen.rollout.collector import Collector
 from fastragen.run.out_of_memory import explaining_out_of_memory

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastragen.algo.objective import value_loss
-from fastragen.config import Config
+from fastragen.algo.losses import value_loss
+from fastragen.config.schema import Config
 from fastragen.model.forest import Target
-from fastragen.model.head import HeadInputs
-from fastragen.model.scoring import Scorer
+from fastragen.model.scoring import HeadInputs, Scorer
 from fastragen.update.batch import Batch, average
 from fastragen.update.optimizer import Optimizer
 

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastragen.algo.credit import assign_credit
-from fastragen.algo.objective import kl_estimate, token_weights
-from fastragen.config import Config
+from fastragen.algo.advantages import assign_credit
+from fastragen.algo.losses import kl_estimate, token_weights
+from fastragen.config.schema import Config
 from fastragen.episode import Episode
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
 from fastragen.update.agreement import check_agreement, episodes_to_check
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
 from fastragen.update.critic import Critic
-from fastragen.update.functions import find_advantage, find_loss
 from fastragen.update.optimizer import Optimizer
-from fastragen.update.own_advantages import advantages_from
+from fastragen.update.own_functions import advantages_from, find_advantage, find_loss
 from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
 from fastragen.update.selection import Selection
 

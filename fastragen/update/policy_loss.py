@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fastragen.algo import losses
-from fastragen.algo.objective import importance_weights
-from fastragen.config import AlgorithmConfig
+from fastragen.algo.losses import importance_weights
+from fastragen.config.schema import AlgorithmConfig
 from fastragen.errors import first_line
 from fastragen.model.scoring import Scorer
 from fastragen.update.batch import Batch
-from fastragen.update.functions import NamedFunction
+from fastragen.update.own_functions import NamedFunction
 
 Terms = dict[str, Tensor]  # for each token: "policy_loss", and figures to log
 TokenLoss = Callable[[Tensor, Tensor, Tensor], Terms]  # of some tokens' log-probs, entropies and slots

@@ -25,7 +25,7 @@ def uses_triton(backend: str, device: torch.device, dtype: torch.dtype | None = 
         raise TypeError("backend 'triton' takes fp32, bf16 or fp16; use backend 'torch' for float64")
     if not _HAS_TRITON:
         raise ValueError("backend 'triton' needs the triton package; install it, or use backend 'torch'")
-    from fastragen_kernels._triton import INTERPRETED
+    from fastragen_kernels.triton_runtime import INTERPRETED
 
     if device.type != "cuda" and not INTERPRETED:
         raise ValueError(

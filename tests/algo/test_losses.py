@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastragen.algo import losses
-from fastragen.algo.objective import token_weights
-from fastragen.config import AlgorithmConfig
+from fastragen.algo.losses import token_weights
+from fastragen.config.schema import AlgorithmConfig
 from tests.support.helpers import require
 
 pytestmark = pytest.mark.peers

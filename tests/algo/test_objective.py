@@ -1,11 +1,9 @@
 import pytest
 import torch
 
-from fastragen.algo.advantages import group_advantages
-from fastragen.algo.credit import assign_credit
-from fastragen.algo.objective import kl_estimate, policy_loss, token_weights, value_loss
-from fastragen.config import AlgorithmConfig
-from fastragen.config.algorithms import ALGORITHMS
+from fastragen.algo.advantages import assign_credit, group_advantages
+from fastragen.algo.losses import kl_estimate, policy_loss, token_weights, value_loss
+from fastragen.config.schema import ALGORITHMS, AlgorithmConfig
 from fastragen.episode import Episode, Turn
 from tests.support.helpers import vectors
 

@@ -10,7 +10,7 @@ from pyarrow import parquet
 from fastragen.data.cells import Cells, unpacked
 from fastragen.data.tables import read_table
 from fastragen.envs.countdown import Countdown
-from fastragen.envs.math import Math
+from fastragen.envs.math.task import Math
 from fastragen.errors import UserError
 from tests.support.helpers import write_rows
 

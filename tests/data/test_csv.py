@@ -8,7 +8,7 @@ import pytest
 
 from fastragen.data.tables import read_table
 from fastragen.envs.countdown import Countdown
-from fastragen.envs.math import Math
+from fastragen.envs.math.task import Math
 from fastragen.errors import UserError
 from tests.support.helpers import ROOT
 

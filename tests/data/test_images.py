@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastragen.data.images import MOST_BYTES, picture_of
+from fastragen.data.images.pictures import MOST_BYTES, picture_of
 from fastragen.errors import ImageError
 from tests.support.vision import file_of, noise
 

@@ -10,7 +10,7 @@ from pyarrow import parquet
 from fastragen.data import files
 from fastragen.data.tables import read_table
 from fastragen.data.text import read_text
-from fastragen.envs.math import Math
+from fastragen.envs.math.task import Math
 from fastragen.errors import UserError
 from tests.support.helpers import write_rows
 from tests.support.rows import ROWS

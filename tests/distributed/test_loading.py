@@ -8,7 +8,7 @@ import torch
 
 from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
-from fastragen.model.safetensors_writer import SafetensorsWriter
+from fastragen.model.io.saving import SafetensorsWriter
 from fastragen.trainer import Trainer
 from tests.support.jobs import results, run
 from tests.support.loading_worker import tensors_in

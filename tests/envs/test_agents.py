@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
-from fastragen.cli import main
-from fastragen.config import Config, EnvConfig
-from fastragen.envs import load_task
+from fastragen.cli.program import main
+from fastragen.config.schema import Config, EnvConfig
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
 from tests.support.agents import QUESTION, Responder, client_of, play_agent
 from tests.support.chat import END, TEMPLATE

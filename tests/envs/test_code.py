@@ -6,8 +6,9 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from fastragen.envs.code import Code, judge
+from fastragen.envs.code import judge
 from fastragen.envs.code.sandbox import Sandbox
+from fastragen.envs.code.task import Code
 from fastragen.errors import UserError
 from tests.support.code import task
 from tests.support.helpers import start, write_rows

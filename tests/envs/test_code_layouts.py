@@ -9,9 +9,9 @@ import zlib
 
 import pytest
 
-from fastragen.envs.code import Code
 from fastragen.envs.code.cases import Case
 from fastragen.envs.code.names import usual_imports
+from fastragen.envs.code.task import Code
 from tests.support.code import task
 from tests.support.helpers import start
 

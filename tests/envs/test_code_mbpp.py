@@ -6,10 +6,11 @@ import warnings
 
 import pytest
 
-from fastragen.envs.code import Code, judge
+from fastragen.envs.code import judge
 from fastragen.envs.code.problems import Problem
 from fastragen.envs.code.sandbox import Sandbox
 from fastragen.envs.code.script import Assertions
+from fastragen.envs.code.task import Code
 from tests.support.code import task
 from tests.support.helpers import read_lines, write_rows
 from tests.support.tiers import exhaustive_case

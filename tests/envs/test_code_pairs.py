@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fastragen.envs.code.compare import same_output, same_value
+from fastragen.envs.code.judge import same_output, same_value
 from tests.support.code import verdicts
 
 needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")

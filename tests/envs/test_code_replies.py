@@ -8,11 +8,12 @@ from textwrap import dedent, indent
 
 import pytest
 
-from fastragen.envs.code import Code, replies
+from fastragen.envs.code import replies
 from fastragen.envs.code.cases import Case
 from fastragen.envs.code.problems import Problem
 from fastragen.envs.code.replies import program_in
 from fastragen.envs.code.script import Assertions
+from fastragen.envs.code.task import Code
 from tests.support.chat import END, play_chat
 from tests.support.code import task
 from tests.support.helpers import write_rows

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from fastragen.envs.common.grid import MOVES
 from fastragen.envs.frozen_lake import FrozenLake
+from fastragen.envs.grids import MOVES
 from fastragen.envs.navigate import Navigate
 from fastragen.envs.sokoban import Sokoban
 from tests.support.experts import sokoban_plan

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from fastragen.config import EnvConfig
+from fastragen.config.schema import EnvConfig
 from fastragen.data.messages import as_text, pictures_of
-from fastragen.envs import load_task
-from fastragen.envs.common.data_task import forget_shared
-from fastragen.envs.common.rewards import TrainerState, Transcript
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.registry import load_task
+from fastragen.envs.task.rewards import TrainerState, Transcript
 from fastragen.errors import UserError
 from tests.support.chat import is_five
 from tests.support.helpers import write_rows

@@ -5,9 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastragen.data.messages import as_text
-from fastragen.envs.math import Math
+from fastragen.envs.math.task import Math
 from fastragen.errors import UserError
-from fastragen.rollout.env_calls import EnvCalls
+from fastragen.rollout.runtime.time_limits import EnvCalls
 from tests.support.helpers import read_lines, start, write_rows
 from tests.support.math_answers import as_validation, episodes, first_reward, judge_replies
 from tests.support.rows import ROWS

@@ -8,7 +8,7 @@ import pytest
 from math_verify import verify
 
 from fastragen.envs.math.answers import is_right
-from fastragen.rollout.env_calls import EnvCalls
+from fastragen.rollout.runtime.time_limits import EnvCalls
 from tests.support import math_fuzz
 from tests.support.tiers import exhaustive_case
 

@@ -6,7 +6,7 @@ import pytest
 
 from fastragen.envs.math.answers import is_right
 from fastragen.envs.math.final_answer import final_answer
-from fastragen.rollout.env_calls import EnvCalls
+from fastragen.rollout.runtime.time_limits import EnvCalls
 from tests.support.helpers import write_rows
 from tests.support.math_answers import LOOPS, as_validation, first_reward
 

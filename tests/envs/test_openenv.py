@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import pytest
 
 from fastragen import check_env
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
-from fastragen.rollout.game import Game
+from fastragen.rollout.instance import TaskInstance
 from tests.support.chat import END, TOKENIZER, call, play_chat
 from tests.support.helpers import require
 from tests.support.scripted import ScriptedEngine
@@ -67,13 +67,13 @@ def test_what_the_model_sees_of_an_mcp_result(serving):
     from tests.support.openenv_server import RESULTS
 
     with serving("mcp") as url:
-        game = Game(load_task(EnvConfig(name="openenv", url=url)), 0, "train", 10)
+        instance = TaskInstance(load_task(EnvConfig(name="openenv", url=url)), 0, "train", 10)
         for number, (_, *expected) in enumerate(RESULTS):
             for name, text in zip(["unhinted", "hinted"], expected, strict=True):
                 if text is not None:
-                    output, _ = game.tools[name].run({"number": number}, 10)
+                    output, _ = instance.tools[name].run({"number": number}, 10)
                     assert (output.text, output.failed) == (text, text.startswith("Error")), (name, number)
-        game.close()
+        instance.close()
 
 
 def test_a_server_with_too_few_sessions_says_what_to_change(serving):
@@ -81,9 +81,9 @@ def test_a_server_with_too_few_sessions_says_what_to_change(serving):
         env = {"name": "openenv", "url": url}
         assert all(e.success for e in play_chat([f"abc{END}"], env, groups=[0] * 8, format="chat", max_active=1))
         task = load_task(EnvConfig(**env))
-        held = Game(task, 0, "train", 10)
+        held = TaskInstance(task, 0, "train", 10)
         with pytest.raises(RuntimeError, match=r"CAPACITY_REACHED.*lower rollout\.max_active"):
-            Game(task, 0, "train", 10)
+            TaskInstance(task, 0, "train", 10)
         held.close()
 
 

@@ -11,11 +11,11 @@ import pytest
 from gymnasium.spaces import Text
 
 from fastragen import check_env
-from fastragen.cli import main
-from fastragen.config import EnvConfig
-from fastragen.envs import BUILT_IN, load_task
-from fastragen.envs.reasoning_gym_adapter import ReasoningGym
-from fastragen.envs.remote import Remote
+from fastragen.cli.program import main
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.adapters.http import Remote
+from fastragen.envs.adapters.reasoning_gym import ReasoningGym
+from fastragen.envs.task.registry import BUILT_IN, load_task
 from fastragen.errors import UserError
 from tests.support.chat import END, play_chat, returns_for
 from tests.support.faulty_tasks import Fragile, Global, Hashing, OldStyle, Unseeded
@@ -151,7 +151,7 @@ def test_reasoning_gym_keeps_a_small_task_space_apart():
     ("task", "package"), [("search", "bm25s"), ("webshop", "rapidfuzz"), ("reasoning_gym", "reasoning_gym.factory")]
 )
 def test_a_missing_extra_gives_the_install_command(task, package, tmp_path, monkeypatch):
-    for module in ("fastragen.envs.common.index", BUILT_IN[task].partition(":")[0]):
+    for module in ("fastragen.envs.keyword_search", BUILT_IN[task].partition(":")[0]):
         monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     rows = [{"question": question, "answer": "1", "context": [["a", ["b"]]]} for question in "ab"]

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastragen import check_env
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
 from fastragen.rollout.summary import summarize
 from tests.support.chat import END, TOKENIZER, Asking, EachItsOwn, add, call, is_five, play_chat

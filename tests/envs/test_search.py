@@ -107,7 +107,7 @@ def test_a_bad_row_is_named(cells, message, tmp_path):
 
 
 def test_without_its_extra_the_task_asks_for_that_one_first(monkeypatch):
-    monkeypatch.delitem(sys.modules, "fastragen.envs.common.index", raising=False)
+    monkeypatch.delitem(sys.modules, "fastragen.envs.keyword_search", raising=False)
     for package in ("bm25s", "datasets"):
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UserError, match="`search` extra: run `pip install bm25s datasets`"):

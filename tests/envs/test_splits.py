@@ -4,10 +4,10 @@ import base64
 
 import pytest
 
-from fastragen.config import EnvConfig
-from fastragen.data import images
-from fastragen.envs import load_task
-from fastragen.envs.mixture import Mixture, kept_apart
+from fastragen.config.schema import EnvConfig
+from fastragen.data.images import pictures
+from fastragen.envs.task.mixture import Mixture, kept_apart
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
 from tests.support.data_sets import TASKS, chat, image_file, loaded, split_of
 from tests.support.helpers import vectors, write_rows
@@ -106,7 +106,7 @@ def test_other_images_under_the_same_names_are_other_questions(tmp_path):
 
 def test_only_images_whose_words_another_row_has_are_decoded(tmp_path, monkeypatch):
     decoded = []
-    monkeypatch.setattr(images, "_digest_of", lambda file: decoded.append(file) or file.hex())
+    monkeypatch.setattr(pictures, "_digest_of", lambda file: decoded.append(file) or file.hex())
     for n in range(20):
         (tmp_path / f"{n}.png").write_bytes(image_file(n))
     loaded("dataset", tmp_path, [{"prompt": f"Is it {max(n, 1)}?", "image": f"{n}.png"} for n in range(20)])

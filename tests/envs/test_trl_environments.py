@@ -6,9 +6,9 @@ from typing import ClassVar
 import pytest
 
 from fastragen import check_env
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
-from fastragen.envs.common.data_task import forget_shared
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
 from tests.support.chat import END, TOKENIZER, EachItsOwn, call, play_chat
 from tests.support.helpers import write_rows

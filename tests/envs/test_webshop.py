@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from fastragen.envs.webshop import WebShop
-from fastragen.envs.webshop.score import score
+from fastragen.envs.webshop.task import WebShop, score
 from fastragen.errors import UserError
 from tests.support.experts import shop_for
 from tests.support.helpers import start

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fastragen.config import by_key
 from fastragen.config.other_trainers import _OURS, hints
+from fastragen.config.schema import by_key
 
 pytestmark = pytest.mark.peers
 

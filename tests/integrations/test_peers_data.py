@@ -2,8 +2,8 @@
 
 import pytest
 
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.registry import load_task
 from tests.support.chat import END, EachItsOwn, play_chat
 from tests.support.helpers import read_lines, require, write_rows
 from tests.support.jobs import run

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fastragen import collapse_metrics
-from fastragen.cli import main
+from fastragen.cli.program import main
 from tests.support.helpers import ROOT, assert_same_gradients, read_lines, require, take_gradients
 from tests.support.monitoring import PREFIX, example, reading
 from tests.support.reference import cell_by_cell, sequence_logprobs

@@ -15,8 +15,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fastragen_kernels._head import Head
-from fastragen_kernels._triton import attention, decode, head, logits, recurrence, rows, segments, tiles
+from fastragen_kernels import decoding as decode
+from fastragen_kernels import decoding as recurrence
+from fastragen_kernels.head.linear import Head
+from fastragen_kernels.head.triton_backend import linear as head
+from fastragen_kernels.head.triton_backend import logits, tiles
+from fastragen_kernels.head.triton_backend import statistics as rows
+from fastragen_kernels.head.triton_backend import statistics as segments
+from fastragen_kernels.tree import attention
 
 TOKEN_COUNTS = [1, 37, 4096]
 HEADS = [  # dtype, width, whether there are a bias and a soft cap

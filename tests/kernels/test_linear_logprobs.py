@@ -8,10 +8,11 @@ import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastragen_kernels import _torch_head, cross_scores, linear_logprobs, linear_loss
-from fastragen_kernels._triton import head as triton_head
-from fastragen_kernels._triton import tiles
-from fastragen_kernels._triton.head_kernels import _logits
+from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
+from fastragen_kernels.head import torch_backend
+from fastragen_kernels.head.triton_backend import linear as triton_head
+from fastragen_kernels.head.triton_backend import tiles
+from fastragen_kernels.head.triton_backend.linear_kernels import _logits
 from tests.support.heads import GRADIENT_ERROR, both_backends, both_backends_triton_slow, make_inputs
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
@@ -48,7 +49,7 @@ def compare(backend, hidden, weight, labels, bias=None, upstream=None, values=2e
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(_torch_head, "_CPU_TILE", (16, 64))
+    monkeypatch.setattr(torch_backend, "_CPU_TILE", (16, 64))
     monkeypatch.setattr(triton_head, "backward_tile", lambda _: (24, 128))
     monkeypatch.setattr(triton_head, "rows_to_keep", lambda *_: 16)
 
@@ -176,7 +177,7 @@ def test_strided_inputs_and_upstream_gradients(backend):
 @both_backends_triton_slow
 def test_gradients_are_summed_across_tiles_in_fp32(backend, monkeypatch):
     """300 equal terms: a bf16 sum stalls at 256 of them."""
-    monkeypatch.setattr(_torch_head, "_CPU_TILE", (1, 64))
+    monkeypatch.setattr(torch_backend, "_CPU_TILE", (1, 64))
     monkeypatch.setattr(triton_head, "backward_tile", lambda _: (1, 64))
     monkeypatch.setattr(triton_head, "rows_to_keep", lambda *_: 1)
     hidden, weight, labels = make_inputs((1,), 16, 20, torch.bfloat16)

@@ -7,8 +7,9 @@ import torch
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from fastragen_kernels import _torch_head, linear_logprobs, linear_loss
-from fastragen_kernels._triton import head as triton_head
+from fastragen_kernels import linear_logprobs, linear_loss
+from fastragen_kernels.head import torch_backend
+from fastragen_kernels.head.triton_backend import linear as triton_head
 from tests.support.heads import both_backends, both_backends_triton_slow, make_inputs
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
@@ -72,7 +73,7 @@ def test_the_number_of_passes():
 
 @both_backends_triton_slow
 def test_workspace_does_not_grow_with_the_tokens(backend, monkeypatch):
-    for module in (_torch_head, triton_head):
+    for module in (torch_backend, triton_head):
         monkeypatch.setattr(module, "rows_to_keep", lambda *_: 64)
     summarize = triton_head.summarize_and_keep  # the interpreter leaves its arguments in reference cycles
     monkeypatch.setattr(triton_head, "summarize_and_keep", lambda *a: (gc.collect(), summarize(*a))[1])
@@ -86,7 +87,7 @@ def test_workspace_does_not_grow_with_the_tokens(backend, monkeypatch):
 
 def test_the_kept_rows_are_bounded_in_bytes():
     for vocab in (32000, 151936, 262144):
-        assert _torch_head.rows_to_keep(torch.empty(1), vocab) * vocab * 4 <= 224 << 20
+        assert torch_backend.rows_to_keep(torch.empty(1), vocab) * vocab * 4 <= 224 << 20
         assert triton_head.rows_to_keep(torch.empty(1).bfloat16(), vocab) * vocab * 2 <= 1280 << 20
 
 

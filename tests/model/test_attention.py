@@ -6,13 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastragen.model.attention import choose_route, tails, torch_route
+from fastragen.engines.native.passes import Segment, chunks_of
+from fastragen.model.attention import blocks as tails
+from fastragen.model.attention import torch_route
 from fastragen.model.attention.flash import split_off_rectangles
+from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.forest import forest_of
 from fastragen.model.pieces import backward_rounds, cut
-from fastragen.rollout.engines.native.prefill import Segment, chunks_of
 from tests.support.families import make_model
 from tests.support.flash import CpuFlash
 from tests.support.forests import scored_throughout, sequences

@@ -1,11 +1,10 @@
-"""Which models decode under CUDA graphs, and on which GPUs. tests/rollout/test_graphs.py captures them."""
+"""Which models decode under CUDA graphs, and on which GPUs. tests/engines/test_graphs.py captures them."""
 
 import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from fastragen.model.capturing import captures_on
-from fastragen.model.probe import abilities_of
+from fastragen.model.hf.probe import abilities_of, captures_on
 from tests.support.families import make_model
 
 GPU = torch.device("cuda")

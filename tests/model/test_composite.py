@@ -7,10 +7,10 @@ import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.errors import UserError
 from fastragen.model.forest import Target
-from fastragen.model.pretrained import Pretrained
+from fastragen.model.io.loading import Pretrained
 from fastragen.startup.trained import load_trained
 from tests.support.helpers import assert_near
 from tests.support.published import (

@@ -8,8 +8,8 @@ from triton.runtime.autotuner import Autotuner
 
 from fastragen.errors import RunError
 from fastragen.model.forest import Target
-from fastragen.model.mixers import RecurrenceSizes
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.layer_sizes import RecurrenceSizes
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.recurrence import scans, tree
 from fastragen.model.scoring import Scorer
 from fastragen.startup import selfcheck

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from fastragen.errors import UserError
 from fastragen.model.forest import Target
-from fastragen.model.weights import rounded_without_bias
+from fastragen.model.lora import rounded_without_bias
 from tests.support.helpers import assert_near
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model, save_model

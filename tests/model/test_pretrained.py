@@ -7,13 +7,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.errors import ModelError
-from fastragen.model import safetensors_writer
-from fastragen.model.architecture import read_model_config
-from fastragen.model.loading import load_model
-from fastragen.model.pretrained import Pretrained
-from fastragen.model.saving import save_model
+from fastragen.model.hf.architecture import read_model_config
+from fastragen.model.io import saving
+from fastragen.model.io.loading import Pretrained, load_model
+from fastragen.model.io.saving import save_model
 from tests.support.families import TEXT
 from tests.support.published import (
     ALL_COMPOSITES,
@@ -104,7 +103,7 @@ def test_experts_that_are_published_stacked_stay_stacked(tmp_path):
 
 
 def test_several_files_are_read_and_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_writer, "LARGEST_FILE", 20_000)
+    monkeypatch.setattr(saving, "LARGEST_FILE", 20_000)
     from_pretrained(publish(tmp_path / "m", "mixtral")).save_pretrained(tmp_path / "split", max_shard_size=20_000)
     assert_reads_as_transformers_does(tmp_path / "split")
     assert_writes_what_it_is_given(tmp_path / "split", tmp_path / "copy")

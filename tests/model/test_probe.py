@@ -7,11 +7,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from fastragen import cross_score
-from fastragen.model import probe
 from fastragen.model.decoder import Abilities, Decoder
 from fastragen.model.forest import Target
-from fastragen.model.probe import abilities_of, decoder_for
-from fastragen.model.recurrence import runs, tree
+from fastragen.model.hf import probe
+from fastragen.model.hf.probe import abilities_of, decoder_for
+from fastragen.model.recurrence import tree
+from fastragen.model.recurrence import tree as runs
 from fastragen.model.scoring import Scorer
 from tests.support import scoring
 from tests.support.families import LONGROPE, RECURRENT, make_model

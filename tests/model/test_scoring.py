@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastragen import cross_score
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.probe import decoder_for
 from tests.support.families import COMPOSITE, RECURRENT, TEXT, make_model
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace

@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 import torch
 
-from fastragen.config import RolloutConfig, VisionConfig
-from fastragen.data import patches
+from fastragen.config.schema import RolloutConfig, VisionConfig
+from fastragen.data.images import patches
+from fastragen.data.images.patches import images_in, plain_ids
 from fastragen.data.messages import illustrated
-from fastragen.data.patches import images_in, plain_ids
+from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import UserError
 from fastragen.model.forest import Target, forest_of
-from fastragen.model.loading import inspect_model, load_model
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.anatomy import unfreeze_towers
+from fastragen.model.hf.probe import decoder_for
+from fastragen.model.io.loading import inspect_model, load_model
 from fastragen.model.scoring import Scorer
-from fastragen.model.towers import unfreeze_towers
-from fastragen.model.vision import positions
-from fastragen.model.vision.encoder import ImageEncoder
-from fastragen.model.vision.processor import SEEING, ImageProcessor
-from fastragen.rollout.engines.native import NativeEngine
-from fastragen.rollout.formats import Brief
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.formats.protocol import Brief
+from fastragen.vision import inputs as positions
+from fastragen.vision.encoder import ImageEncoder
+from fastragen.vision.processor import SEEING, ImageProcessor
 from tests.support.generation import generate, request
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.tiers import exhaustive_case, slow_case, tiered

@@ -20,9 +20,8 @@ import synthetic
 import yaml
 
 from fastragen import CollapseMonitor
-from fastragen.cli import main
-from fastragen.config.loading import dump_config, load_config
-from fastragen.config.presets import preset_names
+from fastragen.cli.program import main
+from fastragen.config.loading import dump_config, load_config, preset_names
 
 TASK = '''import zlib
 

@@ -16,7 +16,7 @@ PUBLIC_NAMES = {
         "CollapseMonitor", "check_env", "collapse_metrics", "cross_score", "snr_filter", "train", "sft", "evaluate",
         *(f"CollapseMonitor.{member}" for member in MONITOR_MEMBERS),
     ],
-    "fastragen.cli": ["main"],
+    "fastragen.cli.program": ["main"],
     "fastragen.config": ["Config"],
     "fastragen.config.loading": ["load_config"],
     "fastragen.errors": ["Interrupted", "RunError", "UserError"],
@@ -58,7 +58,7 @@ def signatures():
 
 def command_line():
     """For each command, its flags and positional arguments, with their defaults and choices."""
-    from fastragen.cli import _parser
+    from fastragen.cli.program import _parser
 
     (commands,) = [action for action in _parser()._actions if isinstance(action, argparse._SubParsersAction)]
     return {

@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.distributed.world import World
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.tensor_files import TensorFiles

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from tests.release.test_stored_files import assert_holds, checkpoint_tensors, read_json
 from tests.support.helpers import read_lines
 from tests.support.tiers import tiered

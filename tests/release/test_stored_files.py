@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoModelForCausalLM
 
 from fastragen import CollapseMonitor, collapse_metrics
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.config.loading import dump_config, load_config
 from tests.release.conftest import RELEASES
 from tests.support.helpers import read_lines

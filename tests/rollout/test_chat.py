@@ -7,7 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from fastragen.collapse.meter import Meter
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.errors import UserError
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.summary import explain_no_actions

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fastragen import collapse_metrics
-from fastragen.config import EnvConfig
-from fastragen.envs.mixture import Mixture
-from fastragen.rollout.formats.tag_template import tag_template
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.mixture import Mixture
+from fastragen.rollout.formats.tags import tag_template
 from tests.support.helpers import read_lines
 from tests.support.scripted import CHAT, ScriptedEngine, play, spelled
 from tests.support.synthetic import CHATML, byte_tokenizer, random_model, save_model

@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.errors import RunError, UserError
-from fastragen.rollout import time_limit
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.runtime import time_limits
 from fastragen.rollout.summary import explain_no_actions, summarize, usable_episodes
 from tests.support.scripted import CHAT, GOOD, Adder, ScriptedEngine, play, spelled
 
@@ -177,7 +177,7 @@ def retries_what_retries():
 
 @pytest.mark.parametrize("fault", [makes_up_a_result, retries_for_ever, retries_what_retries])
 def test_a_task_that_catches_every_exception_is_still_cut_short(fault, monkeypatch):
-    monkeypatch.setattr(time_limit, "_PATIENCE", 0.05)
+    monkeypatch.setattr(time_limits, "_PATIENCE", 0.05)
     hooks = sys.gettrace(), sys.getprofile()
     episodes = play(ScriptedEngine(GOOD), faulty(fault), 3, env_timeout=0.3)
     assert [episode.usable for episode in episodes] == [True, False, True]

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from fastragen.rollout.agents import history, protocol
-from fastragen.rollout.agents.protocol import MessageReader, Refusal
-from fastragen.rollout.agents.server import LARGEST_REQUEST
+from fastragen.rollout.endpoint import history, protocol
+from fastragen.rollout.endpoint.protocol import MessageReader, Refusal
+from fastragen.rollout.endpoint.server import LARGEST_REQUEST
 from fastragen.rollout.summary import summarize
 from tests.support import agents
 from tests.support.agents import ASKED, QUESTION, TOOLS, Responder, client_of, outcome, play_agent

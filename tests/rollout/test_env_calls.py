@@ -4,7 +4,7 @@ import signal
 import threading
 
 from fastragen.distributed.signals import StopRequest
-from fastragen.rollout.env_calls import EnvCalls
+from fastragen.rollout.runtime.time_limits import EnvCalls
 
 
 def test_a_signal_that_another_thread_receives_ends_the_wait():

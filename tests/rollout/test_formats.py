@@ -4,7 +4,7 @@ from transformers import PreTrainedTokenizerFast
 
 from fastragen.errors import UserError
 from fastragen.rollout.formats import tags
-from fastragen.rollout.formats.tag_template import tag_template
+from fastragen.rollout.formats.tags import tag_template
 from tests.support.synthetic import CHATML, CORPUS, byte_tokenizer
 
 DROPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1] if m.role == 'assistant' else m.content")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import fastragen
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
 from fastragen.run.folder import write_episodes
 from tests.support.chat import END, play_chat

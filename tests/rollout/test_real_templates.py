@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jinja2 import TemplateError
 
-from fastragen.rollout.formats.tag_template import tag_template
+from fastragen.rollout.formats.tags import tag_template
 from tests.support.helpers import require
 from tests.support.synthetic import byte_tokenizer
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import pytest
 from transformers.utils import get_json_schema
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
-from fastragen.rollout.formats import Brief, Draft
 from fastragen.rollout.formats.chat import ChatFormat
+from fastragen.rollout.formats.protocol import Brief, Draft
 from tests.support.agents import client_of, outcome
 from tests.support.chat import add, echo, play_chat
 from tests.support.hard_calls import NAMES, exactly, hard_calls

@@ -8,11 +8,11 @@ import openai
 import pytest
 
 import fastragen
-from fastragen.commands.evaluate import describe
 from fastragen.envs.frozen_lake import FrozenLake
 from fastragen.episode import Episode, Turn
 from fastragen.errors import RunError
-from fastragen.rollout.failures import failure_of, failure_of_a_program
+from fastragen.evaluation import describe
+from fastragen.rollout.runtime.failures import failure_of, failure_of_a_program
 from fastragen.rollout.summary import check_that_agents_finish, summarize
 from tests.support.agents import QUESTION, Responder, client_of, play_agent
 from tests.support.chat import END, EachItsOwn, add, call, play_chat
@@ -223,7 +223,7 @@ def test_whose_fault_a_status_is(serve, ask):
 
 @pytest.mark.parametrize("refusals", [2, 9])
 def test_a_busy_judge_is_asked_again(serve, dataset, monkeypatch, refusals):
-    monkeypatch.setattr("fastragen.rollout.judging._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("fastragen.rollout.scoring._PAUSES", (0, 0, 0))
     monkeypatch.setattr("fastragen.rollout.driver.PAUSE", 0)
     statuses = [200] + [429] * refusals
     server = serve(lambda *_: (statuses.pop(), {}))

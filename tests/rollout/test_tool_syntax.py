@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 from transformers.utils import get_json_schema
 
-from fastragen.envs.common.tools import tool_of
+from fastragen.envs.task.tools import tool_of
 from fastragen.episode import ToolCall
 from fastragen.rollout.formats.tool_syntax import SYNTAXES
 from tests.support.chat import add

@@ -9,9 +9,9 @@ import pytest
 from pydantic import BaseModel
 from transformers.utils import get_json_schema
 
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
-from fastragen.envs.common.tools import tool_of, typed_call
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.registry import load_task
+from fastragen.envs.task.tools import tool_of, typed_call
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
 from fastragen.rollout.summary import summarize

@@ -13,11 +13,12 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError, UserError
-from fastragen.rollout import driver, time_limit
+from fastragen.rollout import driver
+from fastragen.rollout.runtime import time_limits
 from fastragen.trainer import Trainer
 from tests.support.helpers import write_rows
 from tests.support.jobs import assert_identical, results, run
@@ -204,7 +205,7 @@ class Slow(Lottery):
 
 @pytest.mark.parametrize(("blocking", "swallows"), [(False, False), (False, True), (True, False)])
 def test_a_signal_does_not_wait_for_the_tasks_calls(named, blocking, swallows, monkeypatch):
-    monkeypatch.setattr(time_limit, "_PATIENCE", 0.05)
+    monkeypatch.setattr(time_limits, "_PATIENCE", 0.05)
     Slow.resets, Slow.release = 0, threading.Event()
     env = {"name": "tests.run.test_failures:Slow", "blocking": blocking, "swallows": swallows}
     config = named("run", env=env, rollout={"env_timeout": 3600})

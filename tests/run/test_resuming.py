@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.collapse.alarm import Alarm
 from fastragen.collapse.meter import Meter
 from fastragen.config.loading import build_config, load_config

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.config.loading import load_config
 from fastragen.model.attention.flash import TorchFlash
 from tests.support.agents import assert_trained_on_what_it_sent

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fastragen
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.errors import UserError
-from fastragen.model.pretrained import Pretrained
+from fastragen.model.io.loading import Pretrained
 from fastragen.startup import fingerprint
 from fastragen.startup.fingerprint import Fingerprint
 from tests.support.jobs import run

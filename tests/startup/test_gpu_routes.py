@@ -14,16 +14,16 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastragen.distributed.world import World
+from fastragen.engines.vllm import engine as vllm
 from fastragen.errors import RunError, UserError
 from fastragen.model import cpu_linear
 from fastragen.model.attention.flash import PackageFlash, TorchFlash
-from fastragen.model.probe import decoder_for
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.recurrence import scans
-from fastragen.rollout.engines import vllm
 from fastragen.startup import selfcheck
 from fastragen.startup.preflight import preflight
-from fastragen_kernels._triton import attention as triton_attention
-from fastragen_kernels._triton import head as triton_head
+from fastragen_kernels.head.triton_backend import linear as triton_head
+from fastragen_kernels.tree import attention as triton_attention
 from tests.support.flash import CpuFlash
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs

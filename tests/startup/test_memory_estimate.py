@@ -9,23 +9,23 @@ import torch
 from transformers import AutoConfig
 
 import fastragen
-from fastragen.cli import main
+from fastragen.cli.program import main
 from fastragen.config.loading import load_config
 from fastragen.distributed.world import World
+from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import RunError
-from fastragen.model import recomputation
-from fastragen.model.anatomy import decoder_layers
+from fastragen.model import scoring
 from fastragen.model.forest import Target
-from fastragen.model.fusion import fuse_layers
+from fastragen.model.hf.anatomy import decoder_layers
+from fastragen.model.hf.fusion import fuse_layers
+from fastragen.model.hf.probe import decoder_for
 from fastragen.model.pieces import Load
-from fastragen.model.probe import decoder_for
 from fastragen.model.scoring import Scorer
-from fastragen.rollout.engines.native import NativeEngine
 from fastragen.startup import preflight
+from fastragen.startup.assembly import trial_pass
 from fastragen.startup.choices import choose, recomputation_rule
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.shape import model_shape
-from fastragen.startup.trial import trial_pass
 from tests.support.families import RECURRENT, TEXT, make_model
 from tests.support.generation import PROMPT, generate, request
 from tests.support.synthetic import QWEN25_05B, QWEN25_3B, QWEN35_08B, TINY, random_model
@@ -185,7 +185,7 @@ def test_a_windowed_models_share_passes_vllms_own_check_at_start_up():
 
 def test_an_evaluation_is_sized_for_all_its_samples(make_config, monkeypatch):
     sized, fit = [], preflight.fit_to_memory
-    spy = "fastragen.commands.evaluate.fit_to_memory"
+    spy = "fastragen.evaluation.fit_to_memory"
     monkeypatch.setattr(spy, lambda config, *others: sized.append(config.eval.episodes) or fit(config, *others))
     summary = fastragen.evaluate(make_config(eval={"episodes": 2}), samples=3)
     assert sized == [summary["val/episodes"]] == [6]
@@ -225,14 +225,14 @@ def test_only_the_passes_that_would_not_fit_are_recomputed():
 def test_a_run_that_recomputes_some_passes_has_the_same_gradients(make_config, tmp_path, monkeypatch):
     settings = {"train": {"token_budget": 150, "steps": 1}, "env": {"prompt_words": 0}}
     expected = train(make_config(**settings, output_dir=str(tmp_path / "plain")))
-    decisions, recomputed, checkpoint = [], [], recomputation.checkpoint
+    decisions, recomputed, checkpoint = [], [], scoring.checkpoint
 
     def every_other(_):
         decisions.append(len(decisions) % 2 == 0)
         return decisions[-1]
 
     monkeypatch.setattr("fastragen.startup.assembly.recomputation_rule", lambda _: every_other)
-    monkeypatch.setattr(recomputation, "checkpoint", lambda *a, **k: recomputed.append(1) or checkpoint(*a, **k))
+    monkeypatch.setattr(scoring, "checkpoint", lambda *a, **k: recomputed.append(1) or checkpoint(*a, **k))
     assert train(make_config(**settings))[0]["train/grad_norm"] == expected[0]["train/grad_norm"] > 0
     assert 0 < len(recomputed) == 2 * sum(decisions) < 2 * len(decisions)
 

@@ -8,7 +8,7 @@ import openai
 import openai.lib.streaming.chat
 from transformers.utils import get_json_schema
 
-from fastragen.rollout.engines import Completion, finish_reason
+from fastragen.engines.protocol import Completion, finish_reason
 from tests.support.chat import END, TOKENIZER, add, call, play_chat
 
 QUESTION = [{"role": "user", "content": "2 + 3?"}]

@@ -1,13 +1,13 @@
 """Tools, tokenizers and a way to play scripted episodes in the chat format."""
 
-from fastragen.config import EnvConfig, RolloutConfig
-from fastragen.envs import load_task
-from fastragen.envs.common.data_task import forget_shared
+from fastragen.config.schema import EnvConfig, RolloutConfig
+from fastragen.engines.protocol import Sampling
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.registry import load_task
 from fastragen.episode import Episode
 from fastragen.rollout.driver import Driver
-from fastragen.rollout.engines import Sampling
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.judging import penalize_forfeits
+from fastragen.rollout.scoring import penalize_forfeits
 from tests.support.helpers import ROOT
 from tests.support.scripted import ScriptedEngine
 from tests.support.synthetic import byte_tokenizer

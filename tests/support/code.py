@@ -3,8 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from fastragen.envs.code import Code, judge
+from fastragen.envs.code import judge
 from fastragen.envs.code.replies import program_in
+from fastragen.envs.code.task import Code
 from tests.support.helpers import start, write_rows
 
 

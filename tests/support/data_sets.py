@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fastragen.config import EnvConfig
-from fastragen.envs import load_task
-from fastragen.envs.common.data_task import forget_shared
+from fastragen.config.schema import EnvConfig
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.registry import load_task
 from tests.support.helpers import write_rows
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from fastragen.model.probe import decoder_for
-from fastragen.rollout.engines import Request, Sampling
-from fastragen.rollout.engines.native import NativeEngine
+from fastragen.engines.native.engine import NativeEngine
+from fastragen.engines.protocol import Request, Sampling
+from fastragen.model.hf.probe import decoder_for
 from tests.support.helpers import assert_near
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model

@@ -1,9 +1,9 @@
 """What `sft` would train on, without a model."""
 
-from fastragen.config import Config
-from fastragen.envs import load_task
-from fastragen.envs.common.data_task import forget_shared
-from fastragen.envs.mixture import Mixture
+from fastragen.config.schema import Config
+from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.registry import load_task
 from fastragen.rollout.formats.choice import Formats
 from fastragen.steps.imitate.files import Recorded
 from fastragen.steps.imitate.transcriber import Transcriber

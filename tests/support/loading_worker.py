@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from fastragen.config.loading import load_config
 from fastragen.distributed.world import World
+from fastragen.model.io.weight_files import WeightFiles
 from fastragen.model.sharding import ShardedModel
-from fastragen.model.weight_files import WeightFiles
 from fastragen.startup.assembly import gather_export
 from fastragen.trainer import Trainer
 from tests.support.memory import tracking_peak

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from math_verify import parse, verify
 
-from fastragen.envs.math import Math
+from fastragen.envs.math.task import Math
 
 # Texts that a reply may repeat until it is cut off, and on which a careless pattern takes quadratic time.
 LOOPS = [

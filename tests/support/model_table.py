@@ -3,7 +3,7 @@
 `python -m tests.support.model_table` prints it.
 """
 
-from fastragen.model.probe import abilities_of
+from fastragen.model.hf.probe import abilities_of
 from tests.support.families import COMPOSITE, TEXT, UNSHARED, WHOLE_LOOP, make_model
 from tests.support.vllm_families import FAMILIES as IN_VLLM
 from tests.support.vllm_families import PLAIN

@@ -14,7 +14,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
-from fastragen.data.images import Illustrated, Picture
+from fastragen.data.images.pictures import Illustrated, Picture
 
 
 class Word(Action):

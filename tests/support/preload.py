@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 from importlib.util import find_spec
 
-_MODULES = ["fastragen.cli", "fastragen.trainer", "transformers.models.qwen2.modeling_qwen2", "peft", "pytest"]
+_MODULES = ["fastragen.cli.program", "fastragen.trainer", "transformers.models.qwen2.modeling_qwen2", "peft", "pytest"]
 _VLLM_MODULES = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.qwen2"]
 
 gc.disable()  # imports make many objects and little garbage

@@ -7,15 +7,15 @@ from statistics import variance
 import numpy as np
 from scipy import stats
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
-from fastragen.envs import load_task
-from fastragen.envs.mixture import Mixture
+from fastragen.engines.protocol import Completion
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.registry import load_task
 from fastragen.episode import by_group
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.driver import Driver
-from fastragen.rollout.engines import Completion
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.screening.source import ScreenedSource
 from fastragen.rollout.source import PlainSource

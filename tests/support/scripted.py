@@ -2,13 +2,13 @@
 
 from contextlib import nullcontext
 
-from fastragen.config import RolloutConfig
-from fastragen.envs import Task
+from fastragen.config.schema import RolloutConfig
+from fastragen.engines.protocol import Completion, Sampling, finish_reason
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode
 from fastragen.rollout.driver import Driver
-from fastragen.rollout.engines import Completion, Sampling, finish_reason
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.formats.tag_template import tag_template
+from fastragen.rollout.formats.tags import tag_template
 from tests.support.synthetic import byte_tokenizer
 
 CHAT = tag_template(byte_tokenizer())
@@ -58,7 +58,7 @@ class Adder:
 def play(engine, env=Adder, count=1, context=10000, blocking=False, chat=CHAT, **settings):
     episodes = [Episode(seed, seed) for seed in range(count)]
     config = RolloutConfig(**{"max_turns": 2} | settings)
-    Driver(engine, Formats(chat.tokenizer, config), {"": Task(env, 2, blocking)}, config, context).play(
+    Driver(engine, Formats(chat.tokenizer, config), {"": LoadedTask(env, 2, blocking)}, config, context).play(
         episodes, "train", Sampling(), [0] * count
     )
     return episodes

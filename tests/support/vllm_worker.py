@@ -7,8 +7,8 @@ import torch
 from vllm import LLM
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from fastragen.cli import main
-from fastragen.rollout.engines import vllm
+from fastragen.cli.program import main
+from fastragen.engines.vllm import engine as vllm
 
 
 def discard_weights(model):

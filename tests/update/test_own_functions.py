@@ -10,7 +10,7 @@ import torch
 import fastragen
 from fastragen.algo import losses
 from fastragen.algo.gigpo import gigpo
-from fastragen.config import AlgorithmConfig
+from fastragen.config.schema import AlgorithmConfig
 from fastragen.episode import Episode, Turn
 from fastragen.errors import RunError, UserError
 from tests.support.helpers import assert_same_gradients, take_gradients

@@ -7,9 +7,9 @@ import torch
 from transformers import get_scheduler
 
 import fastragen
-from fastragen.config import TrainConfig
+from fastragen.config.schema import TrainConfig
 from fastragen.errors import UserError
-from fastragen.update.schedule import lr_factor
+from fastragen.update.optimizer import lr_factor
 from tests.support.helpers import write_rows
 from tests.support.synthetic import Lottery
 

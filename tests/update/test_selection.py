@@ -7,10 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastragen.config import FilterConfig
+from fastragen.config.schema import FilterConfig
 from fastragen.episode import Episode, Turn
-from fastragen.update.hints import FilterHint
-from fastragen.update.selection import select
+from fastragen.update.selection import FilterHint, select
 from tests.support.helpers import read_lines
 from tests.support.reference import sequence_logprobs
 from tests.support.training import train

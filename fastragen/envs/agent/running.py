@@ -13,7 +13,7 @@ from typing import IO, Any, Protocol
 from urllib.parse import urlsplit
 
 from fastragen.envs.agent.guardian import KEY_VARIABLE, Guardian, kill_group, kill_holders
-from fastragen.envs.common.awaiting import shared_loop
+from fastragen.envs.task.awaiting import shared_loop
 
 NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 _KEPT = 2**16  # bytes, of the end of each of a command's outputs

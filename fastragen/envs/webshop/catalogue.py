@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastragen.data.cells import Cells, unpacked
 from fastragen.data.tables import read_table
 from fastragen.data.text import read_text
-from fastragen.envs.common.index import Index
+from fastragen.envs.keyword_search import Index
 from fastragen.errors import UserError
 
 MOST_GOALS_A_PRODUCT = 10_000

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastragen.model.attention.blocks import Block, Limits, plan_blocks
+from fastragen.model.attention.blocks import Block, Limits, Stack, plan_blocks, plan_tails
 from fastragen.model.attention.sources import Attended, Options, Source, summing_dtype
-from fastragen.model.attention.tails import Stack, plan_tails
 
 TILE_SIDE = {"cpu": 256, "gpu": 1024}
 # What a call costs by itself, in multiply-adds that take as long.

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastragen.model.attention.flash import Flash, Rectangle, split_off_rectangles, suits_flash
 from fastragen.model.attention.sources import Attended, Options, Source, Visibility, tile_bounds
-from fastragen.model.transfer import upload
-from fastragen_kernels.attention import (
+from fastragen.model.devices import upload
+from fastragen_kernels.tree.attention import (
     Keys,
     add_attention,
     add_key_gradients,

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastragen.model.attention import choose_route
 from fastragen.model.attention.flash import Flash
+from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Attended, Options, Source, Visibility, sink_gradients, summing_dtype
+from fastragen.model.devices import upload
 from fastragen.model.pieces import Piece
-from fastragen.model.recurrence import Recurrence
-from fastragen.model.recurrence.trunk import TrunkStates, recurrence_of
-from fastragen.model.transfer import upload
+from fastragen.model.recurrence.protocol import Recurrence
+from fastragen.model.recurrence.tree import TrunkStates, recurrence_of
 
 
 class Trunk:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.data.messages import Message, Observation, as_messages, opening_messages
 from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import ToolCall, Turn
 from fastragen.errors import UserError
-from fastragen.model.vision.processor import ImageProcessor
-from fastragen.rollout.formats import Brief, Draft, Reply, Stage, Tokens
+from fastragen.rollout.formats.protocol import Brief, Draft, Reply, Stage, Tokens
 from fastragen.rollout.formats.reasoning import THINK_TAGS, markers_of, split_message
 from fastragen.rollout.formats.template import QUESTION, REPLY, ChatTemplate, said, template_source
 from fastragen.rollout.formats.tool_template import ToolTemplate
+from fastragen.vision.processor import ImageProcessor
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
 _MENTIONS = ("\ufdd3", "\ufdd4")  # stand for the markers of reasoning in an answer, at which a template would split it

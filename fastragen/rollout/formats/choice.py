@@ -4,14 +4,13 @@ import logging
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.errors import UserError
-from fastragen.model.vision.processor import ImageProcessor
-from fastragen.rollout.formats import ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
-from fastragen.rollout.formats.tag_template import tag_template
-from fastragen.rollout.formats.tags import TagFormat
+from fastragen.rollout.formats.protocol import ReplyFormat
+from fastragen.rollout.formats.tags import TagFormat, tag_template
 from fastragen.rollout.formats.template import template_source
+from fastragen.vision.processor import ImageProcessor
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, variance
 from typing import Any
 
-from fastragen.envs import Task
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode, by_group
 
 _DECAY = 0.8  # of a task's history, each time that it is played again
@@ -17,7 +17,7 @@ LEAST_CHANCE = 0.05
 class Memory:
     """Variances are judged against those of recent groups of the same kind of task, so rewards can have any scale."""
 
-    def __init__(self, tasks: Mapping[str, Task], state: dict[str, Any]) -> None:
+    def __init__(self, tasks: Mapping[str, LoadedTask], state: dict[str, Any]) -> None:
         """`state` is kept up to date in place, in a form that JSON can hold. It starts out empty."""
         self._tasks = tasks
         self._state = state

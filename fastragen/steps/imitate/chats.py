@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from fastragen.data.cells import is_blank
-from fastragen.data.image_cells import AddImages
-from fastragen.data.images import joined
+from fastragen.data.images.cells import AddImages
+from fastragen.data.images.pictures import joined
 from fastragen.data.messages import Message, Messages, as_messages, read_tools, without_nulls
 from fastragen.data.rows import Row
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
-from fastragen.rollout.formats import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.chat import ChatFormat
+from fastragen.rollout.formats.protocol import Brief, Draft, ReplyFormat
 from fastragen.steps.imitate.layouts import IS_LEARNT, read_messages_of
 from fastragen.steps.imitate.transcriber import Exchange, Learnt
 

@@ -4,23 +4,23 @@ import traceback
 from contextlib import closing
 from typing import Any
 
-from fastragen.config import Config
 from fastragen.config.objects import name_of
-from fastragen.envs import Task
-from fastragen.envs.common.awaiting import awaited
-from fastragen.envs.mixture import Mixture
+from fastragen.config.schema import Config
+from fastragen.envs.task.awaiting import awaited
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode
 from fastragen.errors import RunError, UserError
-from fastragen.rollout.formats import Draft
 from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.game import Game
+from fastragen.rollout.formats.protocol import Draft
+from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.prompts import brief_for, format_for
 from fastragen.steps.imitate.transcriber import Conversation, Exchange, Transcriber
 
 
 class Expert:
     def __init__(
-        self, config: Config, mixture: Mixture, tasks: dict[str, Task], formats: Formats, transcriber: Transcriber
+        self, config: Config, mixture: Mixture, tasks: dict[str, LoadedTask], formats: Formats, transcriber: Transcriber
     ) -> None:
         for label, task in tasks.items():
             if not task.has_expert:
@@ -53,17 +53,17 @@ class Expert:
     def _play(self, label: str, seed: int) -> Conversation:
         rollout = self.config.rollout
         exchanges: list[Exchange] = []
-        with closing(Game(self.tasks[label], seed, "train", rollout.env_timeout)) as game:
-            reply_format = format_for(game, self.formats)
-            brief = brief_for(game, self.tasks[label], rollout)
+        with closing(TaskInstance(self.tasks[label], seed, "train", rollout.env_timeout)) as instance:
+            reply_format = format_for(instance, self.formats)
+            brief = brief_for(instance, self.tasks[label], rollout)
             most_actions = brief.max_actions if reply_format.name == "tags" else 1
-            while not game.over and len(exchanges) < rollout.max_turns:
-                env: Any = game.env
+            while not instance.over and len(exchanges) < rollout.max_turns:
+                env: Any = instance.env
                 reasoning, actions = _checked(awaited(env.expert(), rollout.env_timeout))
-                exchange = Exchange(game.observation, Draft(reasoning, actions[:most_actions]))
-                exchange.rewards = game.take(actions[:most_actions], rollout.invalid_penalty).rewards
+                exchange = Exchange(instance.observation, Draft(reasoning, actions[:most_actions]))
+                exchange.rewards = instance.take(actions[:most_actions], rollout.invalid_penalty).rewards
                 exchanges.append(exchange)
-        return Conversation(reply_format, brief, exchanges, label, seed, bool(game.success))
+        return Conversation(reply_format, brief, exchanges, label, seed, bool(instance.success))
 
 
 def _checked(result: Any) -> tuple[str, list[str]]:

@@ -10,21 +10,21 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from fastragen.config import Config, SftConfig
+from fastragen.config.schema import Config, SftConfig
 from fastragen.data.files import read_rows
-from fastragen.data.image_cells import ImageCells
-from fastragen.data.images import Picture
+from fastragen.data.images.cells import ImageCells
+from fastragen.data.images.pictures import Picture
 from fastragen.data.messages import Messages, as_messages, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
-from fastragen.envs import Task
-from fastragen.envs.common.data_task import digest_of
+from fastragen.envs.task.data import digest_of
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode
 from fastragen.errors import ImageError, UserError
-from fastragen.rollout.formats import Brief, ReplyFormat
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.formats.protocol import Brief, ReplyFormat
 from fastragen.rollout.formats.template import said
-from fastragen.rollout.game import Game
+from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.prompts import brief_for, format_for
 from fastragen.steps.imitate.chats import read_chat
 from fastragen.steps.imitate.held_out import Shown, asking_held_out
@@ -56,7 +56,9 @@ class _Lesson(NamedTuple):
 
 
 class Recorded:
-    def __init__(self, config: Config, tasks: dict[str, Task], formats: Formats, transcriber: Transcriber) -> None:
+    def __init__(
+        self, config: Config, tasks: dict[str, LoadedTask], formats: Formats, transcriber: Transcriber
+    ) -> None:
         assert config.sft.data is not None
         self.config = config
         self.tasks = tasks
@@ -154,8 +156,8 @@ class Recorded:
     def _setting_of(self, label: str) -> tuple[ReplyFormat, Brief]:
         """Return the format that RL will use for a task, and the instruction and tools that it will show."""
         task = self.tasks[label]
-        with closing(Game(task, 0, "train", self.config.rollout.env_timeout)) as game:
-            return format_for(game, self.formats), brief_for(game, task, self.config.rollout)
+        with closing(TaskInstance(task, 0, "train", self.config.rollout.env_timeout)) as instance:
+            return format_for(instance, self.formats), brief_for(instance, task, self.config.rollout)
 
 
 def _checked(conversation: Conversation, row: Row) -> Conversation:

@@ -9,15 +9,17 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from fastragen.config import Config
+from fastragen.config.schema import Config
 from fastragen.data.cells import is_blank
-from fastragen.data.images import PLACE, Picture, pixel_keys
+from fastragen.data.images.pictures import PLACE, Picture, pixel_keys
 from fastragen.data.messages import Messages, as_messages, pictures_of
 from fastragen.data.rows import Row
-from fastragen.envs import Task
-from fastragen.envs.common.row_questions import listing
-from fastragen.envs.common.splits import Question, Split, normalized
-from fastragen.rollout.game import Game
+from fastragen.envs.adapters.trl import TrlEnvironment
+from fastragen.envs.agent import Agent
+from fastragen.envs.task.protocol import LoadedTask
+from fastragen.envs.task.row_questions import listing
+from fastragen.envs.task.splits import Question, Split, normalized
+from fastragen.rollout.instance import TaskInstance
 
 Words = tuple[str, ...]
 
@@ -41,7 +43,7 @@ class Shown(NamedTuple):
     seed: int | None = None  # of an episode that a run has played
 
 
-def asking_held_out(shown: Sequence[Shown], tasks: Iterable[Task], config: Config) -> set[int]:
+def asking_held_out(shown: Sequence[Shown], tasks: Iterable[LoadedTask], config: Config) -> set[int]:
     """Return the numbers of the demonstrations that ask what a task is validated on, now or in later RL."""
     found: set[int] = set()
     for task in tasks:
@@ -49,10 +51,10 @@ def asking_held_out(shown: Sequence[Shown], tasks: Iterable[Task], config: Confi
         if task.data_split is not None:
             held_out, trained = _DataSet(task.data_split).sort(shown)
             found |= held_out
-        elif not task.is_agent and not task.blocking:
+        elif not issubclass(task.kind, Agent) and not task.blocking:
             found |= _among_generated(shown, task, config)
         # An episode's text need not show what such a task gave it, but only validation has seeds as low as these.
-        if task.data_split is None or task.is_agent or task.lends_instances:
+        if task.data_split is None or issubclass(task.kind, Agent | TrlEnvironment):
             seeds = set(range(config.eval.episodes))
             found |= {number for number, own in enumerate(shown) if own.seed in seeds} - trained
     return found
@@ -159,13 +161,13 @@ class _DataSet:
         return set(pixel_keys(_pictures_of(self._split.trained)).values())
 
 
-def _among_generated(shown: Sequence[Shown], task: Task, config: Config) -> set[int]:
+def _among_generated(shown: Sequence[Shown], task: LoadedTask, config: Config) -> set[int]:
     """Compare with the first prompts of validation's seeds, if the task has other ones for training."""
 
     def prompt(seed: int, split: str) -> tuple[str, ...] | None:
         # A failure is for the rollout to report, where it costs only its episode.
-        with suppress(Exception), closing(Game(task, seed, split, config.rollout.env_timeout)) as game:
-            return _first_prompt(as_messages(game.opening))
+        with suppress(Exception), closing(TaskInstance(task, seed, split, config.rollout.env_timeout)) as instance:
+            return _first_prompt(as_messages(instance.opening))
         return None
 
     if any(prompt(seed, "train") == prompt(seed, "val") for seed in range(_SEEDS_COMPARED)):

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from fastragen.config.loading import load_saved_config
+from fastragen.data.images.patches import images_in
+from fastragen.data.images.saved import with_images
 from fastragen.data.messages import Observation
-from fastragen.data.patches import images_in
 from fastragen.data.rows import Row
-from fastragen.data.saved_images import with_images
-from fastragen.envs.common.data_task import shared
+from fastragen.envs.task.data import shared
 from fastragen.episode import ROLLOUTS_VERSION, Episode, ToolCall, Turn
 from fastragen.errors import first_line
-from fastragen.rollout.formats import Brief, Draft, ReplyFormat
-from fastragen.rollout.formats.tag_template import END_ANSWER, END_THINK
+from fastragen.rollout.formats.protocol import Brief, Draft, ReplyFormat
+from fastragen.rollout.formats.tags import END_ANSWER, END_THINK
 from fastragen.steps.imitate.transcriber import Exchange, Learnt
 
 _COMPARED = 8  # tokens at the end of a prompt

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from fastragen.config import Config
 from fastragen.config.purposes import EXPERT
-from fastragen.data.images import files_digest
+from fastragen.config.schema import Config
+from fastragen.data.images.pictures import files_digest
 from fastragen.episode import Episode
 from fastragen.rollout.summary import summarize, usable_episodes
 from fastragen.run.progress import Metrics

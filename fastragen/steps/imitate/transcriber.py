@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from fastragen.config import RolloutConfig
+from fastragen.config.schema import RolloutConfig
 from fastragen.data.messages import Observation, as_messages, as_text
 from fastragen.episode import Episode
 from fastragen.model.forest import common_prefix
-from fastragen.rollout.formats import Brief, Draft, Reply, ReplyFormat
+from fastragen.rollout.formats.protocol import Brief, Draft, Reply, ReplyFormat
 from fastragen.rollout.prompts import next_prompt, note_opening
 from fastragen.rollout.replies import Sampled
 

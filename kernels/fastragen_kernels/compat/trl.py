@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from fastragen_kernels._arguments import check_integers, check_ranges, check_tensors
-from fastragen_kernels._logits import summarize_logits
+from fastragen_kernels.arguments import check_integers, check_ranges, check_tensors
 from fastragen_kernels.compat import _as_the_original
+from fastragen_kernels.head.logits import summarize_logits
 
 __all__ = ["entropy_from_logits", "selective_log_softmax"]
 

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from fastragen_kernels import linear_logprobs
-from fastragen_kernels._arguments import check_tensors
-from fastragen_kernels._logits import summarize_logits
+from fastragen_kernels.arguments import check_tensors
 from fastragen_kernels.compat import _as_the_original
+from fastragen_kernels.head.logits import summarize_logits
 
 __all__ = ["entropy_from_logits", "linear_cross_entropy", "logprobs_from_logits"]
 

@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 from triton.runtime.interpreter import InterpretedFunction
 
-from fastragen_kernels._triton.tiles import chip_of
+from fastragen_kernels.head.triton_backend.tiles import chip_of
 from tests.support.simulated import graphs, streams
 from tests.support.simulated.activity import activity, set_sync_debug_mode
 from tests.support.simulated.functions import watching_functions

@@ -1,0 +1,69 @@
+"""What `fastragen diagnose` can be told. This imports nothing heavy, so that `--help` is quick."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastragen.cli.diagnose.logs import Fields
+from fastragen.collapse.reasoning import TAGS
+from fastragen.errors import UserError
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path
+    model: str | None
+    fields: Fields
+    step: int | str | None
+    task: str | None
+    turns: str
+    prompts: int
+    samples: int
+    temperature: float
+    top_p: float
+    convention: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("rollouts", metavar="ROLLOUTS", help="a file or a folder: fastragen's, another trainer's, or chat messages")
+    add("--model", metavar="NAME", help="the model that sampled them; without it, only rewards are examined")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--step", metavar="N", help="only this step; or `all`, to measure MI over every step instead of the latest")
+    add("--task", metavar="LABEL", help="only this task of a mixture")
+    add("--turns", choices=("first", "all"), default="first", help="measure first turns, or a random turn of each")
+    add("--prompts", type=int, default=16, metavar="N", help="the most groups to measure MI on (16)")
+    add("--samples", type=int, default=128, metavar="N", help="the most reasonings to score (128)")
+    add("--temperature", type=float, default=1.0, metavar="T", help="that they were sampled at (1)")
+    add("--top-p", type=float, default=0.9, metavar="P", help="the filter's share of the variance (0.9)")
+    add("--convention", choices=("paper", "ragen"), default="paper")
+    add = parser.add_argument_group("fields, if they are not found; a.b reaches into an object").add_argument
+    add("--prompt", metavar="FIELD")
+    add("--reply", metavar="FIELD")
+    add("--reward", action="append", default=[], metavar="FIELD[=WEIGHT]", help="repeat it for a sum")
+    add("--group", metavar="FIELD", help="by default uid, group_id, or the prompt with any task id")
+    add("--step-field", metavar="FIELD")
+    add("--tags", nargs=2, default=TAGS, metavar=("OPEN", "CLOSE"), help="around the reasoning (<think> </think>)")
+
+
+def from_arguments(given: argparse.Namespace) -> Options:
+    for holds, message in (
+        (given.prompts >= 2 and given.samples >= 2, "--prompts and --samples must be 2 or more."),
+        (0 < given.temperature < math.inf, "--temperature must be above 0."),
+        (0 < given.top_p <= 1, "--top-p must be above 0 and at most 1."),
+        (given.step in (None, "all") or given.step.isdecimal(), "--step takes a step's number, or `all`."),
+        (all(given.tags), "--tags must not be empty."),
+    ):
+        if not holds:
+            raise UserError(message)
+    try:
+        rewards = {name: float(weight or 1) for name, _, weight in (text.partition("=") for text in given.reward)}
+    except ValueError:
+        raise UserError("--reward takes a field's name, or a name and a weight, as in format=0.5.") from None
+    if not all(map(math.isfinite, rewards.values())):
+        raise UserError("A weight in --reward must be finite.")
+    fields = Fields(given.prompt, given.reply, given.group, given.step_field, rewards, (given.tags[0], given.tags[1]))
+    step = int(given.step) if given.step not in (None, "all") else given.step
+    rest = {name: getattr(given, name) for name in ("task", "turns", "prompts", "samples", "temperature", "top_p")}
+    return Options(Path(given.rollouts).expanduser(), given.model, fields, step, **rest, convention=given.convention)

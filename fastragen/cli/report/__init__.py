@@ -1,0 +1,1 @@
+"""`fastragen report`: one HTML file that needs no network, for one run or several."""

@@ -1,0 +1,521 @@
+"""The schema of a run's config, and what sets each algorithm apart. docs/config.md describes every key."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from fastragen.config.conflicts import conflicts
+from fastragen.config.objects import name_of
+from fastragen.config.variables import Reference, key_of, leaves, with_value
+from fastragen.redaction import HIDDEN, redacted, remember_secrets, without_commands
+
+AlgorithmName = Literal["grpo", "ppo", "dr_grpo", "dapo", "rloo"]
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+
+Convention = Literal["paper", "ragen"]
+Strategy = Literal["top_p", "top_k", "top_k_abs", "min_p", "none"]
+Mass = Literal["linear", "softmax"]
+
+SAVED = "saved"  # as the context of a validation: the config is only read, so it may lack its secrets
+
+# Arguments of transformers' apply_chat_template.
+_SET_BY_THE_TRAINER = (
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
+)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    # What a return is compared with: a critic's values, the mean of its group, or the mean of the group's others.
+    baseline: Literal["critic", "group_mean", "leave_one_out"]
+    aggregation: Aggregation  # how tokens' losses are averaged, unless the config says otherwise
+    divides_by_std: bool = False  # advantages are divided by the standard deviation of their group's returns
+    resamples: bool = False  # groups of equal returns are dropped, and more are played in their place
+    allows_kl: bool = True
+
+    @property
+    def has_critic(self) -> bool:
+        return self.baseline == "critic"
+
+
+ALGORITHMS: dict[str, Algorithm] = {
+    "ppo": Algorithm("critic", "token-mean"),
+    "grpo": Algorithm("group_mean", "seq-mean-token-mean", divides_by_std=True),
+    "dr_grpo": Algorithm("group_mean", "seq-mean-token-sum"),
+    "dapo": Algorithm("group_mean", "token-mean", divides_by_std=True, resamples=True, allows_kl=False),
+    "rloo": Algorithm("leave_one_out", "token-mean"),
+}
+
+# What a built-in loss changes of the config's defaults. GSPO's ratio is a mean, and so moves far less than a token's.
+# CISPO's paper has no lower clip; the cap of 5 is that of ScaleRL (Khatri et al. 2025), which TRL also advises.
+LOSS_DEFAULTS: dict[str, dict[str, object]] = {
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
+    "cispo": {"clip_low": 1.0, "clip_high": 4.0, "aggregation": "token-mean"},
+}
+
+
+def check_convention(convention: str) -> None:
+    _check_choice("convention", convention, get_args(Convention))
+
+
+def check_filter(strategy: str, value: float, mass: str) -> None:
+    _check_choice("strategy", strategy, get_args(Strategy))
+    _check_choice("mass", mass, get_args(Mass))
+    if strategy == "none":
+        return
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"value must be a number, not {value!r}")
+    if mass != "linear" and strategy != "top_p":
+        raise ValueError(f"mass {mass!r} applies to top_p only, not to {strategy}")
+    if strategy == "top_k_abs":
+        if not (math.isfinite(value) and value >= 1 and value == int(value)):
+            raise ValueError(f"for top_k_abs, value is a number of groups, 1 or more, not {value}")
+    elif strategy == "top_p":
+        if not value >= 0:
+            raise ValueError(f"for top_p, value is a share of the total score, such as 0.9, not {value}")
+    elif not 0 <= value <= 1:
+        hint = "; top_k_abs takes a number of groups" if strategy == "top_k" else ""
+        raise ValueError(f"for {strategy}, value is a fraction from 0 to 1, not {value}{hint}")
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(
+            f"a number is needed, not {str(value).lower()}. To turn it off, write 0 for a period, or else null"
+        )
+    return value
+
+
+def one_of(choices: str) -> WrapValidator:
+    """Report a value that suits no member of a union once, and not once for each member."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"it should be {choices}, not {value!r}") from None
+
+    return WrapValidator(validate)
+
+
+Integer = Annotated[int, BeforeValidator(not_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(not_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Period = Annotated[Integer, Field(ge=0)]  # in steps; 0 is off
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Share = Annotated[Number, Field(gt=0, lt=1)]
+Discount = Annotated[Number, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+Importable = Annotated[Name | Callable[..., Any], one_of("a name, or in Python a function or a class")]
+Switch = Annotated[bool | Literal["auto"], one_of("true, false or auto")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class ModelConfig(Section):
+    name: Name
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Name | None = None  # a file, to use in place of the tokenizer's
+
+    @property
+    def location(self) -> str:
+        return str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
+
+
+class EnvConfig(Section):
+    """Every key but `name` is an argument of the task's class, and is checked against its signature."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Importable
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "native"] = "auto"
+    format: Literal["auto", "tags", "chat"] = "auto"
+    template: dict[str, Any] = {}
+    tool_syntax: Literal["auto", "hermes", "qwen_xml", "glm", "gemma", "harmony", "mistral", "llama"] = "auto"
+    prompts: Count = 8
+    group_size: Count = 16
+    max_turns: Count = 5
+    max_tokens: Count = 400
+    think: bool = True
+    think_budget: Count | None = None
+    context_turns: Count | None = None
+    max_actions: Count | None = None
+    max_context: Count | None = None
+    max_active: Count = 128
+    temperature: Positive = 1.0
+    invalid_penalty: NonNegative = 0.1
+    env_timeout: Positive = 60.0
+    outage_wait: NonNegative = 60.0
+    save_every: Period = 1
+    max_logprob_gap: Positive | None = None
+    cuda_graphs: bool = True
+    tensor_parallel: Count = 1
+    gpu_memory: Annotated[Share | Literal["auto"], one_of("a share above 0 and below 1, or auto")] = "auto"
+    vllm_sleep: Switch = "auto"
+    vllm: dict[str, Any] = {}
+
+    @property
+    def forgets_turns(self) -> bool:
+        return (self.context_turns or self.max_turns) < self.max_turns
+
+    @field_validator("template")
+    @classmethod
+    def _only_variables_of_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options:
+            if name in _SET_BY_THE_TRAINER or name.startswith("return_"):
+                raise ValueError(f"it takes the template's own variables, such as enable_thinking, and not {name}")
+        return options
+
+    @model_validator(mode="after")
+    def _leave_room_for_an_answer(self) -> Self:
+        if self.think_budget is not None and self.think_budget >= self.max_tokens:
+            raise ValueError(
+                f"think_budget ({self.think_budget}) leaves none of max_tokens ({self.max_tokens}) for the answer. "
+                "Lower rollout.think_budget or raise rollout.max_tokens"
+            )
+        return self
+
+
+class FilterConfig(Section):
+    strategy: Strategy = "top_p"
+    value: Number = 0.9
+    mass: Mass = "linear"
+    include_zero: bool = False
+    metric: Literal["reward_variance", "reward", "reward_sum", "entropy", "entropy_variance", "length"] = (
+        "reward_variance"
+    )
+    keep: Literal["largest", "smallest", "random"] = "largest"
+    skip: NonNegative = 0.0
+    extremes: Count | None = None
+    soft_weights: bool = False
+    loss_scale: Literal["none", "linear", "sqrt"] = "none"
+    screen: bool = False
+    pilots: Annotated[Integer, Field(ge=2)] = 4
+    candidates: Annotated[Integer, Field(ge=1, le=64)] = 4
+
+    @model_validator(mode="after")
+    def _value_suits_strategy(self) -> Self:
+        check_filter(self.strategy, self.value, self.mass)
+        return self
+
+
+class AlgorithmConfig(Section):
+    name: AlgorithmName = "grpo"
+    advantage: Importable | None = None
+    loss: Importable | None = None
+    aggregation: Aggregation | None = None
+    clip_low: Discount = 0.2
+    clip_high: NonNegative = 0.28
+    dual_clip: Annotated[Number, Field(gt=1)] = 3.0
+    entropy_coef: Number = 0.001
+    kl_coef: NonNegative = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"
+    importance_cap: Annotated[Number, Field(ge=1)] | None = None
+    credit: Literal["episode", "turn"] = "episode"
+    turn_gamma: Discount = 0.95
+    turn_weight: NonNegative = 1.0
+    gamma: Discount = 1.0
+    lam: Discount = 1.0
+    max_resamples: Annotated[Integer, Field(ge=0)] = 3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_loss(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key, names in (("loss", tuple(LOSS_DEFAULTS)), ("advantage", ("gigpo",))):
+            if values.get("name") in names:
+                raise ValueError(f"{values['name']} goes with an algorithm. Set algorithm.{key}={values['name']}")
+        loss = values.get("loss")
+        return LOSS_DEFAULTS.get(loss, {}) | values if isinstance(loss, str) else values
+
+    @property
+    def traits(self) -> Algorithm:
+        return ALGORITHMS[self.name]
+
+    @property
+    def averaging(self) -> Aggregation:
+        """The aggregation in force: the config's, or else the algorithm's own."""
+        return self.aggregation or self.traits.aggregation
+
+
+class CriticConfig(Section):
+    lr: NonNegative = 1e-5
+    warmup: Period = 0
+    value_clip: Positive = 0.5
+
+
+class LoraConfig(Section):
+    rank: Count | None = None
+    alpha: Positive = 64.0
+    targets: Annotated[list[Name], Field(min_length=1)] | None = None
+    export: Literal["adapter", "merged"] = "adapter"
+
+    @field_validator("rank", "targets", mode="before")
+    @classmethod
+    def _as_other_trainers_write_them(cls, value: Any) -> Any:
+        return None if value == "all-linear" or (value == 0 and value is not False) else value
+
+
+class VisionConfig(Section):
+    train: bool = False
+    processor: dict[str, Any] = {}
+    max_images: Count = 64
+    cache_gib: NonNegative = 2.0
+
+
+class TrainConfig(Section):
+    steps: Count = 200
+    epochs: Positive | None = None
+    lr: NonNegative = 1e-6
+    lr_warmup: Period = 0
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    lr_floor: Fraction = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    mini_batch: Count = 32
+    token_budget: Annotated[Count | Literal["auto"], one_of("a whole number from 1 up, or auto")] = "auto"
+    fuse_layers: Switch = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    flash_attention: Switch = "auto"
+    activation_checkpointing: bool | None = None
+    early_stop: bool = False
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _auto_is_null(cls, value: Any) -> Any:
+        return None if value == "auto" else value
+
+
+class SftConfig(Section):
+    data: Name | None = None
+    only_successes: bool = False
+    subset: Name | None = None
+    split: Name = "train"
+    skip_bad_rows: bool | None = None
+    image_column: Name | Literal[False] | None = None
+
+
+class EvalConfig(Section):
+    every: Period = 10
+    episodes: Count = 512
+    temperature: NonNegative = 0.5
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Count | None = None
+
+
+class CollapseConfig(Section):
+    every: Period = 5
+    samples: Annotated[Integer, Field(ge=2)] = 64
+    alarm: Literal["warn", "stop", "none"] = "warn"
+    window: Count = 3
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    wandb: Name | None = None  # the project
+
+
+class GradientsConfig(Section):
+    every: Period = 0
+    buckets: Count = 6
+
+
+class CheckpointConfig(Section):
+    every: Period = 50
+    keep: Count = 2
+    background: bool = True
+    allow_new_data: bool = False
+
+
+class ParallelConfig(Section):
+    shard_size: Count | None = None
+    cpu_offload: bool = False
+    keep_gathered: Switch = "auto"
+    timeout: Positive = 1800.0
+
+
+class Config(Section):
+    version: Annotated[Integer, Field(ge=1, le=1)] = 1
+    model: ModelConfig
+    env: EnvConfig
+    rollout: RolloutConfig = RolloutConfig()
+    filter: FilterConfig = FilterConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    train: TrainConfig = TrainConfig()
+    critic: CriticConfig = CriticConfig()
+    lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
+    sft: SftConfig = SftConfig()
+    eval: EvalConfig = EvalConfig()
+    collapse: CollapseConfig = CollapseConfig()
+    gradients: GradientsConfig = GradientsConfig()
+    log: LogConfig = LogConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    convention: Convention = "paper"
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    output_dir: Name = "runs/fastragen"
+    _references: list[Reference] = PrivateAttr([])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_secrets(cls, values: Any, info: ValidationInfo) -> Any:
+        """Refuse a saved config that lacks a secret. Remember the secrets, before any message can quote one."""
+        if not isinstance(values, dict):
+            return values
+        plain = {name: dict(own) if isinstance(own, Section) else own for name, own in values.items()}
+        remember_secrets(plain)
+        lacking = [key_of(place) for place, value in leaves(plain) if isinstance(value, str) and HIDDEN in value]
+        if lacking and info.context != SAVED:
+            raise ValueError(
+                f"This config was saved without the secret in {' and in '.join(lacking)}. Give the whole value again, "
+                f"as {lacking[0]}=VALUE, or as {lacking[0]}='${{NAME}}' to read it from the environment"
+            )
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_reasoning_to_measure(cls, values: Any) -> Any:
+        """With `rollout.think` off, the default of `collapse.every` is 0."""
+        if not isinstance(values, dict):
+            return values
+        rollout = values.get("rollout")
+        think = rollout.get("think") if isinstance(rollout, dict) else getattr(rollout, "think", None)
+        collapse = values.get("collapse") or {}
+        if think is False and isinstance(collapse, dict):
+            return values | {"collapse": {"every": 0} | collapse}
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _more_turns_for_an_agent(cls, values: Any) -> Any:
+        """Each of an agent's calls is a turn, and few agents would get by on the usual default."""
+        if not isinstance(values, dict) or not isinstance(env := values.get("env"), dict):
+            return values
+        rollout = values.get("rollout") or {}
+        if env.get("name") == "agent" and isinstance(rollout, dict):
+            return values | {"rollout": {"max_turns": 32} | rollout}
+        return values
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if found := list(conflicts(self)):
+            raise ValueError(".\n".join(found))
+        return self
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether this is the config of a warm start. Each command first sets or clears `sft.data`."""
+        return self.sft.data is not None
+
+    @property
+    def method(self) -> str:
+        """How the model is trained, in a few words."""
+        algorithm = self.algorithm
+        parts = ["sft"] if self.is_supervised else [algorithm.name, algorithm.advantage, algorithm.loss]
+        return " + ".join(name_of(part) for part in parts if part is not None)
+
+    def written_out(self) -> dict[str, Any]:
+        """Return every key as it is saved: without secrets, with `${NAME}` as written, and an object by its name.
+
+        Under `variables` are those that commands need in order to read the run.
+        """
+        references = self._references_in_force()
+        variables = {name: value for reference in references for name, value in reference.public.items()}
+        return redacted(_as_written(self._as_json(), references)) | ({"variables": variables} if variables else {})
+
+    def comparable(self) -> dict[str, Any]:
+        """Return every key as a saved config gives it back: without secrets, and with public variables filled in."""
+        private = [reference for reference in self._references_in_force() if not reference.public]
+        return redacted(_as_written(self._as_json(), private))
+
+    def shareable(self) -> dict[str, Any]:
+        """Return every key for others to see, as in a report. That also leaves out commands."""
+        return without_commands(self.comparable())
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the keys from which this config can be built again, with its secrets and its objects."""
+        values = {name: dict(section) if isinstance(section, Section) else section for name, section in self}
+        return _as_written(values, self._references_in_force())
+
+    def note_references(self, references: list[Reference]) -> None:
+        """Record which values came from the environment, so that they are saved as they were written."""
+        found = dict(leaves(self._as_json())) if references else {}
+        self._references = [own._replace(value=found.get(own.place)) for own in references]
+
+    def _references_in_force(self) -> list[Reference]:
+        """Leave out those whose values a copy of the config has replaced."""
+        found = dict(leaves(self._as_json())) if self._references else {}
+        return [own for own in self._references if own.place in found and found[own.place] == own.value]
+
+    def _as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", fallback=name_of)
+
+    def changed(self, **sections: dict[str, Any]) -> "Config":
+        """Return a copy with some keys changed, as in `changed(train={"steps": 3})`. They are not checked."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        )
+
+    def rng(self, purpose: str, step: int = 0) -> random.Random:
+        """Return the random generator for one purpose in one step.
+
+        All of a run's randomness comes from here, so a checkpoint need not hold any.
+        """
+        return random.Random(f"{self.seed}/{purpose}/{step}")
+
+
+def _as_written(values: dict[str, Any], references: list[Reference]) -> dict[str, Any]:
+    for reference in references:
+        values = with_value(values, reference.place, reference.written)
+    return values
+
+
+def by_key(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested values under dotted keys, such as "train.lr"."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= by_key(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

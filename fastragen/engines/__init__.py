@@ -1,0 +1,1 @@
+"""Inference engines: token ids in, and token ids with their log-probs out."""

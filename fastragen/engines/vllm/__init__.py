@@ -1,0 +1,1 @@
+"""vLLM, colocated in the trainer's process."""

@@ -1,0 +1,284 @@
+"""Find the task that a config names, check its options, and load it."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache, reduce
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import create_model
+
+from fastragen.config.objects import copy_containers, name_of
+from fastragen.config.schema import EnvConfig
+from fastragen.config.validation import validated
+from fastragen.envs.task import options as extras
+from fastragen.envs.task.awaiting import awaited, is_async
+from fastragen.envs.task.protocol import Env, LoadedTask
+from fastragen.envs.task.splits import Split
+from fastragen.errors import UserError, first_line, suggest
+
+BUILT_IN = {
+    "agent": "fastragen.envs.agent.task:Agent",
+    "code": "fastragen.envs.code.task:Code",
+    "countdown": "fastragen.envs.countdown:Countdown",
+    "dataset": "fastragen.envs.dataset:DatasetTask",
+    "frozen_lake": "fastragen.envs.frozen_lake:FrozenLake",
+    "gymnasium": "fastragen.envs.adapters.gymnasium:Gymnasium",
+    "http": "fastragen.envs.adapters.http:Remote",
+    "math": "fastragen.envs.math.task:Math",
+    "navigate": "fastragen.envs.navigate:Navigate",
+    "openenv": "fastragen.envs.adapters.openenv:OpenEnv",
+    "reasoning_gym": "fastragen.envs.adapters.reasoning_gym:ReasoningGym",
+    "search": "fastragen.envs.search:Search",
+    "sokoban": "fastragen.envs.sokoban:Sokoban",
+    "trl": "fastragen.envs.adapters.trl:TrlEnvironment",
+    "webshop": "fastragen.envs.webshop.task:WebShop",
+}
+ENTRY_POINTS = "fastragen.envs"
+_WITH_FIXED_REWARDS = ("code", "countdown", "frozen_lake", "math", "navigate", "search", "sokoban", "webshop")
+
+
+def find_task(config: EnvConfig, key: str = "env") -> Callable[[], Env]:
+    """Check a task's class and options, and return a function that builds it. Errors name the config's `key`."""
+    return _find_with_extras(config, key)[0]
+
+
+def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
+    """Build one instance and inspect it. That also loads any data set, outside the time limit on episodes' calls."""
+    make, added = _find_with_extras(config, key)
+    name = name_of(config.name)
+    try:
+        env = make()
+    except UserError as error:
+        if key == "env":
+            raise
+        raise UserError(f"{key} (for which `env` stands in this message): {error}") from error
+    except Exception as error:
+        raise UserError(f"{key}: building {name} failed with {type(error).__name__}: {error}") from error
+    try:
+        inspect.signature(env.reset).bind(seed=0, options={})
+    except TypeError:
+        raise UserError(f"{key}: {name} must define reset(self, *, seed, options).") from None
+
+    def declared(attribute: str, default: Any = False) -> Any:
+        """A user's class may have an attribute of this name for its own ends."""
+        return getattr(env, attribute, default) if _is_built_in(type(env)) else default
+
+    own_rewards = declared("own_rewards", ())
+    rewards = [*own_rewards, *added.rewards_for(declared("columns", None))]
+    marked = [reward for reward in rewards if reward.decides_success]
+    first = [reward for reward in rewards if reward.decides_success is None][:1]
+    # An OpenEnv server that only offers tools never says whether an episode succeeded.
+    reports_success = _names_success(env) and not _is_one_of(type(env), "openenv")
+    deciders = marked or own_rewards or ([] if reports_success else first)
+    if _is_one_of(type(env), "trl") and not rewards:
+        raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
+    if _is_one_of(type(env), "agent") and added.tools:
+        raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
+    runs_own_code = not _is_built_in(type(env)) or _is_one_of(type(env), "trl")
+    task = LoadedTask(
+        make,
+        max_actions=getattr(env, "max_actions", 2),
+        blocking=bool(getattr(env, "blocking", False) or (added.blocking and runs_own_code)) or is_async(env),
+        kind=type(env),
+        needs_history=bool(getattr(env, "needs_history", False)),
+        data_digest=getattr(env, "data_digest", None),
+        data_split=split if isinstance(split := getattr(env, "data_split", None), Split) else None,
+        counts=getattr(env, "task_counts", {}),
+        has_expert=callable(getattr(env, "expert", None)),
+        tools=added.tools,
+        rewards=rewards,
+        deciders=[reward.name for reward in deciders],
+        is_judged_by_rewards=bool(marked),
+        success_reward=added.success_reward,
+        has_fixed_rewards=_is_one_of(type(env), *_WITH_FIXED_REWARDS),
+        rewards_block=bool(added.blocking),
+        gives_images=any(tool.gives_images for tool in added.tools) or _gives_images(env),
+        gives_tools=bool(added.tools) or declared("gives_tools"),
+        gives_messages=declared("gives_messages"),
+    )
+    if not isinstance(task.counts, Mapping) or not all(isinstance(n, int) and n > 0 for n in task.counts.values()):
+        raise UserError(
+            f"{key}: task_counts of {name} must be like {{'train': 900, 'val': 100}}, not {task.counts!r:.60}."
+        )
+    if not isinstance(task.max_actions, int) or task.max_actions < 1:
+        raise UserError(f"{key}: max_actions of {name} must be 1 or more, not {task.max_actions!r}.")
+    try:
+        awaited(getattr(env, "close", lambda: None)(), timeout=10)
+    except Exception as error:  # it may open what it closes in reset
+        logging.getLogger(__name__).info("Closing a task that was never reset raised %s", first_line(error))
+    return task
+
+
+def unknown_options(config: EnvConfig) -> list[str]:
+    """Return the config's options that its task has no use for. `reward` is one, if the task gives its own rewards."""
+    task, options = _class_and_options(config, "env")
+    suited = extras.NAMES if _is_one_of(task, "dataset", "trl", "agent") else ("tools",)
+    return [name for name in _unknown(task, options) if name not in suited]
+
+
+def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], extras.Extras]:
+    """Divide the options between the class and the extras. One that the class takes is the class's alone."""
+    task, options = _class_and_options(config, key)
+    for name in ("tools", "reward"):
+        if _names_a_function(options.get(name)) and name not in (*_named_parameters(task), *_unknown(task, options)):
+            raise UserError(
+                f"{key}.{name} could be meant for the trainer, or for {task.__name__}, which takes **kwargs. For the "
+                f"trainer, remove **kwargs. For the class, give it an argument `{name}`."
+            )
+    common = {name: options[name] for name in _unknown(task, options) if name in extras.NAMES}
+    added = extras.Extras(common, key)
+    own = {name: value for name, value in options.items() if name not in common}
+    if _is_one_of(task, "dataset") and not added.rewards:  # before its data is read
+        raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
+    own = _checked_options(task, own, key, name_of(config.name))
+    if config.name == "dataset" and (added.tools or not all(reward.takes_the_answer for reward in added.rewards)):
+        own["_prefers_prompt"] = True
+    return lambda: task(**copy_containers(own)), added
+
+
+def _class_and_options(config: EnvConfig, key: str) -> tuple[type, dict[str, Any]]:
+    """A class without `step` is taken to be written for TRL."""
+    task = _find_class(config.name, key)
+    options = config.model_extra or {}
+    if callable(getattr(task, "step", None)):
+        return task, options
+    if "seed" in inspect.signature(task.reset).parameters:  # type: ignore[attr-defined]
+        raise UserError(
+            f"{key}.name: {name_of(config.name)} must be a class with the methods reset and step. If it is written "
+            f"for TRL, set {key}.name=trl, and give it as {key}.factory."
+        )
+    return _find_class("trl", key), options | {"factory": task}
+
+
+def _names_a_function(option: Any) -> bool:
+    if isinstance(option, dict | list | tuple):
+        return any(map(_names_a_function, option.values() if isinstance(option, dict) else option))
+    return callable(option) or (isinstance(option, str) and ":" in option)
+
+
+def _names_success(env: Env) -> bool:
+    """Whether `step` has the key "success". Many set it only on a win, so a lost episode would not show that."""
+    code = getattr(inspect.unwrap(env.step), "__code__", None)
+    constants = getattr(code, "co_consts", ())
+    return any("success" in (own if isinstance(own, tuple) else [own]) for own in constants)
+
+
+def _is_one_of(task: type, *names: str) -> bool:
+    """Whether a class is one of these built-in tasks, or a subclass. It imports none of them, as some need extras."""
+    references = {f"{kind.__module__}:{kind.__name__}" for kind in task.__mro__}
+    return any(BUILT_IN[name] in references for name in names)
+
+
+def _gives_images(env: Env) -> bool | None:
+    """A user's class may say so. Otherwise it is worth a look if its code uses Pillow."""
+    if isinstance(says := getattr(env, "gives_images", None), bool):
+        return says
+    classes = [own for own in type(env).__mro__ if not _is_built_in(own)]
+    methods = [member for own in classes for member in vars(own).values() if inspect.isfunction(member)]
+    names = [name for method in methods for name in method.__code__.co_names]
+    for value in (value for method in methods for value in method.__globals__.values()):
+        names.append(value.__name__ if inspect.ismodule(value) else value.__module__ if inspect.isclass(value) else "")
+    return None if any(str(name).partition(".")[0] == "PIL" for name in names) else False
+
+
+def _is_built_in(task: type) -> bool:
+    return task.__module__.startswith("fastragen.envs.")
+
+
+def _find_class(name: Any, key: str) -> type:
+    reference = BUILT_IN.get(name, name) if isinstance(name, str) else name
+    if isinstance(reference, str) and ":" not in reference:
+        installed = {entry.name: f"{entry.module}:{entry.attr}" for entry in entry_points(group=ENTRY_POINTS)}
+        if name not in installed:
+            raise UserError(
+                f"{key}.name: there is no task named {name!r}. {suggest(name, [*BUILT_IN, 'mixture', *installed])} "
+                "For a task of your own, write module:Class or file.py:Class."
+            )
+        reference = installed[name]
+    task = import_object(reference, f"{key}.name", "class")
+    if not inspect.isclass(task) or not callable(getattr(task, "reset", None)):
+        raise UserError(f"{key}.name: {name_of(name)} must be a class with the methods reset and step.")
+    return task
+
+
+def _named_parameters(task: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(task).parameters.values()
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return {p.name: p for p in named if not (p.name.startswith("_") and _is_built_in(task))}
+
+
+def _unknown(task: type, options: dict[str, Any]) -> list[str]:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(task).parameters.values())
+    return [] if takes_any else [name for name in options if name not in _named_parameters(task)]
+
+
+def _checked_options(task: type, options: dict[str, Any], key: str, task_name: str) -> dict[str, Any]:
+    """Check the options' names. For built-in tasks, whose annotations can be trusted, also check their values."""
+    named = _named_parameters(task)
+    for name in _unknown(task, options):
+        raise UserError(f"Unknown key {key}.{name}. {suggest(name, dict.fromkeys([*named, *extras.NAMES]))}")
+    for name, parameter in named.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise UserError(f"{key}.{name} is missing, and the task {task_name} needs it.")
+    if not _is_built_in(task):
+        return options
+    fields: dict[str, Any] = {name: (named[name].annotation, ...) for name in options}
+    schema = create_model(task.__name__, **fields)
+    return dict(validated(schema, options, f"{key}."))
+
+
+def import_object(reference: Any, key: str, kind: str) -> Any:
+    """Import a "class" or "function", as `kind` says, unless it is given itself. Errors name the config's `key`."""
+    if not isinstance(reference, str):
+        return reference
+    if "<" in reference or (
+        reference.startswith("__main__:") and not hasattr(sys.modules["__main__"], reference.partition(":")[2])
+    ):
+        raise UserError(f"{key} was given as a Python object, {reference}. Give it again, or as file.py:name.")
+    home, _, attribute = reference.rpartition(":")
+    if not home:
+        raise UserError(f"{key} is {reference!r}, but must name a {kind} as module:name or file.py:name.")
+    path = Path(home).expanduser().resolve()
+    if home.endswith(".py") and not path.is_file():
+        raise UserError(f"{key}: there is no file {path}. A relative path starts from the current folder.")
+    try:
+        module = _import_file(path, path.read_bytes()) if home.endswith(".py") else _import_module(home)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{key}: importing {home} failed with {first_line(error)}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        names = [name for name, value in vars(module).items() if getattr(inspect, f"is{kind}")(value)]
+        raise UserError(
+            f"{key}: {home} has no {kind} {attribute!r}. {suggest(attribute, names) if names else ''}"
+        ) from None
+
+
+def _import_module(name: str) -> ModuleType:
+    make_importable(Path.cwd())  # as `python -m` would, and the installed command does not
+    return import_module(name)
+
+
+@cache
+def _import_file(path: Path, content: bytes) -> ModuleType:
+    """Import a file once, or again if it has been edited, as between two runs in a notebook."""
+    make_importable(path.parent)
+    spec = spec_from_file_location(f"fastragen_task_{path.stem}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    exec(compile(content, path, "exec", dont_inherit=True), vars(module))  # a cached .pyc can miss a quick edit
+    return module
+
+
+def make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

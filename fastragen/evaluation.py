@@ -1,0 +1,185 @@
+"""Evaluate a model on the validation tasks, with the trainer's own engine and draws."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+from statistics import fmean, pvariance
+from typing import Any
+
+from fastragen.config.loading import dump_config
+from fastragen.config.purposes import for_evaluation
+from fastragen.config.schema import Config
+from fastragen.distributed.signals import StopRequest, raising_on_signals
+from fastragen.distributed.world import World
+from fastragen.episode import Episode, by_group
+from fastragen.errors import UserError
+from fastragen.rollout.collector import Collector
+from fastragen.rollout.summary import check_that_agents_finish, summarize, usable_episodes
+from fastragen.run.files import write_atomically
+from fastragen.run.folder import write_episodes
+from fastragen.run.out_of_memory import explaining_out_of_memory
+from fastragen.startup.assembly import assemble, connect, make_driver
+from fastragen.startup.preflight import Plan, check_device, choose_device, choose_dtype, fit_to_memory, preflight
+from fastragen.startup.trained import is_whole, save_whole
+from fastragen.terminal import one_line
+
+logger = logging.getLogger(__name__)
+
+
+SUMMARY_VERSION = 1
+_Z = 1.96
+_OWN_METRICS = ("val/rewards/", "val/tools/", "val/metrics/")
+_WITHOUT_A_VERDICT = {
+    "val/failed_episodes": "the task or a reward function failed",
+    "val/failed_agents": "the agent failed",
+    "val/unanswered_episodes": "the model gave no answer",
+    "val/unjudged_episodes": "no reward function that decides success applied",
+}
+
+
+def check_samples(config: Config, samples: int) -> None:
+    if isinstance(samples, bool) or not isinstance(samples, int) or samples < 1:
+        raise UserError(f"The number of samples must be 1 or more, not {samples!r:.60}.")
+    if samples > 1 and config.eval.temperature == 0:
+        raise UserError("For more than 1 sample of a task, eval.temperature must be above 0.")
+
+
+@raising_on_signals()
+def evaluate(config: Config, samples: int) -> dict[str, Any]:
+    """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank."""
+    check_samples(config, samples)
+    world = World.from_environment()
+    name = config.model.name
+    run = Path(config.output_dir).expanduser()
+    if (trained := run / "model").is_dir() and not Path(name).expanduser().resolve().is_relative_to(run.resolve()):
+        logger.warning("This evaluates %s. For the model trained in that run, add model.name=%s.", name, trained)
+    whole = is_whole(name)
+    if not whole and world.size > 1:
+        raise UserError("An adapter or a checkpoint is evaluated by one process. Leave out --nproc.")
+    _check_writable(run)
+    merged = run / "eval" / f"merged.{os.getpid()}"
+    try:
+        if not whole:  # the engines load a model from a folder
+            save_whole(name, merged, choose_dtype(config.model.dtype, choose_device(config, world)))
+        model = config.model if whole else config.model.model_copy(update={"name": str(merged)})
+        episodes = _play(for_evaluation(config).model_copy(update={"model": model}), world, samples)
+    except BaseException:
+        if world.size == 1 or world.failed_together:  # otherwise this could wait for a dead rank
+            world.disconnect()
+        raise
+    finally:
+        shutil.rmtree(merged, ignore_errors=True)
+    try:
+        usable_episodes(episodes)  # raises if most have failed
+        check_that_agents_finish(episodes)
+        return world.on_main(partial(_save, config, episodes, samples))
+    finally:
+        world.disconnect()  # last, so that a fault in shutting down loses no result
+
+
+def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, Any]:
+    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, samples)
+    folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
+    write_atomically(folder / "config.yaml", dump_config(config))
+    write_episodes(folder / "episodes.jsonl", 0, "val", episodes)
+    write_atomically(folder / "summary.json", json.dumps(summary, indent=1) + "\n")
+    return summary | {"folder": str(folder)}
+
+
+def _check_writable(run: Path) -> None:
+    """Make sure that the results can be saved, before the episodes are played."""
+    folder = run.absolute() / "eval"
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot save the results: {nearest} is not a writable folder. Set another output_dir.")
+
+
+def _play(config: Config, world: World, samples: int) -> list[Episode]:
+    plan = preflight(config, world, frozen=True)
+    stop = StopRequest()
+    check_device(config, plan, world)
+    connect(config, plan, world)
+    with explaining_out_of_memory(plan.engine):
+        all_samples = config.changed(eval={"episodes": samples * config.eval.episodes})
+        parts = assemble(config, plan, fit_to_memory(all_samples, plan, world), world)
+        collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
+        tasks = _without_repeats(collector.validation_tasks(), plan)
+        attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(samples)]
+        with stop.listening():
+            return collector.validation(attempts)
+
+
+def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
+    """Leave out the tasks that repeat a question. A question that came twice would make the interval too narrow."""
+    distinct = [task for task in tasks if task.seed < plan.tasks[task.task].counts.get("val", math.inf)]
+    if len(distinct) < len(tasks):
+        logger.warning("The data has only %d of the %d validation tasks in eval.episodes.", len(distinct), len(tasks))
+    return distinct
+
+
+def _summary(episodes: list[Episode], samples: int) -> dict[str, Any]:
+    outcomes = [[episode.success for episode in attempts] for attempts in by_group(episodes).values()]
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    passes = {k: [pass_at(k, samples, sum(own)) for own in outcomes] for k in ks}
+    metrics = summarize(episodes, "val")
+    return {
+        "tasks": len(outcomes),
+        "samples": samples,
+        "success": metrics["val/success"],
+        "success_interval": interval(passes[1], samples),
+        **{f"pass@{k}": fmean(values) for k, values in passes.items()},
+        **metrics,
+    }
+
+
+def pass_at(k: int, attempts: int, successes: int) -> float:
+    """Return the unbiased estimate of pass@k, after Chen et al. 2021."""
+    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
+
+
+def interval(rates: list[float], samples: int) -> list[float]:
+    """Wilson's 95% interval for the mean of the tasks' rates. Alike attempts lower the effective sample size."""
+    mean = fmean(rates)
+    count = float(len(rates))
+    if 0 < mean < 1:
+        count *= min(samples, mean * (1 - mean) / spread) if (spread := pvariance(rates)) else samples
+    centre = mean + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
+    return [min(max((centre + sign * half) / (1 + _Z**2 / count), 0.0), 1.0) for sign in (-1, 1)]
+
+
+def _new_folder(parent: Path) -> Path:
+    for number in itertools.count(1):
+        try:
+            (folder := parent / f"{number:03d}").mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            continue
+    raise AssertionError
+
+
+def describe(summary: dict[str, Any]) -> str:
+    low, high = summary["success_interval"]
+    lines = [
+        f"{summary['model']} on {summary['tasks']} validation tasks × {summary['samples']}",
+        f"success  {summary['success']:.1%}  (95% interval {low:.1%} to {high:.1%})",
+        *(f"{key:<9}{value:.1%}" for key, value in summary.items() if key.startswith("pass@") and key != "pass@1"),
+        *(
+            f"  no success in {summary[key]} episodes because {cause}"
+            for key, cause in _WITHOUT_A_VERDICT.items()
+            if summary.get(key)
+        ),
+        f"reward   {summary['val/reward']:+.3f}",
+        *(
+            f"{key[4:]}  {value:.1%}"
+            for key, value in summary.items()
+            if key.endswith("/success") and key.count("/") == 2 and not key.startswith(_OWN_METRICS)
+        ),
+        *(f"{key[4:]}  {value:.4g}" for key, value in summary.items() if key.startswith(_OWN_METRICS)),
+    ]
+    return "\n".join(map(one_line, [*lines, f"The episodes are in {summary['folder']}"]))

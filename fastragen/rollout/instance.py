@@ -1,0 +1,137 @@
+"""One instance of a task, which takes an episode's actions and tool calls a turn at a time."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from fastragen.data.images.pictures import joined
+from fastragen.data.messages import Observation, as_text
+from fastragen.envs.task.awaiting import awaited
+from fastragen.envs.task.protocol import LoadedTask, checked_reset, checked_step
+from fastragen.envs.task.rewards import as_number
+from fastragen.envs.task.tools import Output, by_name, offered_tools, timed_out
+from fastragen.episode import ToolCall, Turn
+from fastragen.rollout.runtime.failures import Failure
+from fastragen.rollout.runtime.scheduler import Coroutine, Job
+
+_NO_ANSWER = "Your reply held no answer."
+
+
+class Outcome(NamedTuple):
+    rewards: list[float]  # one for each action taken, then any penalty
+    invalid: bool
+
+
+class TaskInstance:
+    def __init__(self, task: LoadedTask, seed: int, split: str, timeout: float) -> None:
+        self.env = task.make()
+        self.timeout = timeout
+        self.over = False
+        self.success: bool | None = None  # until the task says
+        self.answer: str | None = None  # the last action
+        self.metrics: dict[str, float] = {}
+        self.notices: dict[str, str] = {}  # by their kind
+        try:
+            result = awaited(self.env.reset(seed=seed, options={"split": split}), timeout)
+            self.opening, info = checked_reset(result)
+            own_tools = offered_tools(info)
+            self.tools = by_name([*task.tools, *(own_tools or ())])
+        except Exception:
+            with suppress(Exception):  # what failed to start often fails to close, and the first error is the cause
+                self.close()
+            raise
+        if own_tools is None:
+            self.notices["tools"] = 'info["tools"] is not a list of functions, so the model is not shown it.'
+        self.state: Observation = self.opening
+        self.observation = self.state  # what the model is shown next
+        self.instruction = str(info.get("instruction") or "")
+        self._take_metrics(info.get("metrics"))
+
+    def take(self, actions: list[str], penalty: float) -> Outcome:
+        """Carry out a turn's actions, until the episode ends."""
+        rewards = []
+        invalid = not actions
+        for action in actions:
+            self.state, reward, terminated, truncated, info = checked_step(awaited(self.env.step(action), self.timeout))
+            self.answer = action
+            rewards.append(float(reward))
+            invalid |= bool(info.get("invalid"))
+            if "success" in info:
+                self.success = bool(info["success"])
+            self._take_metrics(info.get("metrics"))
+            self.over = bool(terminated or truncated)
+            if self.over:
+                break
+        if invalid:
+            rewards.append(-penalty)
+        self.observation = self.state if actions else joined([_NO_ANSWER, as_text(self.state)], "\n")
+        return Outcome(rewards, invalid)
+
+    def _take_metrics(self, metrics: Any) -> None:
+        """Keep the latest value of each. Anything else is no error, as a task may use that key for its own ends."""
+        unusable = None if metrics is None or isinstance(metrics, Mapping) else f"{metrics!r:.60}"
+        for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
+            if (number := as_number(value)) is not None:
+                self.metrics[str(name)] = number
+            elif value is not None:
+                unusable = f"{name!r}: {value!r:.60}"
+        if unusable is not None:
+            self.notices["metrics"] = (
+                f'Only finite numbers in a dict are logged of info["metrics"], and not {unusable}.'
+            )
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            awaited(self.env.close(), self.timeout)
+
+
+def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_turn: bool) -> Coroutine:
+    """Fill in each call's result, and make the results the game's next observation.
+
+    As in TRL, calls whose results the model could never see are not run. A step of the task itself is.
+    """
+    for call in turn.calls:
+        if call.failure is None and call.name not in instance.tools:
+            call.failure = "unknown"
+            call.result = f"Error: there is no tool {call.name!r:.80}. The tools are {', '.join(instance.tools)}."
+    possible = [call for call in turn.calls if call.failure is None]
+    for call in possible:
+        call.failure = "not_run"  # until it has been
+    possible = [call for call in possible if not is_last_turn or instance.tools[call.name].is_a_step]
+    concurrent = [call for call in possible if instance.tools[call.name].is_concurrent]
+    batches = [[call] for call in possible if not instance.tools[call.name].is_concurrent]
+    for batch in filter(None, [*batches, concurrent]):
+        if instance.over:
+            break
+        jobs = [
+            Job(
+                partial(instance.tools[call.name].run, call.arguments, instance.timeout),
+                is_blocking or batch is concurrent,
+            )
+            for call in batch
+        ]
+        for call, result in zip(batch, (yield jobs), strict=True):
+            if isinstance(result, Failure) and instance.tools[call.name].is_a_step:
+                return result
+            output, call.seconds = _as_output(result, instance.timeout) if isinstance(result, Failure) else result
+            _record(call, output, instance, turn)
+    instance.observation = [call.as_result() for call in turn.calls]
+    return None
+
+
+def _as_output(failure: Failure, timeout: float) -> tuple[Output, float]:
+    """A tool hung, or raised what is not an `Exception`, as by calling `exit()`."""
+    if failure.timed_out:
+        return timed_out(timeout), timeout
+    return Output(f"Error: {failure.cause.splitlines()[-1]}", failed=True), 0.0
+
+
+def _record(call: ToolCall, output: Output, instance: TaskInstance, turn: Turn) -> None:
+    call.result = output.text
+    call.failure = "error" if output.failed else None
+    if output.reward is not None:
+        turn.rewards.append(output.reward)
+    if output.success is not None:
+        instance.success = output.success
+    instance.over |= output.ends_episode

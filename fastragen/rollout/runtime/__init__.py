@@ -1,0 +1,1 @@
+"""Run many episodes at once: the scheduler, time limits, and failures and outages."""

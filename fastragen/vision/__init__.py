@@ -1,0 +1,1 @@
+"""A vision-language model's processor and encoder, and what a pass takes from them."""

@@ -1,0 +1,1 @@
+"""The fused head: log-probs, losses and statistics without the full logits."""

@@ -1,0 +1,1 @@
+"""Attention over a forest of sequences, forward and backward."""
