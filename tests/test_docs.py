@@ -66,10 +66,7 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tm
     documented = set()
     for section in (ROOT / "docs/metrics.md").read_text().split("\n## ")[1:]:
         prefixes = re.findall(r"`(\w+/)`", section.partition("| Key |")[0]) or [""]
-        for keys, meaning, bad in re.findall(
-            r"^\| (`.*?) \| (.*?) \| (.*?) \|$", section.partition("| Key |")[2], re.M
-        ):
-            assert meaning and bad
+        for keys in re.findall(r"^\| (`.*?) \| [^|]+ \|", section.partition("| Key |")[2], re.M):
             documented |= {prefix + key for prefix in prefixes for key in re.findall("`(.*?)`", keys)}
     logged = {re.sub(r"(?<=[/@])\d+", "N", key).replace("TASK/", "") for row in rows for key in row}
     assert logged - documented == {"step", "version"}

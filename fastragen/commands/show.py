@@ -8,7 +8,7 @@ from fastragen.errors import UserError
 from fastragen.run.reading import call_text, read_episodes, result_text
 from fastragen.terminal import one_line, printable
 
-Saved = dict[str, Any]  # an episode, as docs/runs.md describes it
+Saved = dict[str, Any]  # an episode, as docs/files.md describes it
 
 OUTCOMES: dict[str, Callable[[Saved], bool]] = {
     "success": lambda episode: episode["success"] and not episode["error"],

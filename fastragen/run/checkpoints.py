@@ -1,4 +1,4 @@
-"""Checkpoints: written beside their final name, checksummed, then renamed. docs/runs.md describes the format."""
+"""Checkpoints: written beside their final name, checksummed, then renamed. docs/files.md describes the format."""
 
 import itertools
 import json
