@@ -13,7 +13,7 @@ from fastragen.algo import losses
 from fastragen.algo.gigpo import gigpo
 from fastragen.config.objects import name_of
 from fastragen.config.schema import AlgorithmConfig, Config
-from fastragen.envs.task.registry import import_object
+from fastragen.envs.task.imports import import_object
 from fastragen.episode import Episode, by_group
 from fastragen.errors import RunError, UserError, first_line, suggest
 

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.spaces import Discrete, Text
 
 from fastragen.config.schema import Count, Name
-from fastragen.envs.task.registry import make_importable
+from fastragen.envs.task.imports import make_importable
 from fastragen.errors import UserError
 
 

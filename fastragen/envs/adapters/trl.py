@@ -23,7 +23,7 @@ from fastragen.data.tables import Table
 from fastragen.envs.dataset import ImageColumn, Problem, Step
 from fastragen.envs.task.awaiting import awaited
 from fastragen.envs.task.data import DataTask, shared
-from fastragen.envs.task.registry import import_object
+from fastragen.envs.task.imports import import_object
 from fastragen.envs.task.rewards import Reward
 from fastragen.envs.task.row_questions import RowQuestions
 from fastragen.envs.task.tools import Tool, tool_of

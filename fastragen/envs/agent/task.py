@@ -23,7 +23,7 @@ from fastragen.data.tables import Table
 from fastragen.envs.agent.running import NO_TRACING, Endpoint, Running, RunningCommand, RunningFunction
 from fastragen.envs.dataset import Problem
 from fastragen.envs.task.data import DataTask, shared
-from fastragen.envs.task.registry import import_object
+from fastragen.envs.task.imports import import_object
 from fastragen.envs.task.rewards import Reward, as_number
 from fastragen.envs.task.row_questions import RowQuestions, agents_lots
 from fastragen.envs.task.splits import is_validation

@@ -14,7 +14,7 @@ from fastragen.config.objects import name_of
 from fastragen.config.schema import Importable, Number, Section
 from fastragen.config.validation import validated
 from fastragen.data.cells import Cells
-from fastragen.envs.task.registry import import_object
+from fastragen.envs.task.imports import import_object
 from fastragen.envs.task.rewards import GROUND_TRUTHS, OF_A_GROUP, OF_AN_EPISODE, OF_TRL, Reward
 from fastragen.envs.task.tools import Tool, by_name, tool_of
 from fastragen.errors import UserError, first_line
