@@ -14,7 +14,9 @@ from fastragen.config import Config
 from tests.support.servers import Server
 
 # So that a failed assertion in these shows its values, as one in a test does.
-pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("generation", "helpers", "scoring", "training")))
+pytest.register_assert_rewrite(
+    *(f"tests.support.{name}" for name in ("generation", "helpers", "scoring", "training", "tutorial"))
+)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, phases=[Phase.generate]
 )

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from fastragen.config.loading import load_config
 from fastragen.rollout.formats.tag_template import tag_template
+from tests.support import tutorial
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
 from tests.support.synthetic import random_model, save_model
@@ -24,7 +25,7 @@ def run(*command, **options):
     subprocess.run(command, check=True, **options)
 
 
-def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_model):
+def test_installed_from_git_or_a_wheel_the_quickstart_and_the_tutorial_work(tmp_path, tiny_model):
     source, venv, work = (tmp_path / name for name in ("source", "venv", "work"))
     files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
     for name in filter(lambda name: (ROOT / name).exists(), files.splitlines()):
@@ -39,11 +40,17 @@ def test_installed_from_git_or_a_wheel_the_quickstart_learns(tmp_path, tiny_mode
     as_a_user = {"cwd": work, "env": clean | {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}}
 
     run(venv / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", f"git+file://{source}")
-    run("sh", "-c", readme_commands(), **as_a_user)
+    # The tutorial begins with the README's commands, so one run of the quickstart checks both.
+    assert " && ".join(tutorial.BLOCKS[0][1].splitlines()) == readme_commands()
+    printed = tutorial.follow(tutorial.BLOCKS, source, work, as_a_user["env"])
     rows = read_lines(work / "runs/quickstart/metrics.jsonl")
     assert rows[-1]["val/success"] - rows[0]["val/success"] >= 0.4
     assert rows[-1]["train/turns"] >= 2
     assert "collapse_trajectory_sample/mi_estimate" in rows[-1]
+    assert rows[-1]["val/success"] >= 0.8  # the tutorial says "near 100%"
+    tutorial.assert_output_is_as_shown(tutorial.BLOCKS, printed)
+    tutorial.assert_only_the_unfiltered_run_collapses(work)
+    tutorial.assert_the_reports_are_as_described(work)
 
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)  # the wheel is built from the sdist
     run(venv / "bin/pip", "install", "-q", "--force-reinstall", "--no-deps", *(tmp_path / "dist").glob("*.whl"))
