@@ -15,9 +15,12 @@ HIDDEN = "<secret-left-out>"  # a config that holds this is refused, so it is no
 
 # These patterns are for names in lower case, with _ between their words.
 _ALWAYS_SECRET = re.compile(
-    r"(secret|passw(or)?d|passphrase|credential|authorization|(api|access|auth|private|secret)_?(key|token))s?(_|$)"
+    r"(secret(?=s?$)|passw(or)?d|passphrase|credential|authorization|(api|access|auth|private|secret)_?(key|token))"
+    r"s?(_|$)"
 )
-_USUALLY_SECRET = re.compile(r"(^|_)(key|token|auth|pass|pwd|cookie|sig)s?$")
+_SECRET_UNLESS_A_TAG = re.compile(r"^token$|(^|_)(auth|pass|pwd|cookie|sig)s?$")
+_SECRET_UNLESS_PLAIN = re.compile(r"(^|_)(key|token)s?$|secrets?_")
+_SECRET_IF_RANDOM = re.compile(r"(key|token|bearer)s?(_|$)")
 _ABOUT_A_SECRET = re.compile(r"_(variable|var|env|file|path|dir|name|column|field|header|type|length|url)$")
 _OF_A_COLUMN_OR_A_TOKENIZER = re.compile(
     r"(^|_)(answer|question|prompt|response|completion|solution|label|target|truth|gt|reference|input|output|text"
@@ -29,7 +32,9 @@ _COMMAND = re.compile(r"(^|_)(command|cmd|args)$")
 _KEYED_BY_LABELS = ("tasks", "reward", "factory")  # a task may well be labelled door_key
 
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+/=-]{16,}")
-_MARKUP = re.compile(r"\s*(<.*>|\[.*\])\s*")
+_TAG = re.compile(r"\s*(<.*>|\[.*\])\s*|\W+")
+# Such as final_answer, Yes or STOP, but not a key that somebody made up, such as my_secret.
+_PLAIN_WORDS = re.compile(r"(?!.*(?i:secret|key|token|passw))(([A-Z]?[a-z]{1,11}|[A-Z]{1,5})([_.]|$))+")
 _SCHEME = r"(?:(?i:bearer|basic|token) )?"
 _VARIABLE = re.compile(_SCHEME + r"\$\{\w+\}")
 
@@ -39,7 +44,7 @@ _SHAPES = [
     for shape in (
         r"://[^\s/@:]*:(?P<value>[^\s/]+)@",
         r"https?://(?P<value>[^\s/@:]+)@",
-        r"(?<!\S)(?:-u|--user)[ =]['\"]?[\w.@-]+:(?P<value>[^\s'\"]+)",
+        r"\bcurl\b[^|;]{0,500}?\s(?:-u|--user)[ =]['\"]?[\w.@-]+:(?P<value>[^\s'\"]+)",
         r"(?:^|[:'\"] ?)Bearer (?P<value>[\w.~+/=-]+)(?=['\"\n]|$)",
         r"(?<![\w-])(?P<value>(?:sk-(?:[\w-]{0,200}[_-])?|(?:hf|ghp|gsk|github_pat)_|AIza)[a-zA-Z\d]{20}[\w-]*)",
     )
@@ -117,9 +122,17 @@ def is_secret(name: str, value: Any) -> bool:
         return words.endswith(("password", "api_key"))
     if _ALWAYS_SECRET.search(words):
         return True
-    if _OF_A_COLUMN_OR_A_TOKENIZER.search(words):
-        return bool(_RANDOM.fullmatch(str(value)))
-    return bool(_USUALLY_SECRET.search(words)) and not (isinstance(value, str) and _MARKUP.fullmatch(value))
+    if _SECRET_UNLESS_A_TAG.search(words):
+        return not (isinstance(value, str) and _TAG.fullmatch(value))
+    if _SECRET_UNLESS_PLAIN.search(words) and not _OF_A_COLUMN_OR_A_TOKENIZER.search(words):
+        return not _is_plain(value)
+    return bool(_SECRET_IF_RANDOM.search(words) and _RANDOM.fullmatch(str(value)))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str) and bool(_TAG.fullmatch(value) or _PLAIN_WORDS.fullmatch(value))
 
 
 def _without(secret: str, text: str) -> str:

@@ -64,6 +64,7 @@ def judged(key):
         "key", "token", "secret", "password", "api_key", "apiKey", "API_KEY", "apikey", "access_token", "hf_token",
         "judge_key", "client_secret", "Authorization", "x-api-key", "credentials", "AWS_SECRET_ACCESS_KEY",
         "aws_access_key_id", "PGPASSWORD", "db_pass", "api_key_2", "openaiApiKey", "auth", "Cookie", "answer_key",
+        "HFTOKEN", "token_judge", "bearer", "secret_value",
     ],
 )  # fmt: skip
 def test_a_value_under_such_a_name_is_hidden_at_any_depth(name):
@@ -75,20 +76,22 @@ def test_a_value_under_such_a_name_is_hidden_at_any_depth(name):
     [
         ({"credentials": {"user": "me", "pin": ["abc"]}}, {"credentials": {"user": "…", "pin": ["…"]}}),
         ({"password": 123456}, {"password": "…"}),
+        ({"token": "pear", "secret": "pear", "db_pass": "pear", "key": "my_secret", "keys": ["pear", "hunter2"]},
+         {"token": "…", "secret": "…", "db_pass": "…", "key": "…", "keys": ["…", "…"]}),
         ({"api_key:abc": None}, {"api_key:…": None}),
         ({"headers": [["x-api-key", "abc"], "Authorization: Bearer abc"]},
          {"headers": [["x-api-key", "…"], "Authorization: Bearer …"]}),
         ({"header": "Bearer abc"}, {"header": "Bearer …"}),
-        ({"url": "https://me:p@ss@host/v1?a=1&key=abc&b=2"}, {"url": "https://me:…@host/v1?a=1&key=…&b=2"}),
+        ({"url": "https://me:p@ss@host/v1?a=1&key=ab1&b=2"}, {"url": "https://me:…@host/v1?a=1&key=…&b=2"}),
         ({"repository": "https://abc@host/x.git"}, {"repository": "https://…@host/x.git"}),
         ({"database": "host=db password=abc port=1"}, {"database": "host=db password=… port=1"}),
         ({"options": '{"api_key": "a b", "n": 1}'}, {"options": '{"api_key": "…", "n": 1}'}),
         ({"judge": "sk-proj-" + "aB3" * 10}, {"judge": "…"}),
-        ({"command": "KEY=abc A=1 run --api-key def --token='g h' -n 2"},
+        ({"command": "KEY=ab1 A=1 run --api-key def --token='g h' -n 2"},
          {"command": "KEY=… A=1 run --api-key … --token='…' -n 2"}),
         ({"command": 'curl -u me:abc -H "Authorization: Bearer def" host'},
          {"command": 'curl -u me:… -H "Authorization: Bearer …" host'}),
-        ({"command": ["run", "--key", "abc", "--password=def", "x"]},
+        ({"command": ["run", "--key", "ab1", "--password=def", "x"]},
          {"command": ["run", "--key", "…", "--password=…", "x"]}),
     ],
     ids=lambda values: next(iter(values)),
@@ -110,6 +113,23 @@ def test_what_is_no_secret_is_kept():
         "url": "http://localhost:8000/v1?model=a", "output_dir": "runs/sk-a-long-name-for-an-experiment",
     }  # fmt: skip
     assert redacted(values) == values
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": "answer"},
+        {"required_keys": ["name", "date_of_birth"], "gold_key": "extra_info.solution"},
+        {"yes_token": "Yes", "halt_token": "DONE", "final_token": "####"},
+        {"secret_word": "apple"},
+        {"command": "docker run --user 1000:1000 image python -u agents.run:main --gold-key solution"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_that_only_looks_like_a_secret_is_saved_and_shown(options):
+    config = config_with(**options)
+    assert build_config(yaml.safe_load(dump_config(config))) == config
+    assert without_secrets(repr(options)) == repr(options)
 
 
 def test_a_secret_is_found_in_text_even_if_it_is_cut_short(monkeypatch):
