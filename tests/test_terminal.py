@@ -11,6 +11,8 @@ from functools import partial
 import pytest
 
 import fastragen
+from fastragen import redaction
+from fastragen.cli import program
 from fastragen.errors import Interrupted, ModelError, RunError, UserError
 from fastragen.evaluation import describe
 from fastragen.terminal import outliving_the_terminal, printable
@@ -43,6 +45,20 @@ def test_other_loggers_are_left_alone(caplog):
 @pytest.mark.parametrize("kind", [UserError, RunError, ModelError])
 def test_an_errors_message_is_printable(kind):
     assert str(kind(HOSTILE)).endswith(SPELT_OUT.replace(r"\n", "\n"))
+
+
+def test_an_unexpected_errors_traceback_is_printable_and_has_no_secret(monkeypatch, capsys):
+    def fail():
+        raise ValueError("hunter2\x1b[2J")
+
+    monkeypatch.setattr(redaction, "_remembered", {"hunter2"})
+    monkeypatch.setattr(program, "main", fail)
+    monkeypatch.setattr(program, "exit_despite_leftovers", lambda _: None)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(logging.getLogger("fastragen"), "propagate", True)
+    with pytest.raises(SystemExit, match="1"):
+        program.run_program()
+    assert capsys.readouterr().err.endswith("ValueError: <secret-left-out>\\x1b[2J\n")
 
 
 def test_a_rewards_name_takes_one_line_of_an_evaluation():
