@@ -105,6 +105,8 @@ def test_the_readmes_commands_run_from_any_folder(tiny_model):
         ("top_p=0.9", "to keep its log-probs exact.\n"),
         ("actor_rollout_ref.rollout.val_kwargs.top_p=0.9", "use eval.top_p."),
         ("actor_rollout_ref.rollout.val_kwargs.n=4", "use `fastragen eval --samples`"),
+        ("eval.group_size=4", "Unknown key eval.group_size. Use `fastragen eval --samples`"),
+        ("critic.learning_rate=1", "Unknown key critic.learning_rate. Use critic.lr."),
         ("eval.samples=4", "Unknown key eval.samples. Use `fastragen eval --samples`"),
         ("reward.custom_reward_function.path=a.py", "use env.reward."),
         ("custom_reward_function.path=a.py", "use env.reward."),

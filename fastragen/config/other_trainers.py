@@ -149,10 +149,12 @@ _OURS = {
 }
 # Keys that suggest themselves, and whose last word we use for something else.
 _GUESSES = {
-    **dict.fromkeys(("eval.samples", "eval.num_samples", "eval.n"), _SAMPLES),
+    **dict.fromkeys(("eval.samples", "eval.num_samples", "eval.n", "eval.group_size"), _SAMPLES),
     **dict.fromkeys(("rollout.samples", "rollout.num_samples", "train.samples"), "rollout.group_size"),
     "eval.data": "env.val_data",
     "train.data": "env.data",
+    "critic.learning_rate": "critic.lr",
+    "critic.model_path": "nothing in its place: the critic starts from model.name",
     "critic.strategy": "nothing in its place: several ranks always shard with FSDP2",
 }
 _REPEATS = ("ppo_epochs", "num_iterations")
