@@ -203,6 +203,14 @@ def test_variables_are_read_and_saved_as_written(monkeypatch):
         load_config("saved.yaml")
 
 
+def test_a_variable_that_says_false_is_false(monkeypatch):
+    monkeypatch.setenv("STRICT", "False")
+    config = config_with(strict="${STRICT}", command=["run", "${STRICT}"])
+    assert config.env.model_extra == {"strict": False, "command": ["run", "False"]}
+    Path("saved.yaml").write_text(dump_config(config))
+    assert load_saved_config(Path("saved.yaml")).comparable() == config.comparable()
+
+
 def test_a_value_that_a_command_replaces_is_not_saved_as_its_variable(monkeypatch):
     monkeypatch.setenv("BONUS", "0.1")
     config = load_config("quickstart", ["algorithm.entropy_coef=${BONUS}"])

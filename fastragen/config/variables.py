@@ -43,7 +43,7 @@ def read_environment(values: dict[str, Any]) -> tuple[dict[str, Any], list[Refer
         read = {name: os.environ[name] for name in names}
         is_public = all(_is_public(place, name, value) for name, value in read.items())
         references.append(Reference(place, text, read if is_public else {}))
-        values = with_value(values, place, _filled(text, found, read))
+        values = with_value(values, place, _typed(place, text, _filled(text, found, read)))
     return values, references
 
 
@@ -52,7 +52,7 @@ def fill_in_saved(values: dict[str, Any], saved: Mapping[str, str]) -> dict[str,
     for place, text in leaves(values):
         found = [own for own in _references_in(place, text) if not own["escape"]]
         if found and all(own["name"] in saved for own in found):
-            values = with_value(values, place, _filled(text, _references_in(place, text), saved))
+            values = with_value(values, place, _typed(place, text, _filled(text, _references_in(place, text), saved)))
     return values
 
 
@@ -95,6 +95,13 @@ def _filled(text: str, found: list[re.Match[str]], variables: Mapping[str, str])
     for own in reversed(found):
         text = text[: own.start()] + (own[0][1:] if own["escape"] else variables[own["name"]]) + text[own.end() :]
     return text
+
+
+def _typed(place: Place, written: str, filled: str) -> str | bool:
+    """Read true and false in the user's own options, which no schema converts. As text, "false" would count as true."""
+    if _is_free_form(place) and "command" not in place and _REFERENCE.fullmatch(written):
+        return {"true": True, "false": False}.get(filled.lower(), filled)
+    return filled
 
 
 def _is_free_form(place: Place) -> bool:
