@@ -25,7 +25,7 @@ from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.assembly import assemble, connect, make_driver
 from fastragen.startup.preflight import Plan, check_device, choose_device, choose_dtype, fit_to_memory, preflight
-from fastragen.startup.trained import is_whole, save_whole
+from fastragen.startup.trained import is_whole, needs_rounding, save_whole
 from fastragen.terminal import one_line
 
 logger = logging.getLogger(__name__)
@@ -62,11 +62,13 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
     if not whole and world.size > 1:
         raise UserError("An adapter or a checkpoint is evaluated by one process. Leave out --nproc.")
     _check_writable(run)
-    merged = run / "eval" / f"merged.{os.getpid()}"
+    dtype = choose_dtype(config.model.dtype, choose_device(config, world))
+    is_copied = not whole or needs_rounding(name, dtype)
+    merged = run / "eval" / f"merged.{os.getpid()}.{world.rank}"
     try:
-        if not whole:  # the engines load a model from a folder
-            save_whole(name, merged, choose_dtype(config.model.dtype, choose_device(config, world)))
-        model = config.model if whole else config.model.model_copy(update={"name": str(merged)})
+        if is_copied:  # the engines load a model from a folder
+            save_whole(name, merged, dtype)
+        model = config.model.model_copy(update={"name": str(merged)}) if is_copied else config.model
         episodes = _play(for_evaluation(config).model_copy(update={"model": model}), world, samples)
     except BaseException:
         if world.size == 1 or world.failed_together:  # otherwise this could wait for a dead rank

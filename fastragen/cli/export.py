@@ -58,7 +58,7 @@ def export(source: Path, folder: Path, dtype: str, form: str | None) -> str:
     as_adapter = adapter is not None and (is_kept_as_adapter(source) if form is None else form == "adapter")
     stored_as = getattr(torch, dtype)
     if adapter is None:
-        weights = changed_weights(str(source), base)
+        weights = changed_weights(str(source), base, stored_as)
     else:
         weights = () if as_adapter else adapter.merged_weights(stored_as)
     try:

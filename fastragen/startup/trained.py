@@ -83,7 +83,19 @@ def changed_weights(name: str, base: Pretrained, dtype: torch.dtype = torch.floa
     """
     if (adapter := adapter_of(name, base)) is not None:
         return adapter.merged_weights(dtype)
+    if needs_rounding(name, dtype):
+        keys = [key for key, parameter in base.meta_model.named_parameters() if parameter.requires_grad]
+        return ((key, lora.rounded_without_bias(base.read(key).to(torch.float32, copy=True), dtype)) for key in keys)
     return () if is_whole(name) else _checkpoint_weights(Path(name).expanduser().resolve(), base.meta_model)
+
+
+def needs_rounding(name: str, dtype: torch.dtype) -> bool:
+    """Whether this is a LoRA run's merged model/, of whose training a plain cast to `dtype` would lose most."""
+    path = Path(name).expanduser().resolve()
+    if dtype != torch.bfloat16 or path.name != "model" or not (path / "config.json").exists():
+        return False
+    is_of_a_run = all((path.parent / file).is_file() for file in ("metrics.jsonl", "config.yaml"))
+    return is_of_a_run and load_saved_config(path.parent / "config.yaml").lora.rank is not None
 
 
 def adapter_of(name: str, base: Pretrained) -> Adapter | None:

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Idefics3Processor
 from fastragen.cli.program import main
 from fastragen.model.io.saving import SafetensorsWriter
 from fastragen.model.lora import plain_weights
+from fastragen.rollout.driver import Driver
 from tests.support.helpers import ROOT, read_lines
 from tests.support.synthetic import random_model, save_model
 from tests.support.tiers import exhaustive_case, slow_case
@@ -145,13 +146,30 @@ def test_a_command_that_is_stopped_leaves_no_part_of_its_files(stored, monkeypat
 
 
 @pytest.mark.slow
-def test_merged_in_bf16_an_export_has_the_weights_that_the_engine_was_sent(make_config, tmp_path):
+def test_in_bf16_an_export_and_an_evaluation_have_the_weights_that_the_engine_was_sent(
+    make_config, tmp_path, monkeypatch
+):
     folder = save_model(tmp_path / "m", random_model().bfloat16())
-    trainer = make_trainer(make_config(model={"name": folder}, lora={"rank": 2}, train={"lr": 1e-5}))
+    trainer = make_trainer(
+        make_config(model={"name": folder}, lora={"rank": 2, "export": "merged"}, train={"lr": 1e-5})
+    )
     trainer.run()
     sent = dict(plain_weights(trainer.parts.policy.decoder.model, torch.device("cpu"), torch.bfloat16))
-    exported = export(tmp_path / "run", tmp_path / "out", "--merged", "--dtype", "bfloat16")
-    torch.testing.assert_close(exported.state_dict(), sent, rtol=0, atol=0)
+    run = tmp_path / "run"
+    for source in (run, run / "model"):
+        exported = export(source, tmp_path / "out" / source.name, "--dtype", "bfloat16")
+        torch.testing.assert_close(exported.state_dict(), sent, rtol=0, atol=0)
+
+    played, play = {}, Driver.play
+
+    def watching(driver, *arguments):
+        with driver.engine.loaded():
+            played.update(driver.engine.decoder.model.state_dict())
+            return play(driver, *arguments)
+
+    monkeypatch.setattr(Driver, "play", watching)
+    assert main(["eval", str(run / "config.yaml"), f"model.name={run / 'model'}", "model.dtype=bfloat16"]) == 0
+    torch.testing.assert_close(played, sent, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
