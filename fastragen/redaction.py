@@ -182,7 +182,7 @@ def _replaced_item(key: Any, item: Any, replace: Replace, parent: str, is_within
 def _follows_its_name(before: Any, item: Any) -> bool:
     """Whether an item of a list is the value of a flag or a header before it, as in [--api-key, abc]."""
     is_name = isinstance(before, str) and re.fullmatch(r"\w*-[\w-]+|Authorization", before)
-    return bool(is_name) and isinstance(item, str) and not item.startswith("-") and is_secret(before, item)
+    return bool(is_name) and isinstance(item, str) and not item.startswith("-") and _is_secret_in_text(before, item)
 
 
 def _replaced_in_text(text: str, replace: Replace, is_command: bool) -> str:
@@ -214,8 +214,13 @@ def _named_spans(text: str, is_command: bool) -> Iterator[tuple[int, int]]:
             part = "bare" if found["quote"] is None else "quoted"
             value = found[part]
             is_number = re.fullmatch(r"\d{1,18}", value)
-            if not value.startswith(("-", "$(")) and is_secret(name, int(value) if is_number else value):
+            if not value.startswith(("-", "$(")) and _is_secret_in_text(name, int(value) if is_number else value):
                 yield found.span(part)
+
+
+def _is_secret_in_text(name: str, value: Any) -> bool:
+    """In a command or a URL, a bare `key` is a service's key, even if it is a plain word."""
+    return is_secret(name, value) or (_words(name) == "key" and isinstance(value, str))
 
 
 def _without_hidden(value: Any) -> Any:
