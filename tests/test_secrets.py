@@ -64,6 +64,7 @@ def judged(key):
         "key", "token", "secret", "password", "api_key", "apiKey", "API_KEY", "apikey", "access_token", "hf_token",
         "judge_key", "client_secret", "Authorization", "x-api-key", "credentials", "AWS_SECRET_ACCESS_KEY",
         "aws_access_key_id", "PGPASSWORD", "db_pass", "api_key_2", "openaiApiKey", "auth", "Cookie", "answer_key",
+        "HFTOKEN", "token_judge", "bearer", "secret_value",
     ],
 )  # fmt: skip
 def test_a_value_under_such_a_name_is_hidden_at_any_depth(name):
@@ -75,6 +76,8 @@ def test_a_value_under_such_a_name_is_hidden_at_any_depth(name):
     [
         ({"credentials": {"user": "me", "pin": ["abc"]}}, {"credentials": {"user": "…", "pin": ["…"]}}),
         ({"password": 123456}, {"password": "…"}),
+        ({"token": "pear", "secret": "pear", "db_pass": "pear", "key": "my_secret", "keys": ["pear", "hunter2"]},
+         {"token": "…", "secret": "…", "db_pass": "…", "key": "…", "keys": ["…", "…"]}),
         ({"api_key:abc": None}, {"api_key:…": None}),
         ({"headers": [["x-api-key", "abc"], "Authorization: Bearer abc"]},
          {"headers": [["x-api-key", "…"], "Authorization: Bearer …"]}),
@@ -110,6 +113,23 @@ def test_what_is_no_secret_is_kept():
         "url": "http://localhost:8000/v1?model=a", "output_dir": "runs/sk-a-long-name-for-an-experiment",
     }  # fmt: skip
     assert redacted(values) == values
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": "answer"},
+        {"required_keys": ["name", "date_of_birth"], "gold_key": "extra_info.solution"},
+        {"yes_token": "Yes", "halt_token": "DONE", "final_token": "####"},
+        {"secret_word": "apple"},
+        {"command": "docker run --user 1000:1000 image python -u agents.run:main --gold-key solution"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_that_only_looks_like_a_secret_is_saved_and_shown(options):
+    config = config_with(**options)
+    assert build_config(yaml.safe_load(dump_config(config))) == config
+    assert without_secrets(repr(options)) == repr(options)
 
 
 def test_a_secret_is_found_in_text_even_if_it_is_cut_short(monkeypatch):
@@ -181,6 +201,14 @@ def test_variables_are_read_and_saved_as_written(monkeypatch):
     assert (read.seed, read.model.name, read.comparable()) == (7, "/data/a b/model", config.comparable())
     with pytest.raises(UserError, match=r"model\.name reads the environment variable ROOT, which is not set"):
         load_config("saved.yaml")
+
+
+def test_a_variable_that_says_false_is_false(monkeypatch):
+    monkeypatch.setenv("STRICT", "False")
+    config = config_with(strict="${STRICT}", command=["run", "${STRICT}"])
+    assert config.env.model_extra == {"strict": False, "command": ["run", "False"]}
+    Path("saved.yaml").write_text(dump_config(config))
+    assert load_saved_config(Path("saved.yaml")).comparable() == config.comparable()
 
 
 def test_a_value_that_a_command_replaces_is_not_saved_as_its_variable(monkeypatch):
