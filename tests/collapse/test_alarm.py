@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from fastragen import trainer as training
 from fastragen.collapse import alarm
 from fastragen.collapse.meter import Meter
 from tests.support.helpers import read_lines
@@ -76,4 +75,4 @@ def test_in_training(mode, steps, warnings, make_config, monkeypatch, caplog):
     if mode == "stop":
         assert "collapse alarm" in read_lines(f"{config.output_dir}/model/fastragen.json")[0]["reason"]
         onward = config.model_copy(update={"collapse": config.collapse.model_copy(update={"alarm": "warn"})})
-        assert len(training.train(onward, resume=True)) == 4
+        assert len(train(onward, resume=True)) == 4

@@ -6,7 +6,6 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
-from fastragen import trainer as training
 from fastragen.errors import UserError
 from tests.support.synthetic import Lottery
 from tests.support.training import train
@@ -15,7 +14,7 @@ from tests.support.training import train
 def test_tensorboard_holds_the_metrics_across_a_resume(make_config):
     train(make_config(log={"tensorboard": True}, train={"steps": 1}))
     config = make_config(log={"tensorboard": True}, train={"steps": 2})
-    rows = training.train(config, resume=True)
+    rows = train(config, resume=True)
     events = EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
     assert set(events.Tags()["scalars"]) == rows[0].keys() - {"step"}
     logged = [(event.step, event.value) for event in events.Scalars("train/reward")]
