@@ -1,26 +1,34 @@
 """Train and evaluate from Python. docs/api.md describes these functions."""
 
+import gc
 import os
+import random
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from fastragen import evaluation
 from fastragen.config.loading import Override, read_values
 from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.config.schema import Config
+from fastragen.envs.agent.running import NO_TRACING
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
-from fastragen.startup.process import as_a_guest
-from fastragen.startup.settings import configure
+from fastragen.startup.entry import configure, without_transformers_bars
+from fastragen.terminal import outliving_the_terminal
 from fastragen.trainer import Callback, run_to_the_end
 
 Source = Mapping[str, Any] | str | os.PathLike[str] | Config
 Overrides = Mapping[str, Any] | None
+
+_SET_FOR_VLLM = ("RANK", "LOCAL_RANK", "VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_NO_USAGE_STATS", "VLLM_LOGGING_LEVEL")
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ def sft(config: Source, resume: bool = False, *, overrides: Overrides = None, ca
 def evaluate(config: Source, samples: int = 1, *, overrides: Overrides = None) -> dict[str, Any]:
     """Play each validation task `samples` times with `model.name`, and return what `fastragen eval --json` prints."""
     checked = _config(config, overrides)
-    with as_a_guest(), _ctrl_c_as_usual():
+    with _as_a_guest(), _ctrl_c_as_usual():
         return evaluation.evaluate(checked, samples)
 
 
@@ -62,7 +70,7 @@ def _run(config: Config, resume: bool, callback: Callback | None) -> Run:
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of (metrics, episodes), not {callback!r:.60}")
     folder = Path(config.output_dir).expanduser().absolute()
-    with as_a_guest(), _ctrl_c_as_usual():
+    with _as_a_guest(), _ctrl_c_as_usual():
         history, ending = run_to_the_end(config, resume, callback)
     return Run(folder, folder / "model", ending.reason, [as_logged(row) for row in history])
 
@@ -101,3 +109,34 @@ def _ctrl_c_as_usual() -> Iterator[None]:
         if interruption.signal == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
+
+
+@contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Afterwards, restore the calling program's settings and random state, and free the run's memory."""
+    with ExitStack() as undo:
+        undo.callback(_release_memory)
+        undo.callback(_set_variables, {name: os.environ.get(name) for name in (*_SET_FOR_VLLM, NO_TRACING)})
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        # vLLM seeds all three.
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        with torch.inference_mode(False), torch.enable_grad(), without_transformers_bars(), outliving_the_terminal():
+            yield
+
+
+def _set_variables(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _release_memory() -> None:
+    gc.collect()  # models and optimizers hold cycles
+    torch.cuda.empty_cache()

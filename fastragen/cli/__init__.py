@@ -1,4 +1,4 @@
-"""The command line. Each command has a file of its own."""
+"""The command line. program.py lists the commands, and each has a file or a folder of its own."""
 
 from fastragen.cli.program import main, run_program
 

@@ -1,16 +1,11 @@
 """`fastragen doctor`: what is installed, which paths a run would take, and whether the kernels are right here."""
 
+import argparse
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-import torch
-
 from fastragen import __version__
-from fastragen.envs.code.sandbox import Sandbox
 from fastragen.errors import RunError, UserError
-from fastragen.startup.preflight import choose_dtype, choose_engine
-from fastragen.startup.selfcheck import check_attention, check_kernels
-from fastragen_kernels.devices import uses_triton
 
 _PACKAGES = {
     "torch": "", "transformers": "", "triton": "kernels on a GPU", "vllm": "fast rollouts on a GPU",
@@ -21,8 +16,19 @@ _PACKAGES = {
 }  # fmt: skip
 
 
-def doctor() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """This command takes none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
     """Print the findings, and return the exit status. Only a failed self-check makes that 1."""
+    import torch
+
+    from fastragen.envs.code.sandbox import Sandbox
+    from fastragen.startup.preflight import choose_dtype, choose_engine
+    from fastragen.startup.selfcheck import check_attention, check_kernels
+    from fastragen_kernels.devices import uses_triton
+
     _say("fastragen", f"{__version__}, on Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     for package, purpose in _PACKAGES.items():
         try:

@@ -1,38 +1,55 @@
 """`fastragen export`: a checkpoint, or a run's best weights, as a folder that transformers or peft loads."""
 
+import argparse
 import logging
 import tempfile
 from pathlib import Path
 
-import torch
-
 from fastragen.config.loading import load_saved_config
 from fastragen.distributed.signals import raising_on_signals
-from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
-from fastragen.model.io.processor_files import write_processor_files
-from fastragen.model.io.saving import save_model
-from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import read_ending
 from fastragen.run.progress import Metrics, Progress, merit
-from fastragen.run.reading import read_metrics
-from fastragen.startup.fingerprint import Fingerprint
-from fastragen.startup.prompting import processor_of_run
-from fastragen.startup.trained import (
-    adapter_of,
-    changed_weights,
-    inspect_trained,
-    is_kept_as_adapter,
-    open_base,
-    processor_of,
-)
+from fastragen.run.reading import list_checkpoints, read_metrics, step_of
+from fastragen.startup.entry import without_transformers_bars
+from fastragen.terminal import one_line
 
 logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="CHECKPOINT_OR_RUN")
+    parser.add_argument("folder", metavar="FOLDER")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    forms = parser.add_mutually_exclusive_group()
+    for form, purpose in (("adapter", "keep LoRA's adapters apart"), ("merged", "add them into the weights")):
+        forms.add_argument(f"--{form}", dest="form", action="store_const", const=form, help=purpose)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, folder = Path(arguments.source).expanduser(), Path(arguments.folder).expanduser()
+    with without_transformers_bars():
+        print(one_line(export(source, folder, arguments.dtype, arguments.form)))
 
 
 @raising_on_signals()
 def export(source: Path, folder: Path, dtype: str, form: str | None) -> str:
     """Write the weights, and return a line that says what they are. `form` is "adapter", "merged" or the run's own."""
+    import torch
+
+    from fastragen.model.io.processor_files import write_processor_files
+    from fastragen.model.io.saving import save_model
+    from fastragen.startup.fingerprint import Fingerprint
+    from fastragen.startup.prompting import processor_of_run
+    from fastragen.startup.trained import (
+        adapter_of,
+        changed_weights,
+        inspect_trained,
+        is_kept_as_adapter,
+        open_base,
+        processor_of,
+    )
+
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} already exists, and an export overwrites nothing. Give a new folder.")
     if not source.is_dir():
@@ -91,7 +108,7 @@ def _best_of(run: Path) -> tuple[Path, str]:
 
 
 def _kept_weights(run: Path) -> dict[int, Path]:
-    kept = {_step_of(path): path for path in Checkpoints(run, World()).existing()}
+    kept = {step_of(path): path for path in list_checkpoints(run)}
     if (run / "model").is_dir():
         kept.setdefault(read_ending(run)["step"], run / "model")
     return kept
@@ -99,10 +116,6 @@ def _kept_weights(run: Path) -> dict[int, Path]:
 
 def _validations(run: Path) -> dict[int, Metrics]:
     return {row["step"]: row for row in read_metrics(run) if "val/success" in row}
-
-
-def _step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step_"))
 
 
 def _place_in_a_run(weights: Path) -> tuple[Path, int] | None:
@@ -113,7 +126,7 @@ def _place_in_a_run(weights: Path) -> tuple[Path, int] | None:
         return None
     if weights.name == "model":
         return run, read_ending(run)["step"]
-    return (run, _step_of(weights)) if weights in Checkpoints(run, World()).existing() else None
+    return (run, step_of(weights)) if weights in list_checkpoints(run) else None
 
 
 def _notice_better_weights(run: Path, step: int) -> None:

@@ -1,12 +1,15 @@
 """`fastragen play`: a person stands in for the engine, so prompts and rewards come from the trainer's own driver."""
 
+import argparse
 import sys
 import tempfile
 from collections import deque
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from fastragen.cli.shared import add_config, read_config
 from fastragen.config.schema import Config
 from fastragen.data.images.patches import Patch, images_in
 from fastragen.data.images.pictures import Picture
@@ -16,15 +19,10 @@ from fastragen.envs.task.registry import load_task
 from fastragen.envs.task.tools import typed_call
 from fastragen.episode import AGENT_ERROR, PROMPT_END, Episode
 from fastragen.errors import RunError, UserError, suggest
-from fastragen.rollout.driver import Driver
-from fastragen.rollout.formats.choice import Formats
-from fastragen.rollout.formats.protocol import Draft
-from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, TAGS
-from fastragen.rollout.scoring import penalize_forfeits
-from fastragen.startup.images import check_images, image_processor
-from fastragen.startup.preflight import context_length
-from fastragen.startup.trained import inspect_start
 from fastragen.terminal import one_line, printable
+
+if TYPE_CHECKING:
+    from fastragen.rollout.formats.choice import Formats
 
 _HELP = {
     "tags": "Type an answer, and the tags are put around it for you. A reply with a tag in it is sent as it is, and "
@@ -35,7 +33,28 @@ _HELP = {
 _KEYS = "For several lines, put them between ``` lines. Ctrl-D ends the game."
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--seed", type=int, default=0, help="the task's seed, as saved with each rollout")
+    parser.add_argument("--split", choices=("train", "val"), default="train")
+    parser.add_argument("--task", metavar="LABEL", help="which task of a mixture")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments)
+    if arguments.seed < 0:
+        raise UserError(f"--seed must be 0 or more, not {arguments.seed}.")
+    play(config, arguments.seed, arguments.split, arguments.task)
+
+
 def play(config: Config, seed: int, split: str, label: str | None) -> None:
+    from fastragen.rollout.driver import Driver
+    from fastragen.rollout.formats.choice import Formats
+    from fastragen.rollout.scoring import penalize_forfeits
+    from fastragen.startup.images import check_images, image_processor
+    from fastragen.startup.preflight import context_length
+    from fastragen.startup.trained import inspect_start
+
     mixture = Mixture(config.env)
     if label is not None and label not in mixture.configs:
         raise UserError(
@@ -74,7 +93,7 @@ class _Person:
     loaded = awake = staticmethod(nullcontext)
     tokens_computed = 0
 
-    def __init__(self, formats: Formats, episode: Episode) -> None:
+    def __init__(self, formats: "Formats", episode: Episode) -> None:
         self.formats = formats
         self.episode = episode
         self.seen: list[int] = []
@@ -113,11 +132,13 @@ class _Person:
 
     @cached_property
     def image_folder(self) -> Path:
-        """It outlasts the game, so that the last image can still be opened."""
+        """A folder that is never removed, so that the last image can be opened after the episode has ended."""
         return Path(tempfile.mkdtemp(prefix="fastragen-play-"))
 
     def _in_chat(self, typed: str) -> tuple[list[int], int]:
         """Return the reply's tokens, and how many of them a model would have to sample."""
+        from fastragen.rollout.formats.protocol import Draft
+
         chat = self.formats.chat
         lines = [line for line in typed.splitlines() if line.strip() not in ("", "```")]
         calls = [call for line in lines if (call := typed_call(line, self.episode.tools))]
@@ -134,6 +155,8 @@ class _Person:
 
     def _in_tags(self, typed: str) -> tuple[list[int], int]:
         """Return the reply's tokens, and how many of them a model would have to sample."""
+        from fastragen.rollout.formats.tags import ANSWER, END_ANSWER, END_THINK, TAGS
+
         tags = self.formats.tags
         if any(tag in typed for tag in TAGS):
             tokens = self._as_a_model_would_end_it(tags.template.continuation(typed))

@@ -1,11 +1,13 @@
 """`fastragen show`: saved episodes as text."""
 
+import argparse
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fastragen.errors import UserError
-from fastragen.run.reading import call_text, read_episodes, result_text
+from fastragen.run.reading import read_episodes
 from fastragen.terminal import one_line, printable
 
 Saved = dict[str, Any]  # an episode, as docs/files.md describes it
@@ -23,6 +25,23 @@ OUTCOMES: dict[str, Callable[[Saved], bool]] = {
 }
 _MARGIN = 9
 _LABELS = {"user": "task", "assistant": "model", "developer": "system"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="RUN_DIR", help="or an evaluation's folder, or a file of episodes")
+    add("--step", type=int, metavar="N", help="by default the latest")
+    add("--split", choices=("train", "val"), default="train")
+    add("--group", type=int, metavar="G", help="only the episodes of this prompt")
+    add("--outcome", choices=OUTCOMES, help="kept and dropped are by the filter")
+    add("--limit", type=int, default=0, metavar="N", help="at most N episodes; by default all")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.limit < 0:
+        raise UserError(f"--limit must be 0, for all episodes, or more, not {arguments.limit}.")
+    choice = arguments.step, arguments.split, arguments.group, arguments.outcome, arguments.limit
+    print(show(Path(arguments.source).expanduser(), *choice))
 
 
 def show(source: Path, step: int | None, split: str, group: int | None, outcome: str | None, limit: int) -> str:
@@ -43,6 +62,18 @@ def show(source: Path, step: int | None, split: str, group: int | None, outcome:
     if len(shown) < len(chosen):
         ending += f" --limit 0 shows all {len(chosen)} that match."
     return "\n\n".join([*blocks, one_line(ending)])
+
+
+def call_text(call: dict[str, Any]) -> str:
+    """Write a saved tool call as `name(argument=1)`."""
+    arguments = ", ".join(
+        f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call["arguments"].items()
+    )
+    return f"{call['name']}({arguments})" if call["name"] else "(a call that cannot be read)"
+
+
+def result_text(call: dict[str, Any]) -> str:
+    return "(not run, as the episode had ended)" if call["failure"] == "not_run" else call["result"]
 
 
 def _find_file(source: Path, step: int | None, split: str) -> Path:
@@ -91,7 +122,7 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
 
 
 def _with_files(holder: dict[str, Any], text: str) -> str:
-    """Name each image's file, from the folder that the episodes are in."""
+    """Return a text with each image's file in place of the image. `holder` is its message, turn or call."""
     parts = holder.get("parts", [text])
     return "".join(part if isinstance(part, str) else f"[{part['image'] or 'a broken image'}]" for part in parts)
 

@@ -19,6 +19,7 @@ from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.model.text_only import text_only_name
 from fastragen.run.files import crc32, flush, write_atomically
+from fastragen.run.reading import list_checkpoints, step_of
 from fastragen.run.tensor_files import TensorFiles, Written
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,7 @@ class Checkpoints:
 
     def existing(self) -> list[Path]:
         """Return the complete checkpoints, oldest first."""
-        complete = [path for path in self.path.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
-        return sorted(complete, key=_step)
+        return list_checkpoints(self.path.parent)
 
     def save(self, step: int, files: TensorFiles, progress: str) -> None:
         """Write a checkpoint. `progress` is JSON. All ranks must call this, and if it fails on one it fails on all."""
@@ -63,10 +63,10 @@ class Checkpoints:
 
         def remove() -> None:
             existing = self.existing()
-            steps = set(map(_step, existing))
+            steps = set(map(step_of, existing))
             best_step = next((step for step in ranked_steps if step in steps), None)
             for path in existing[:-keep]:
-                if _step(path) != best_step:
+                if step_of(path) != best_step:
                     # Renamed first, so that a half-removed one is never taken for a checkpoint.
                     shutil.rmtree(path.rename(path.with_suffix(".partial")))
 
@@ -213,10 +213,6 @@ def _with_text_only_names(tensors: dict[str, Any]) -> dict[str, Any]:
         text_only_name(key): _with_text_only_names(value) if isinstance(value, dict) else value
         for key, value in tensors.items()
     }
-
-
-def _step(path: Path) -> int:
-    return int(path.name.removeprefix("step_"))
 
 
 def _set_aside(paths: Iterable[Path]) -> None:

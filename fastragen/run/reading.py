@@ -1,6 +1,5 @@
 """Read back what a run has written. Its folder may still be growing."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,16 +30,14 @@ def read_episodes(path: Path) -> list[dict[str, Any]]:
     return episodes
 
 
-def call_text(call: dict[str, Any]) -> str:
-    """Write a saved tool call as `name(argument=1)`."""
-    arguments = ", ".join(
-        f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call["arguments"].items()
-    )
-    return f"{call['name']}({arguments})" if call["name"] else "(a call that cannot be read)"
+def list_checkpoints(run: Path) -> list[Path]:
+    """Return the complete checkpoints, oldest first."""
+    complete = [path for path in (run / "checkpoints").glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+    return sorted(complete, key=step_of)
 
 
-def result_text(call: dict[str, Any]) -> str:
-    return "(not run, as the episode had ended)" if call["failure"] == "not_run" else call["result"]
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def read_versioned(path: Path, version: int, *keys: str) -> list[dict[str, Any]]:

@@ -2,10 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:  # the command line imports this file before it needs torch
+    import torch
 
-from fastragen.distributed.world import World
+    from fastragen.distributed.world import World
+
 
 GIB = 2**30
 
@@ -17,13 +20,15 @@ class Machine:
     shards: int  # the ranks that one copy of the model is divided among
     memory: int  # of one GPU, or one rank's share of the host's
     available: int  # the same, without what other processes hold
-    dtype: torch.dtype
+    dtype: "torch.dtype"
     engine: str
     kernels: str
 
 
-def device_memory(device: torch.device, world: World) -> tuple[int, int]:
-    """The bytes that a rank's device has, and those of them that this process may use."""
+def device_memory(device: "torch.device", world: "World") -> tuple[int, int]:
+    """Return the bytes that a rank's device has, and those of them that this process may use."""
+    import torch
+
     if device.type != "cuda":
         share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // world.local_size
         return share, share

@@ -1,38 +1,64 @@
-"""Stream the rollouts into both halves of the diagnosis."""
+"""The flags of `fastragen diagnose`, and the order of its work.
 
-import hashlib
+logs.py reads a rollout and tally.py goes through them all. rewards.py and information.py make the two halves of the
+diagnosis, and summary.py puts it into words.
+"""
+
+import argparse
+import json
 import logging
-import random
-import re
-from collections import defaultdict
-from collections.abc import Iterable
+import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from fastragen.cli.diagnose.logs import Rollout, SharedPrompts, parse
-from fastragen.cli.diagnose.options import Options
-from fastragen.cli.diagnose.rewards import Group, reward_picture
-from fastragen.data.files import FORMATS, format_of, read_rows
-from fastragen.data.rows import Row
+from fastragen.cli.diagnose.logs import Fields, Options
+from fastragen.collapse.reasoning import TAGS
 from fastragen.errors import UserError
+from fastragen.startup.entry import without_transformers_bars
 
 logger = logging.getLogger(__name__)
 
+VERSION = 1  # of the JSON that is printed
 
-VERSION = 1
 
-_ENOUGH_PROMPTS = 4
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("rollouts", metavar="ROLLOUTS", help="a file or a folder: fastragen's, another trainer's, or chat messages")
+    add("--model", metavar="NAME", help="the model that sampled them; without it, only rewards are examined")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--step", metavar="N", help="only this step; or `all`, to measure MI over every step instead of the latest")
+    add("--task", metavar="LABEL", help="only this task of a mixture")
+    add("--turns", choices=("first", "all"), default="first", help="measure first turns, or a random turn of each")
+    add("--prompts", type=int, default=16, metavar="N", help="the most groups to measure MI on (16)")
+    add("--samples", type=int, default=128, metavar="N", help="the most reasonings to score (128)")
+    add("--temperature", type=float, default=1.0, metavar="T", help="that they were sampled at (1)")
+    add("--top-p", type=float, default=0.9, metavar="P", help="the filter's share of the variance (0.9)")
+    add("--convention", choices=("paper", "ragen"), default="paper")
+    add = parser.add_argument_group("fields, if they are not found; a.b reaches into an object").add_argument
+    add("--prompt", metavar="FIELD")
+    add("--reply", metavar="FIELD")
+    add("--reward", action="append", default=[], metavar="FIELD[=WEIGHT]", help="repeat it for a sum")
+    add("--group", metavar="FIELD", help="by default uid, group_id, or the prompt with any task id")
+    add("--step-field", metavar="FIELD")
+    add("--tags", nargs=2, default=TAGS, metavar=("OPEN", "CLOSE"), help="around the reasoning (<think> </think>)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = _options(arguments)
+
+    from fastragen.cli.diagnose.summary import describe
+
+    with nullcontext() if options.model is None else without_transformers_bars():
+        result = diagnose(options)
+    print(json.dumps(result | {"notes": arguments.notes}) if arguments.json else describe(result))
 
 
 def diagnose(options: Options) -> dict[str, Any]:
-    tally = _read(options)
-    if (task_id := tally.shared_prompts.task_id()) is not None:
-        logger.warning(
-            "Rollouts with one prompt differ in %r, which is taken for their task's id. --group names another field.",
-            task_id,
-        )
-        tally = _read(options, task_id)
-    tally.check()
+    from fastragen.cli.diagnose.rewards import reward_picture
+    from fastragen.cli.diagnose.tally import read_tally
+
+    tally = read_tally(options)
     result: dict[str, Any] = {"version": VERSION, "format": ", ".join(tally.formats), "rollouts": tally.count}
     result |= {"steps": len(tally.steps), "missing_rewards": tally.unrewarded, "verdict": "not measured"}
     if tally.groups:
@@ -50,142 +76,23 @@ def diagnose(options: Options) -> dict[str, Any]:
     return result
 
 
-def _read(options: Options, task_id: str | None = None) -> "_Tally":
-    tally = _Tally(options)
-    for file in find_files(options.path):
-        for row in read_rows(file, is_log=True):
-            for part, rollout in parse(row, options.fields, task_id):
-                tally.add(part, rollout)
-    return tally
-
-
-class _Tally:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.sampler = Sampler(options.prompts, options.samples, prefer_latest=options.step != "all")
-        self.shared_prompts = SharedPrompts()
-        self.groups: dict[tuple[int, bytes], Group] = defaultdict(Group)
-        self.count = self.unrewarded = self.failed = 0
-        self.first_unrewarded: Row | None = None
-        self.formats: dict[str, None] = {}
-        self.reward_fields: dict[str, None] = {}
-        self.steps: set[int] = set()
-        self.tasks: set[str] = set()
-
-    def add(self, row: Row, rollout: Rollout | None) -> None:
-        if rollout is None:
-            self.failed += 1
-            return
-        if self.options.step not in (None, "all", rollout.step) or self.options.task not in (None, rollout.task):
-            return
-        self.count += 1
-        self.formats[rollout.format] = None
-        self.steps.add(rollout.step)
-        self.tasks.add(rollout.task)
-        digest = hashlib.blake2b(f"{rollout.step} {rollout.group}".encode(), digest_size=16).digest()
-        self.sampler.add(rollout, digest)
-        self.shared_prompts.add(rollout.step, digest, rollout.clues)
-        if rollout.reward is None:
-            self.unrewarded += 1
-            self.first_unrewarded = self.first_unrewarded or row
-        else:
-            self.reward_fields |= dict.fromkeys(rollout.reward_fields)
-            self.groups[rollout.step, digest].add(rollout.reward, rollout.advantage)
-
-    def check(self) -> None:
-        """Raise or warn about anything in the rollouts that would make a figure mislead."""
-        options = self.options
-        groups = self.groups.values()
-        if not self.count:
-            narrowed = "" if options.step is None and options.task is None else " of that --step or --task"
-            raise UserError(f"{options.path} holds no usable rollouts{narrowed}.")
-        if len(self.tasks) > 1 and options.model is not None:
-            raise UserError(
-                "Across a mixture's tasks, even one template for each would show a high MI. "
-                f"Choose one with --task: {', '.join(sorted(self.tasks))}."
-            )
-        if self.failed:
-            logger.warning("%d episodes failed in their task or had no turn, and are left out.", self.failed)
-        if (row := self.first_unrewarded) is not None:
-            message = (
-                f"{self.unrewarded} of {self.count} rollouts have no reward, or one that is not finite. The first is "
-                f"{row.source}, {row.place}, with the fields {', '.join(row.cells)}. --reward names the field."
-            )
-            if not groups and options.model is None:
-                raise UserError(message)
-            logger.warning("%s They are left out of the reward figures.", message)
-        if alone := sum(group.count == 1 for group in groups):
-            logger.warning(
-                "%d of %d groups have a single rollout, so no variance, and are left out of those figures. A group is "
-                "the rollouts of one prompt and task id in one step, unless --group names a field.",
-                *(alone, len(groups)),
-            )
-        if (answer := self.shared_prompts.varying_answer()) is not None:
-            logger.warning(
-                "Rollouts with one prompt count as one group, but differ in %r. If they played different tasks, name "
-                "a field that tells those apart with --group.",
-                answer,
-            )
-        if any(group.contradicts_advantages for group in groups):
-            logger.warning(
-                "The sum of %s does not give the logged advantages. If it is not the reward that was trained on, name "
-                "the columns and their weights, as in --reward accuracy --reward format=0.5. Otherwise two groups of "
-                "one step share a prompt, as when an evaluation is logged too, and count as one here.",
-                ", ".join(self.reward_fields),
-            )
-
-
-def find_files(path: Path) -> list[Path]:
-    """Return the file at `path`, or the likeliest rollout files in that folder."""
-    if not path.exists():
-        raise UserError(f"There is no file or folder {path}.")
-    if not path.is_dir():
-        return [path]
-    folder = next((inner for name in ("rollouts", "completions") if (inner := path / name).is_dir()), path)
-    files = [file for file in folder.iterdir() if format_of(file) in FORMATS and not file.name.startswith(".")]
-    if folder / "completions.jsonl" in files:  # ms-swift keeps its metrics beside that
-        files = [file for file in files if file.name != "logging.jsonl"]
-    # Validation has one episode of each task, and beside logs, a plain .json or .csv file is seldom one.
-    for preferred in (r"train_\d+\.jsonl", r".*\.(jsonl|ndjson|parquet)(\.gz)?"):
-        files = [file for file in files if re.fullmatch(preferred, file.name, re.I)] or files
-    if not files or (path / "metrics.jsonl") in files:
-        raise UserError(f"{path} holds no rollouts. They are files that end in {', '.join(FORMATS)}.")
-    return sorted(files)
-
-
-class Sampler:
-    """Keeps the groups that rank highest by step and then by hash, and a uniform sample of each one's rollouts.
-
-    A group's rank never changes, so its rollouts need not be adjacent in the files.
-    """
-
-    def __init__(self, prompts: int, samples: int, prefer_latest: bool) -> None:
-        self.prompts = prompts
-        self.samples = samples
-        self.prefer_latest = prefer_latest
-        self.rng = random.Random(0)
-        self._groups: dict[tuple[int, bytes], list[Rollout]] = {}
-        self._seen: dict[tuple[int, bytes], int] = {}
-
-    def add(self, rollout: Rollout, digest: bytes) -> None:
-        rank = rollout.step * self.prefer_latest, digest
-        kept = self._groups.setdefault(rank, [])
-        self._seen[rank] = self._seen.get(rank, 0) + 1
-        if len(kept) < self.samples:
-            kept.append(rollout)
-        elif (slot := self.rng.randrange(self._seen[rank])) < self.samples:
-            kept[slot] = rollout
-        if len(self._groups) > self.prompts:
-            del self._seen[lowest := min(self._groups)], self._groups[lowest]
-
-    def chosen(self) -> list[Rollout]:
-        """Return the latest step's rollouts, with earlier steps' only while there are too few prompts to compare."""
-        chosen: list[Rollout] = []
-        for step in sorted({step for step, _ in self._groups}, reverse=True):
-            if count_prompts(chosen) < _ENOUGH_PROMPTS:
-                chosen += [rollout for (own, _), kept in self._groups.items() if own == step for rollout in kept]
-        return chosen
-
-
-def count_prompts(rollouts: Iterable[Rollout]) -> int:
-    return len({str(rollout.exchanges[0].prompt) for rollout in rollouts})
+def _options(given: argparse.Namespace) -> Options:
+    for holds, message in (
+        (given.prompts >= 2 and given.samples >= 2, "--prompts and --samples must be 2 or more."),
+        (0 < given.temperature < math.inf, "--temperature must be above 0."),
+        (0 < given.top_p <= 1, "--top-p must be above 0 and at most 1."),
+        (given.step in (None, "all") or given.step.isdecimal(), "--step takes a step's number, or `all`."),
+        (all(given.tags), "--tags must not be empty."),
+    ):
+        if not holds:
+            raise UserError(message)
+    try:
+        rewards = {name: float(weight or 1) for name, _, weight in (text.partition("=") for text in given.reward)}
+    except ValueError:
+        raise UserError("--reward takes a field's name, or a name and a weight, as in format=0.5.") from None
+    if not all(map(math.isfinite, rewards.values())):
+        raise UserError("A weight in --reward must be finite.")
+    fields = Fields(given.prompt, given.reply, given.group, given.step_field, rewards, (given.tags[0], given.tags[1]))
+    step = int(given.step) if given.step not in (None, "all") else given.step
+    rest = {name: getattr(given, name) for name in ("task", "turns", "prompts", "samples", "temperature", "top_p")}
+    return Options(Path(given.rollouts).expanduser(), given.model, fields, step, **rest, convention=given.convention)

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from jinja2 import TemplateError
 
-from fastragen.cli.diagnose.logs import Exchange, Rollout
-from fastragen.cli.diagnose.options import Options
+from fastragen.cli.diagnose.logs import Exchange, Options, Rollout
 from fastragen.collapse import alarm
 from fastragen.collapse.meter import Meter, grouped_sample
 from fastragen.collapse.metrics import collapse_metrics
@@ -44,6 +43,47 @@ _SLOT = "XXSLOTXX"
 _RESAMPLES = 500
 _FEWEST_REASONINGS = 8
 _CLEAR_SIGNAL = 0.5
+
+
+def measure(rollouts: list[Rollout], options: Options) -> dict[str, Any]:
+    """Return the collapse metrics of these rollouts under `--model`, with their intervals and a verdict."""
+    model, tokenizer = _load(str(options.model))
+    rng = random.Random(0)
+    context = context_of(model)
+    if options.turns == "all":  # each is a column of its own
+        rollouts = rng.sample(rollouts, min(len(rollouts), options.samples))
+    exchanges = [rng.choice(r.exchanges) if options.turns == "all" else r.exchanges[0] for r in rollouts]
+    prompts, reasonings = tokenize(exchanges, tokenizer, options.fields.tags)
+    fitting = [row for row, prompt in enumerate(prompts) if context is None or len(prompt) < context]
+    if len(fitting) < len(prompts):
+        logger.warning(
+            "%d prompts fill the model's context of %d, and are left out.", len(prompts) - len(fitting), context
+        )
+    empty = sum(not reasonings[row] for row in fitting)
+    if empty == len(fitting):
+        logger.warning("No reply has any reasoning that can be scored, so MI cannot be measured.")
+        return {"empty_reasoning": empty}
+    if 2 * empty > len(fitting):
+        logger.warning("%d of %d replies have no reasoning. The verdict is on the others alone.", empty, len(fitting))
+    groups = [(rollouts[row].step, rollouts[row].group) for row in fitting]
+    prompts = [prompts[row] for row in fitting]
+    reasonings = [reasonings[row] for row in fitting]
+    sample = grouped_sample(groups, prompts, reasonings, options.samples, rng)
+    if len({sample.prompts[column].tobytes() for column in sample.source}) < 2:
+        later = options.turns == "first" and any(len(rollout.exchanges) > 1 for rollout in rollouts)
+        logger.warning(
+            "The reasonings all come from a single prompt, and MI needs at least two.%s",
+            " Try --turns all." if later else "",
+        )
+        return {"empty_reasoning": empty}
+    score = _scoring(model, tokenizer, prompts, options)
+    with explaining_out_of_memory("diagnose"):
+        values, matrix = Meter(score, options.samples, options.convention, context).score(alarm.FIRST_TURN, sample)
+    if values["clipped_reasoning"]:
+        logger.warning("%d reasonings are cut short, to fit in the model's context.", values["clipped_reasoning"])
+    values |= {"empty_reasoning": empty, "prompts": len(set(matrix["prompt_ids"])), "signal": alarm.signal(values)}
+    intervals = _bootstrap(matrix, rng)
+    return values | {"intervals": intervals} | _verdict(values, *intervals["signal"])
 
 
 def tokenize(exchanges: list[Exchange], tokenizer: Any, tags: tuple[str, str]) -> tuple[list, list]:
@@ -158,46 +198,6 @@ def _encode(text: str, tokenizer: Any, add_special_tokens: bool = False) -> list
     return tokenizer.encode(
         text.encode(errors="replace").decode(), add_special_tokens=add_special_tokens, verbose=False
     )
-
-
-def measure(rollouts: list[Rollout], options: Options) -> dict[str, Any]:
-    model, tokenizer = _load(str(options.model))
-    rng = random.Random(0)
-    context = context_of(model)
-    if options.turns == "all":  # each is a column of its own
-        rollouts = rng.sample(rollouts, min(len(rollouts), options.samples))
-    exchanges = [rng.choice(r.exchanges) if options.turns == "all" else r.exchanges[0] for r in rollouts]
-    prompts, reasonings = tokenize(exchanges, tokenizer, options.fields.tags)
-    fitting = [row for row, prompt in enumerate(prompts) if context is None or len(prompt) < context]
-    if len(fitting) < len(prompts):
-        logger.warning(
-            "%d prompts fill the model's context of %d, and are left out.", len(prompts) - len(fitting), context
-        )
-    empty = sum(not reasonings[row] for row in fitting)
-    if empty == len(fitting):
-        logger.warning("No reply has any reasoning that can be scored, so MI cannot be measured.")
-        return {"empty_reasoning": empty}
-    if 2 * empty > len(fitting):
-        logger.warning("%d of %d replies have no reasoning. The verdict is on the others alone.", empty, len(fitting))
-    groups = [(rollouts[row].step, rollouts[row].group) for row in fitting]
-    prompts = [prompts[row] for row in fitting]
-    reasonings = [reasonings[row] for row in fitting]
-    sample = grouped_sample(groups, prompts, reasonings, options.samples, rng)
-    if len({sample.prompts[column].tobytes() for column in sample.source}) < 2:
-        later = options.turns == "first" and any(len(rollout.exchanges) > 1 for rollout in rollouts)
-        logger.warning(
-            "The reasonings all come from a single prompt, and MI needs at least two.%s",
-            " Try --turns all." if later else "",
-        )
-        return {"empty_reasoning": empty}
-    score = _scoring(model, tokenizer, prompts, options)
-    with explaining_out_of_memory("diagnose"):
-        values, matrix = Meter(score, options.samples, options.convention, context).score(alarm.FIRST_TURN, sample)
-    if values["clipped_reasoning"]:
-        logger.warning("%d reasonings are cut short, to fit in the model's context.", values["clipped_reasoning"])
-    values |= {"empty_reasoning": empty, "prompts": len(set(matrix["prompt_ids"])), "signal": alarm.signal(values)}
-    intervals = _bootstrap(matrix, rng)
-    return values | {"intervals": intervals} | _verdict(values, *intervals["signal"])
 
 
 def _scoring(model: Any, tokenizer: Any, prompts: list[list[int]], options: Options) -> Callable[..., torch.Tensor]:

@@ -1,9 +1,9 @@
-"""Read any trainer's logged rollouts into one form, and tell which of them played the same task."""
+"""Read any trainer's logged rollouts into one form."""
 
 import json
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,10 +19,9 @@ from fastragen.errors import UserError, suggest
 
 _GROUP_IDS = ("uid", "group_id")
 _TASK_IDS = ("example_id", "task_id", "problem_id", "question_id", "prompt_id")
-_POSSIBLE_TASK_IDS = ("id", "instance_id")  # some logs number their tasks with these, and others their rollouts
-_EXPECTED_ANSWERS = ("gts", "ground_truth", "answer")
+POSSIBLE_TASK_IDS = ("id", "instance_id")  # some logs number their tasks with these, and others their rollouts
+EXPECTED_ANSWERS = ("gts", "ground_truth", "answer")
 _VERL_ROW = re.compile(r"^([0-9a-f-]{36})_\d+_\d+$")  # its v1 trainer logs the group's UUID, a rollout and an output
-_MOST_COMPARED = 50_000
 
 _REWARDS = ("reward", "score")
 _STEPS = ("step", "global_step", "gen_step")
@@ -35,82 +34,6 @@ _PAIRS = {
     "messages and completion": ("messages", "completion"),
 }
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}  # as a CSV file holds them
-
-
-def group_of(row: Row, prompt: Any, is_verl: bool, task_id: str | None) -> tuple[Any, dict[str, str]]:
-    """Return what a rollout's group goes by. If that is only its prompt, also return the fields that may tell more.
-
-    `task_id` is one more field to take for the task's id.
-    """
-    if (group := _first_value(row, _GROUP_IDS)) is not None:
-        return (_VERL_ROW.sub(r"\1", group) if is_verl and isinstance(group, str) else group), {}
-    if (task := _first_value(row, _TASK_IDS if task_id is None else (*_TASK_IDS, task_id))) is not None:
-        return [str(task), prompt], {}  # with the prompt, since each data set numbers its tasks from 0
-    values = {name: row.cells.get(name) for name in (*_POSSIBLE_TASK_IDS, *_EXPECTED_ANSWERS)}
-    return prompt, {name: json.dumps(value, default=str) for name, value in values.items() if not is_blank(value)}
-
-
-def _first_value(row: Row, names: tuple[str, ...]) -> Any:
-    return next((value for value in map(row.cells.get, names) if not is_blank(value)), None)
-
-
-class SharedPrompts:
-    """Looks, in a log's first rollouts, for signs that those with one prompt played different tasks."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._values: dict[tuple[str, Hashable], int] = {}  # a field's first value in each group, as its hash
-        self._groups: dict[tuple[str, int, int], Hashable] = {}  # the first group with each value, in each step
-        self._varying: set[str] = set()  # fields that differ within a group
-        self._repeating: set[str] = set()  # fields with a value that comes again in its group
-        self._crossing: set[str] = set()  # fields with a value that two groups of one step have
-
-    def add(self, step: int, group: Hashable, clues: dict[str, str]) -> None:
-        self._count += 1
-        if self._count > _MOST_COMPARED:
-            return
-        for name, text in clues.items():
-            value = hash(text)
-            if self._values.setdefault((name, group), value) != value:
-                self._varying.add(name)
-            if (name, step, value) not in self._groups:
-                self._groups[name, step, value] = group
-            elif self._groups[name, step, value] == group:
-                self._repeating.add(name)
-            else:
-                self._crossing.add(name)
-
-    def task_id(self) -> str | None:
-        """Return a field that splits a prompt's rollouts as a task's id would: each value repeats, with one prompt."""
-        splitting = (self._varying & self._repeating) - self._crossing
-        return next((name for name in _POSSIBLE_TASK_IDS if name in splitting), None)
-
-    def varying_answer(self) -> str | None:
-        return next((name for name in _EXPECTED_ANSWERS if name in self._varying), None)
-
-
-def is_batch(replies: Any) -> bool:
-    """Whether a reply's field holds the replies of several rollouts, and not the messages of one."""
-    return isinstance(replies, list) and not is_chat(replies) and any(isinstance(item, str | list) for item in replies)
-
-
-def split_batch(row: Row, prompt: str, reply: str, rewards: list[str]) -> list[Row]:
-    """Return a row for each reply. A field that is not a list of as many entries is shared by all of them."""
-    count = len(row.cells[reply])
-
-    def is_column(value: Any) -> bool:
-        return isinstance(value, list) and len(value) == count and not is_chat(value)
-
-    def entry(value: Any, index: int) -> Any:
-        if isinstance(value, dict):
-            return {key: entry(inner, index) for key, inner in value.items()}
-        return value[index] if is_column(value) else value
-
-    lists = [prompt] if is_batch(row.cells[prompt]) else []
-    for name in [*lists, *rewards]:
-        if name in row.cells and not is_column(row.cells[name]):
-            raise row.error(f"{reply!r} lists {count} replies, so {name!r} must list as many entries.")
-    return [Row(row.source, f"{row.place}, entry {index + 1}", entry(row.cells, index)) for index in range(count)]
 
 
 class Exchange(NamedTuple):
@@ -149,6 +72,23 @@ class Fields:
     tags: tuple[str, str] = TAGS
 
 
+@dataclass(frozen=True)
+class Options:
+    """The command's flags, once they have been checked."""
+
+    path: Path
+    model: str | None
+    fields: Fields
+    step: int | str | None
+    task: str | None
+    turns: str
+    prompts: int
+    samples: int
+    temperature: float
+    top_p: float
+    convention: str
+
+
 class _Layout(NamedTuple):
     format: str
     prompt: str
@@ -169,8 +109,8 @@ def parse(row: Row, fields: Fields, task_id: str | None = None) -> list[tuple[Ro
             return [(row, _ours(row))]
         layout = _layout(row, fields)
         rows = [row]
-        if layout.reply is not None and is_batch(row.cells[layout.reply]):
-            rows = split_batch(row, layout.prompt, layout.reply, list(fields.rewards) or _present(row, _REWARDS))
+        if layout.reply is not None and _is_batch(row.cells[layout.reply]):
+            rows = _split_batch(row, layout.prompt, layout.reply, list(fields.rewards) or _present(row, _REWARDS))
             if layout.format == "TRL" and _present(row, _STEPS):
                 layout = layout._replace(format="ms-swift")
         elif layout.format == "TRL" and row.has("example_id") and not row.has("advantage"):
@@ -201,7 +141,7 @@ def _ours(row: Row) -> Rollout | None:
 
 def _layout(row: Row, fields: Fields) -> _Layout:
     messages = None if fields.prompt or fields.reply else row.cells.get("messages")
-    if not is_blank(messages) and not is_batch(messages):
+    if not is_blank(messages) and not _is_batch(messages):
         is_only_prompt = row.has("completion") and read_messages(messages)[-1]["role"] == "user"
         if not is_only_prompt:
             return _Layout("chat messages", "messages", None)
@@ -214,6 +154,30 @@ def _layout(row: Row, fields: Fields) -> _Layout:
     )
 
 
+def _is_batch(replies: Any) -> bool:
+    """Whether a reply's field holds the replies of several rollouts, and not the messages of one."""
+    return isinstance(replies, list) and not is_chat(replies) and any(isinstance(item, str | list) for item in replies)
+
+
+def _split_batch(row: Row, prompt: str, reply: str, rewards: list[str]) -> list[Row]:
+    """Return a row for each reply. A field that is not a list of as many entries is shared by all of them."""
+    count = len(row.cells[reply])
+
+    def is_column(value: Any) -> bool:
+        return isinstance(value, list) and len(value) == count and not is_chat(value)
+
+    def entry(value: Any, index: int) -> Any:
+        if isinstance(value, dict):
+            return {key: entry(inner, index) for key, inner in value.items()}
+        return value[index] if is_column(value) else value
+
+    lists = [prompt] if _is_batch(row.cells[prompt]) else []
+    for name in [*lists, *rewards]:
+        if name in row.cells and not is_column(row.cells[name]):
+            raise row.error(f"{reply!r} lists {count} replies, so {name!r} must list as many entries.")
+    return [Row(row.source, f"{row.place}, entry {index + 1}", entry(row.cells, index)) for index in range(count)]
+
+
 def _foreign(row: Row, layout: _Layout, fields: Fields, task_id: str | None) -> Rollout | None:
     if layout.reply is not None and row.cells[layout.reply] == []:
         return None  # as verifiers logs a rollout that failed before its first reply
@@ -224,7 +188,7 @@ def _foreign(row: Row, layout: _Layout, fields: Fields, task_id: str | None) -> 
     if fields.group:
         group = _required(row, fields.group, "--group")
     else:
-        group, clues = group_of(row, exchanges[0].prompt, layout.format == "verl", task_id)
+        group, clues = _group_of(row, exchanges[0].prompt, layout.format == "verl", task_id)
     guessed = [] if fields.rewards else _reward_functions(row, layout)
     weights = fields.rewards or dict.fromkeys(guessed or _present(row, _REWARDS), 1.0)
     advantage = _present(row, _ADVANTAGES) if len(guessed) > 1 else []
@@ -243,6 +207,23 @@ def _foreign(row: Row, layout: _Layout, fields: Fields, task_id: str | None) -> 
 def _present(row: Row, usual: tuple[str, ...]) -> list[str]:
     """Return a list of the first of these fields that the row has, as the row spells it, or an empty one."""
     return [key for name in usual if (key := key_of(row.cells, name)) is not None][:1]
+
+
+def _group_of(row: Row, prompt: Any, is_verl: bool, task_id: str | None) -> tuple[Any, dict[str, str]]:
+    """Return what a rollout's group goes by. If that is only its prompt, also return the fields that may tell more.
+
+    `task_id` is one more field to take for the task's id.
+    """
+    if (group := _first_value(row, _GROUP_IDS)) is not None:
+        return (_VERL_ROW.sub(r"\1", group) if is_verl and isinstance(group, str) else group), {}
+    if (task := _first_value(row, _TASK_IDS if task_id is None else (*_TASK_IDS, task_id))) is not None:
+        return [str(task), prompt], {}  # with the prompt, since each data set numbers its tasks from 0
+    values = {name: row.cells.get(name) for name in (*POSSIBLE_TASK_IDS, *EXPECTED_ANSWERS)}
+    return prompt, {name: json.dumps(value, default=str) for name, value in values.items() if not is_blank(value)}
+
+
+def _first_value(row: Row, names: tuple[str, ...]) -> Any:
+    return next((value for value in map(row.cells.get, names) if not is_blank(value)), None)
 
 
 def _step(row: Row, fields: Fields) -> int:

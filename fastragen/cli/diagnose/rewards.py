@@ -15,7 +15,7 @@ _FEWEST_GROUPS = 16
 
 @dataclass(slots=True)
 class Group:
-    """Welford's running sums, which stay exactly 0 for equal rewards."""
+    """One group's rewards as Welford's running sums, whose variance stays exactly 0 for equal rewards."""
 
     count: int = 0
     mean: float = 0.0
@@ -72,12 +72,12 @@ def reward_picture(groups: dict[tuple[int, bytes], Group], top_p: float, convent
     return picture
 
 
+def are_enough_groups(groups: int, steps: int) -> bool:
+    """Whether there are enough groups to judge by. The variances of a few may be alike by chance."""
+    return groups >= max(_FEWEST_GROUPS, FEWEST_GROUPS_IN_A_STEP * steps)
+
+
 def _filter_helps(spread: float, groups: int, steps: int) -> str:
     if spread >= HIGH_SPREAD:
         return "likely"
     return "unlikely" if spread < LOW_SPREAD and are_enough_groups(groups, steps) else "unclear"
-
-
-def are_enough_groups(groups: int, steps: int) -> bool:
-    """A few groups may be alike, or unlike, by chance."""
-    return groups >= max(_FEWEST_GROUPS, FEWEST_GROUPS_IN_A_STEP * steps)

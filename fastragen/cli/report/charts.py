@@ -39,18 +39,6 @@ def over_time(runs: list[Run], unit: str, keys: dict[str, str], **axis: Any) -> 
     return _whole_ticks(figure)
 
 
-def _mark_changes(figure: go.Figure, run: Run, line_colour: str = "#57606a") -> go.Figure:
-    """Draw a line between each two steps whose settings differ."""
-    for stretch in run.stretches[1:]:
-        place = {"x0": stretch.first_step - 0.5, "x1": stretch.first_step - 0.5, "y0": 0, "y1": 1, "yref": "paper"}
-        figure.add_shape(type="line", line={"color": line_colour, "width": 1, "dash": "dash"}, **place)
-    return figure
-
-
-def _mode(points: int) -> str:
-    return "lines+markers" if points < 15 else "lines"
-
-
 def regimes(runs: list[Run]) -> go.Figure:
     """The path of the alarm's two inputs. The lines are its fixed thresholds; a fall from early values also counts."""
     figure = _figure("entropy given the prompt, nats a token", "signal: 0 is chance")
@@ -164,3 +152,15 @@ def _figure(x: str, y: str) -> go.Figure:
         xaxis=grid | {"title_text": x},
         yaxis=grid | {"title_text": y},
     )
+
+
+def _mark_changes(figure: go.Figure, run: Run, line_colour: str = "#57606a") -> go.Figure:
+    """Draw a line between each two steps whose settings differ."""
+    for stretch in run.stretches[1:]:
+        place = {"x0": stretch.first_step - 0.5, "x1": stretch.first_step - 0.5, "y0": 0, "y1": 1, "yref": "paper"}
+        figure.add_shape(type="line", line={"color": line_colour, "width": 1, "dash": "dash"}, **place)
+    return figure
+
+
+def _mode(points: int) -> str:
+    return "lines+markers" if points < 15 else "lines"

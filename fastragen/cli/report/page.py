@@ -1,4 +1,4 @@
-"""`fastragen report`: one HTML file that needs no network, for one run or several."""
+"""Write the report's page: its tables, its charts, and small copies of the episodes' images."""
 
 import base64
 import io
@@ -15,6 +15,7 @@ from jinja2 import Environment, StrictUndefined
 
 from fastragen.cli.report import charts
 from fastragen.cli.report.runs import Run, read_run
+from fastragen.cli.show import call_text, result_text
 from fastragen.collapse import alarm
 from fastragen.config.objects import name_of
 from fastragen.config.schema import Config, by_key
@@ -23,18 +24,15 @@ from fastragen.distributed.signals import raising_on_signals
 from fastragen.errors import ImageError, UserError, missing_extra
 from fastragen.redaction import without_commands
 from fastragen.run.files import write_atomically
-from fastragen.run.reading import call_text, result_text
 from fastragen.run.resuming import changed_settings
-
-_SIDE = 280  # pixels, as wide as a column
-_MOST_BYTES = 16 << 20  # of all of a page's
-
 
 try:
     from plotly.offline import get_plotlyjs
 except ImportError:
     raise missing_extra("The report", "report") from None
 
+_THUMBNAIL_SIDE = 280  # pixels, as wide as a column
+_MOST_THUMBNAIL_BYTES = 16 << 20  # of all the images in one page
 _FOR_EACH_RUN = {"variances": charts.variances, "gradients": charts.gradients, "time": charts.step_time}
 
 
@@ -66,6 +64,33 @@ def write_report(folders: list[Path], output: Path) -> None:
         write_atomically(output, page.encode(errors="replace").decode())
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another file with -o.") from None
+
+
+class Thumbnails:
+    """The images that the page shows, each embedded once."""
+
+    def __init__(self) -> None:
+        self.urls: list[str] = []
+        self._numbers: dict[str | None, int] = {}
+        self._size = 0
+
+    def add(self, folder: Path, name: str | None) -> int | str:
+        """Return the index of a saved image among the `urls`, or else why it is not shown."""
+        if name in self._numbers:
+            return self._numbers[name]
+        if self._size > _MOST_THUMBNAIL_BYTES:
+            return f"{name} is left out, to keep the page small."
+        try:
+            image = saved_picture(name, folder).pixels()
+        except ImageError as error:
+            return str(error)
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=85)
+        self._numbers[name] = len(self.urls)
+        self.urls.append(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
+        self._size += len(self.urls[-1])
+        return self._numbers[name]
 
 
 def _overview(runs: list[Run]) -> dict[str, Any]:
@@ -197,28 +222,3 @@ def _summary(run: Run) -> dict[str, str]:
         "Regime": regimes or ("too few measurements" if config.collapse.every else "not measured"),
         "State": run.ending or "Not finished",
     }
-
-
-class Thumbnails:
-    def __init__(self) -> None:
-        self.urls: list[str] = []
-        self._numbers: dict[str | None, int] = {}
-        self._size = 0
-
-    def add(self, folder: Path, name: str | None) -> int | str:
-        """Return the index of a saved image among the `urls`, or else why it is not shown."""
-        if name in self._numbers:
-            return self._numbers[name]
-        if self._size > _MOST_BYTES:
-            return f"{name} is left out, to keep the page small."
-        try:
-            image = saved_picture(name, folder).pixels()
-        except ImageError as error:
-            return str(error)
-        image.thumbnail((_SIDE, _SIDE))
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=85)
-        self._numbers[name] = len(self.urls)
-        self.urls.append(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
-        self._size += len(self.urls[-1])
-        return self._numbers[name]

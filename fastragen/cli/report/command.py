@@ -1,0 +1,21 @@
+"""The flags of `fastragen report`. runs.py reads the runs, charts.py draws them, and page.py fills in page.html."""
+
+import argparse
+from pathlib import Path
+
+from fastragen.terminal import one_line
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN_DIR")
+    add("-o", "--output", metavar="FILE", help="by default report.html, in the run's folder if it is one")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fastragen.cli.report.page import write_report
+
+    folders = [Path(folder).expanduser() for folder in arguments.runs]
+    output = Path(arguments.output or (folders[0] if len(folders) == 1 else Path()) / "report.html").expanduser()
+    write_report(folders, output)
+    print(one_line(f"The report is in {output}"))

@@ -1,0 +1,44 @@
+"""`fastragen train` and `fastragen sft`: check the config and the run's folder, then start the trainer."""
+
+import argparse
+from pathlib import Path
+
+from fastragen.cli.shared import add_config, add_nproc, check_nproc, is_under_torchrun, launch_ranks, read_config
+from fastragen.config.loading import dump_config
+from fastragen.config.purposes import for_reinforcement, for_warm_start
+from fastragen.distributed.launch import follow_launcher
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.registry import find_task
+from fastragen.run.folder import RunFolder
+from fastragen.startup.entry import without_transformers_bars
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--resume", action="store_true", help="continue from the newest checkpoint in output_dir")
+    parser.add_argument("--dry-run", action="store_true", help="print the resolved config and stop")
+    add_nproc(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    follow_launcher()
+    overrides = arguments.overrides
+    config = (for_warm_start if arguments.command == "sft" else for_reinforcement)(read_config(arguments))
+    Mixture(config.env).each(find_task)  # refuses an unknown task or option
+    if arguments.resume and not any(override.startswith("output_dir=") for override in overrides):
+        RunFolder(config).check_holds(Path(arguments.config).expanduser())
+    if arguments.dry_run:
+        print(dump_config(config), end="")
+        return 0
+    check_nproc(arguments.nproc)
+    if not is_under_torchrun():
+        RunFolder(config).check(arguments.resume)  # before the slow imports
+    if arguments.nproc > 1:
+        flags = ["--resume"] if arguments.resume else []
+        return launch_ranks(config, arguments.nproc, [arguments.command, arguments.config, *overrides, *flags])
+
+    from fastragen.trainer import run_to_the_end
+
+    with without_transformers_bars():
+        run_to_the_end(config, arguments.resume)
+    return 0
