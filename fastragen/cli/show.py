@@ -15,10 +15,10 @@ Saved = dict[str, Any]  # an episode, as docs/files.md describes it
 OUTCOMES: dict[str, Callable[[Saved], bool]] = {
     "success": lambda episode: episode["success"] and not episode["error"],
     "failure": lambda episode: not episode["success"] and not episode["error"],
-    "error": lambda episode: bool(episode["error"]) or episode.get("forfeit") == "agent_failed",
+    "error": lambda episode: bool(episode["error"]) or episode["forfeit"] == "agent_failed",
     "invalid": lambda episode: any(turn["invalid"] for turn in episode["turns"]),
     "tool-error": lambda episode: any(
-        call["failure"] not in (None, "not_run") for turn in episode["turns"] for call in turn.get("calls", ())
+        call["failure"] not in (None, "not_run") for turn in episode["turns"] for call in turn["calls"]
     ),
     "kept": lambda episode: episode["kept"],
     "dropped": lambda episode: not episode["kept"],
@@ -99,23 +99,23 @@ def _lines(number: int, episode: Saved) -> Iterator[str]:
     place = [f"step {episode['step']}", f"episode {number}", episode["task"], f"group {episode['group']}"]
     result = [f"return {episode['return']:g}", "success" if episode["success"] else "no success"]
     result += [words for key, words in (("kept", "trained on"), ("out_of_context", "out of context")) if episode[key]]
-    result += [episode["forfeit"].replace("_", " ")] if episode.get("forfeit") else []
-    result += [f"{name} {value:g}" for name, value in (episode.get("rewards", {}) | episode.get("metrics", {})).items()]
+    result += [episode["forfeit"].replace("_", " ")] if episode["forfeit"] else []
+    result += [f"{name} {value:g}" for name, value in (episode["rewards"] | episode["metrics"]).items()]
     yield one_line(f"── {', '.join(filter(None, place))}, seed {episode['seed']}: {', '.join(result)}")
-    for message in episode.get("messages", [])[:-1]:
+    for message in episode["messages"][:-1]:
         yield _labelled(_LABELS.get(message["role"], message["role"]), _with_files(message, message["content"]))
     calls: list[dict[str, Any]] = []
     for turn in episode["turns"]:
         if not calls:  # or else their results are the observation
             yield _labelled("task", _with_files(turn, turn["observation"]))
         yield _labelled("model", turn["reply"])
-        calls = turn.get("calls", [])
+        calls = turn["calls"]
         for call in calls:
             yield _labelled("tool", f"{one_line(call_text(call))} → {_with_files(call, result_text(call))}")
         if turn["rewards"]:
             rewards = ", ".join(f"{reward + 0:g}" for reward in turn["rewards"])
             yield _labelled("reward", rewards + (" (the turn was invalid)" if turn["invalid"] else ""))
-    for name, text in episode.get("notes", {}).items():
+    for name, text in episode["notes"].items():
         yield _labelled("note", f"{one_line(name)}: {text}")
     if episode["error"]:
         yield _labelled("error", episode["error"])

@@ -6,7 +6,7 @@ import logging
 import re
 import shutil
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fastragen.distributed.world import World
 from fastragen.errors import RunError, UserError, first_line
-from fastragen.model.text_only import text_only_name
 from fastragen.run.files import crc32, flush, write_atomically
+from fastragen.run.migrations import current_progress, has_text_only_names, text_only_name, with_text_only_names
 from fastragen.run.reading import list_checkpoints, step_of
 from fastragen.run.tensor_files import TensorFiles, Written
 
@@ -73,7 +73,7 @@ class Checkpoints:
         self.world.on_main(remove)
 
     def newest_sound(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest checkpoint whose checksums hold, with its progress. Damaged newer ones are set aside."""
+        """Return the newest checkpoint whose checksums hold, with its progress. Damaged newer ones are set aside."""
         world = self.world
         damaged = {}
         for path in reversed(world.on_main(self.existing)):
@@ -83,19 +83,36 @@ class Checkpoints:
             for bad, fault in damaged.items():
                 logger.warning("%s is damaged (%s), so %s is used. It is kept as *.damaged.", bad, fault, path.name)
             world.on_main(lambda: _set_aside(damaged))
-            return path, json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
+            return path, current_progress(json.loads((path / _PROGRESS).read_text(encoding="utf-8")))
         if damaged:
             faults = "\n".join(f"  {path}: {fault}" for path, fault in damaged.items())
             raise UserError(f"Every checkpoint is damaged:\n{faults}\nRestore one, or start again in another folder.")
         return None
 
+    def fault(self, path: Path) -> str | None:
+        """Say how a checkpoint is damaged, or return None if it is sound. All ranks must call this."""
+        try:
+            manifest = json.loads(self.world.on_main((path / _MANIFEST).read_bytes))
+            version = manifest["version"]
+            expected = manifest.get("crc32")
+        except (OSError, ValueError, KeyError, TypeError):
+            return f"{_MANIFEST} is missing or unreadable"
+        if version != VERSION:
+            raise UserError(f"{path} has format version {version}, which needs a newer fastragen.")
+        if not isinstance(expected, dict) or _PROGRESS not in expected:
+            return f"{_MANIFEST} is incomplete"
+        for name, actual in self._checksums(path, sorted(expected)).items():
+            if actual != expected[name]:
+                return f"{name}: {actual if isinstance(actual, str) else 'its contents have changed'}"
+        return None
+
     def load(self, path: Path, tensors: dict[str, Any]) -> None:
         """Load a run's state into `tensors` in place, however many ranks wrote it."""
         reader = _Reader(path)
-        if reader.has_text_only_names(tensors["model"]):
-            tensors = _with_text_only_names(tensors)
+        if has_text_only_names(reader.stored, tensors["model"]):
+            tensors = with_text_only_names(tensors)
         self._load(reader, tensors)
-        # An earlier release kept towers with what it trained. No gradient reached them, so nothing is lost.
+        # It may hold weights that this run does not train. Unless the optimizer has stepped them, nothing is lost.
         steps = {
             key: torch.zeros(())
             for key in reader.stored
@@ -113,7 +130,7 @@ class Checkpoints:
         """Return the policy's weights, to be read one at a time. Of its `parameters`, frozen ones need not be there."""
         reader = _Reader(path)
         trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-        is_text_only = reader.has_text_only_names(trained)
+        is_text_only = has_text_only_names(reader.stored, trained)
         keys = {name: f"model.{text_only_name(name) if is_text_only else name}" for name in parameters}
         found = {name: key for name, key in keys.items() if key in reader.stored}
         misfits = [name for name in trained if name not in found]
@@ -174,22 +191,6 @@ class Checkpoints:
         mine = {name: crc32(folder / name) for name in names[self.world.rank :: self.world.size]}
         return {name: value for share in self.world.gather(mine) for name, value in share.items()}
 
-    def fault(self, path: Path) -> str | None:
-        try:
-            manifest = json.loads(self.world.on_main((path / _MANIFEST).read_bytes))
-            version = manifest["version"]
-            expected = manifest.get("crc32")
-        except (OSError, ValueError, KeyError, TypeError):
-            return f"{_MANIFEST} is missing or unreadable"
-        if version != VERSION:
-            raise UserError(f"{path} has format version {version}, which needs a newer fastragen.")
-        if not isinstance(expected, dict) or _PROGRESS not in expected:
-            return f"{_MANIFEST} is incomplete"
-        for name, actual in self._checksums(path, sorted(expected)).items():
-            if actual != expected[name]:
-                return f"{name}: {actual if isinstance(actual, str) else 'its contents have changed'}"
-        return None
-
 
 class _Reader(dcp.FileSystemReader):
     """Reads a checkpoint's index once, however many loads follow."""
@@ -201,18 +202,6 @@ class _Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._metadata
-
-    def has_text_only_names(self, trained: Collection[str]) -> bool:
-        """Whether it was written for a composite model's language model alone."""
-        has_own_names = all(f"model.{name}" in self.stored for name in trained)
-        return not has_own_names and all(f"model.{text_only_name(name)}" in self.stored for name in trained)
-
-
-def _with_text_only_names(tensors: dict[str, Any]) -> dict[str, Any]:
-    return {
-        text_only_name(key): _with_text_only_names(value) if isinstance(value, dict) else value
-        for key, value in tensors.items()
-    }
 
 
 def _set_aside(paths: Iterable[Path]) -> None:

@@ -29,7 +29,7 @@ class Progress:
         progress = cls(saved["step"], saved["history"])
         progress.unlogged = saved["unlogged"]
         progress.averages = saved["averages"]
-        progress.screening = saved.get("screening", {})
+        progress.screening = saved["screening"]
         return progress
 
     def to_json(self) -> str:

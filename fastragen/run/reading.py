@@ -1,15 +1,13 @@
 """Read back what a run has written. Its folder may still be growing."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastragen.config.loading import read_values
 from fastragen.data.files import read_rows
 from fastragen.episode import ROLLOUTS_VERSION
 from fastragen.errors import UserError
-from fastragen.redaction import remember_secrets, without_secrets
 from fastragen.run.folder import METRICS_VERSION
+from fastragen.run.migrations import current_episode, hide_old_secrets
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -17,16 +15,9 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def read_episodes(path: Path) -> list[dict[str, Any]]:
-    """Read saved episodes. Errors in them may quote a secret that an earlier release left in the run's config."""
-    episodes = read_versioned(path, ROLLOUTS_VERSION, "group", "turns", "return")
-    for folder in path.absolute().parents[:2]:  # an evaluation's, or a run's
-        with suppress(UserError):  # episodes can be read without their config
-            remember_secrets(read_values(str(folder / "config.yaml")))
-    for episode in episodes:
-        episode["error"] = episode.get("error") and without_secrets(episode["error"])
-        episode["notes"] = {name: without_secrets(text) for name, text in episode.get("notes", {}).items()}
-        for call in (call for turn in episode["turns"] for call in turn.get("calls", ()) if call["failure"]):
-            call["result"] = without_secrets(call["result"])
+    """Read saved episodes, in today's form whichever release wrote them."""
+    episodes = list(map(current_episode, read_versioned(path, ROLLOUTS_VERSION, "group", "turns", "return")))
+    hide_old_secrets(episodes, path)
     return episodes
 
 

@@ -5,11 +5,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastragen.config.loading import load_saved_config, saved_config
+from fastragen.config.loading import saved_config
 from fastragen.config.schema import Config
 from fastragen.errors import UserError, first_line
 from fastragen.run import resuming
 from fastragen.run.files import write_atomically
+from fastragen.run.migrations import unrecorded_settings
 
 SETTINGS_VERSION = 1
 SETTINGS_FILE = "settings.jsonl"
@@ -29,10 +30,10 @@ class Revisions(NamedTuple):
 
 
 def read_stretches(run: Path) -> list[Stretch]:
-    """Return at least one stretch. A run that has not recorded any has only its config.yaml to go by."""
+    """Return the run's stretches, of which there is at least one."""
     path = run / SETTINGS_FILE
     if not path.exists():
-        return [_stretch(0, load_saved_config(run / "config.yaml").written_out())]
+        return [_stretch(0, unrecorded_settings(run))]
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()]
         if (version := max(row["version"] for row in rows)) == SETTINGS_VERSION:

@@ -47,7 +47,7 @@ class Fingerprint:
 
     @classmethod
     def read(cls, folder: Path) -> "Fingerprint | None":
-        """Return None if the folder has none, as those of the first releases and of other trainers do not."""
+        """Return None if the folder has none, like an early release's or another trainer's."""
         path = folder / FINGERPRINT
         if not path.exists():
             return None

@@ -28,6 +28,7 @@ from fastragen.model.io.processor_files import (
 from fastragen.model.io.saving import Weights, save_model
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
+from fastragen.run.migrations import text_only_name
 from fastragen.startup.fingerprint import Fingerprint
 from fastragen.startup.prompting import processor_of_run, template_of_run
 
@@ -90,7 +91,7 @@ def adapter_of(name: str, base: Pretrained) -> Adapter | None:
     """Read an adapter, or that of a checkpoint of a LoRA run. Return None for anything else."""
     path = Path(name).expanduser()
     if (path / _ADAPTER).exists():
-        return Adapter.read(base, path)
+        return Adapter.read(base, path, text_only_name)
     if is_whole(name) or (config := _config_of(path.resolve())).lora.rank is None:
         return None
     model = base.empty()

@@ -16,6 +16,7 @@ from fastragen.data.messages import Message, Messages, is_chat, pictures_of, rea
 from fastragen.data.rows import Row
 from fastragen.episode import ROLLOUTS_VERSION
 from fastragen.errors import UserError, suggest
+from fastragen.run.migrations import current_episode
 
 _GROUP_IDS = ("uid", "group_id")
 _TASK_IDS = ("example_id", "task_id", "problem_id", "question_id", "prompt_id")
@@ -128,12 +129,13 @@ def _ours(row: Row) -> Rollout | None:
         raise row.error(f"format version {cells['version']} needs a newer fastragen.")
     if cells["error"] is not None or not cells["turns"]:
         return None
+    cells = current_episode(cells)
     tokens = with_images(cells, row.folder)["tokens"] if cells.get("images") else cells["tokens"]
     exchanges = []
     for turn in cells["turns"]:
         prompt = tokens[turn["context"] : turn["start"]]
         reply = tokens[turn["start"] : turn["reasoning_end"]]
-        offset = turn.get("reasoning_offset", 0)
+        offset = turn["reasoning_offset"]
         exchanges.append(Exchange(prompt, reply[offset:], turn["reply"], opening=reply[:offset]))
     group = f"{cells['split']} {cells['group']} {cells['seed']}"
     return Rollout("fastragen", cells["step"], group, _number(row, "return"), exchanges, cells["task"])

@@ -92,10 +92,10 @@ def _groups(path: Path) -> list[list[dict[str, Any]]]:
     for episode in read_episodes(path):
         if episode["turns"]:
             shown = {key: episode[key] for key in ("group", "seed", "task", "return", "success", "kept", "error")}
-            turns = [{"content": None, "thought": None, "calls": []} | turn for turn in episode["turns"][:MOST_TURNS]]
-            earlier = [message for message in episode.get("messages", [])[:-1] if "parts" in message]
+            turns = episode["turns"][:MOST_TURNS]
+            earlier = [message for message in episode["messages"][:-1] if "parts" in message]
             earlier = [message for message in earlier if message["content"] not in turns[0]["observation"]]
-            shown |= {"turns": turns, "rewards": episode.get("rewards", {}), "earlier": earlier}
-            shown["forfeit"] = (episode.get("forfeit") or "").replace("_", " ")
+            shown |= {"turns": turns, "rewards": episode["rewards"], "earlier": earlier}
+            shown["forfeit"] = (episode["forfeit"] or "").replace("_", " ")
             groups[episode["group"]].append(shown)
     return [episodes[:MOST_EPISODES] for episodes in list(groups.values())[:MOST_GROUPS]]

@@ -41,8 +41,8 @@ def as_saved(episode: Episode, keep: Callable[[str, Picture], None]) -> dict[str
 def with_images(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Undo what `as_saved` did to the tokens and the texts. No image is read yet."""
     episode = dict(saved)
-    episode["messages"] = [dict(message) for message in episode.get("messages", ())]
-    episode["turns"] = [turn | {"calls": list(map(dict, turn.get("calls", ())))} for turn in episode["turns"]]
+    episode["messages"] = [dict(message) for message in episode["messages"]]
+    episode["turns"] = [turn | {"calls": list(map(dict, turn["calls"]))} for turn in episode["turns"]]
     for holder, key in _texts_of(episode):
         if parts := holder.pop("parts", None):
             holder[key] = joined(

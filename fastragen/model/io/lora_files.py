@@ -3,7 +3,7 @@
 import copy
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from fastragen.model.hf.anatomy import towers, unfreeze_towers
 from fastragen.model.io.loading import Pretrained, tied_names
 from fastragen.model.io.saving import Weights
 from fastragen.model.lora import rounded_without_bias
-from fastragen.model.text_only import text_only_name
 
 _PREFIX = "base_model.model."
 # Whatever these settings are, an adapter adds B A alpha / r to a layer's weight.
@@ -42,7 +41,8 @@ class Adapter:
         return cls(base, config, {name.replace(".default.", "."): tensor.cpu() for name, tensor in parameters})
 
     @classmethod
-    def read(cls, base: Pretrained, folder: Path) -> "Adapter":
+    def read(cls, base: Pretrained, folder: Path, text_only_name: Callable[[str], str]) -> "Adapter":
+        """`text_only_name` gives a layer's name in an adapter that was made for the language model alone."""
         try:
             from peft import PeftConfig, load_peft_weights
         except ImportError:
@@ -53,7 +53,7 @@ class Adapter:
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise UserError(f"Cannot read the adapter in {folder} ({first_line(error)}).") from error
         adapter = cls(base, config, {key.removeprefix(_PREFIX): tensor for key, tensor in stored.items()})
-        return adapter._with_composite_names()
+        return adapter._with_composite_names(text_only_name)
 
     def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         config = copy.deepcopy(self.config)
@@ -122,7 +122,7 @@ class Adapter:
             self.base.untie()
         return [(name, parameter.detach()) for name, parameter in model.named_parameters()]
 
-    def _with_composite_names(self) -> "Adapter":
+    def _with_composite_names(self, text_only_name: Callable[[str], str]) -> "Adapter":
         """Rename an adapter that was made for a composite model's language model alone."""
         modules = dict(self.base.meta_model.named_modules())
         layers = [name for name, module in modules.items() if isinstance(module, nn.Linear | nn.Embedding)]

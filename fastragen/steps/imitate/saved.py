@@ -15,6 +15,7 @@ from fastragen.episode import ROLLOUTS_VERSION, Episode, ToolCall, Turn
 from fastragen.errors import first_line
 from fastragen.rollout.formats.protocol import Brief, Draft, ReplyFormat
 from fastragen.rollout.formats.tags import END_ANSWER, END_THINK
+from fastragen.run.migrations import current_episode
 from fastragen.steps.imitate.transcriber import Exchange, Learnt
 
 _COMPARED = 8  # tokens at the end of a prompt
@@ -24,12 +25,12 @@ def read_episode(row: Row) -> Episode:
     if (version := row.cells.get("version")) != ROLLOUTS_VERSION:
         raise row.error(f"its format version is {version!r}, and this fastragen reads {ROLLOUTS_VERSION}.")
     try:
-        saved = with_images(row.cells, row.folder)
+        saved = with_images(current_episode(row.cells), row.folder)
         values = {field.name: saved[field.name] for field in fields(Episode) if field.name in saved}
         values["turns"] = [
-            Turn(**turn | {"calls": [ToolCall(**call) for call in turn.get("calls", ())]}) for turn in values["turns"]
+            Turn(**turn | {"calls": [ToolCall(**call) for call in turn["calls"]]}) for turn in values["turns"]
         ]
-        episode = Episode(**values)
+        episode = Episode(**values | {"cut_off": saved["cut_off"] or []})
         is_whole = all(0 < position < len(episode.tokens) for position in episode.sampled) and all(
             0 <= turn.context < turn.start < turn.end <= len(episode.tokens) for turn in episode.turns
         )
@@ -52,11 +53,12 @@ def learnt_of_turns(episode: Episode, row: Row, reply_format: ReplyFormat, is_vo
 
     If the rollout went on to close it for the model, and its success `is_vouched_for`, the model's own words count.
     """
+    is_listed = current_episode(row.cells)["cut_off"] is not None
     learnt: list[Learnt] = []
     for turn, (sampled, _) in zip(episode.turns, episode.turn_spans(), strict=True):
         was_closed = sampled < turn.end - turn.start
         has_closed_answer = episode.format == "tags" and END_ANSWER in turn.reply
-        if not sampled or not (has_closed_answer or _has_ended(episode, turn, row, reply_format)):
+        if not sampled or not (has_closed_answer or _has_ended(episode, turn, row, reply_format, is_listed)):
             learnt.append("nothing")
         else:
             learnt.append("all" if not was_closed else "words" if is_vouched_for else "nothing")
@@ -72,11 +74,10 @@ def with_loss_on(episode: Episode, learnt: list[Learnt]) -> Episode:
     return replace(episode, sampled=[episode.sampled[number] for number in kept], logprobs=logprobs)
 
 
-def _has_ended(episode: Episode, turn: Turn, row: Row, reply_format: ReplyFormat) -> bool:
-    """Whether the model ended a reply, or an agent's stop text did. Not every file has the field `cut_off`."""
+def _has_ended(episode: Episode, turn: Turn, row: Row, reply_format: ReplyFormat, is_listed: bool) -> bool:
+    """Whether the model ended a reply, or an agent's stop text did. `is_listed` says that its file records cut-offs."""
     if turn.end in episode.cut_off:
         return False
-    is_listed = "cut_off" in row.cells
     if turn.shared is not None and (is_listed or not turn.reply.rstrip().endswith(turn.content or "")):
         return True
     # A reply's text lacks its end token.
