@@ -25,8 +25,7 @@ from fastragen.startup.assembly import assemble, connect, gather_export, make_dr
 from fastragen.startup.choices import describe_memory, describe_settings
 from fastragen.startup.length import describe_length, tasks_to_draw, with_steps
 from fastragen.startup.preflight import check_device, fit_to_memory, preflight
-from fastragen.startup.prompting import template_of_run
-from fastragen.startup.trained import fingerprint_of_start, with_whole_model
+from fastragen.startup.trained import fingerprint_of_start, template_of_run, with_whole_model
 from fastragen.steps.choice import step_for
 from fastragen.steps.step import Resources
 from fastragen.update.learner import Learner

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastragen.config.schema import Algorithm, AlgorithmConfig
+from fastragen.config.algorithms import Algorithm
+from fastragen.config.schema import AlgorithmConfig
 from fastragen.episode import DECIMALS, Episode
 from fastragen_kernels import group_stats
 

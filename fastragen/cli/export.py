@@ -40,7 +40,6 @@ def export(source: Path, folder: Path, dtype: str, form: str | None) -> str:
     from fastragen.model.io.processor_files import write_processor_files
     from fastragen.model.io.saving import save_model
     from fastragen.startup.fingerprint import Fingerprint
-    from fastragen.startup.prompting import processor_of_run
     from fastragen.startup.trained import (
         adapter_of,
         changed_weights,
@@ -48,6 +47,7 @@ def export(source: Path, folder: Path, dtype: str, form: str | None) -> str:
         is_kept_as_adapter,
         open_base,
         processor_of,
+        processor_of_run,
     )
 
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):

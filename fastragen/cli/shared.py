@@ -3,8 +3,9 @@
 import argparse
 import os
 
+from fastragen.config.algorithms import ALGORITHMS
 from fastragen.config.loading import parse_override, preset_names, read_values
-from fastragen.config.schema import ALGORITHMS, Config
+from fastragen.config.schema import Config
 from fastragen.distributed.launch import launch
 from fastragen.errors import UserError
 from fastragen.startup.entry import configure

@@ -6,12 +6,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from fastragen.config.algorithms import ALGORITHMS
 from fastragen.config.objects import copy_containers
-from fastragen.config.schema import ALGORITHMS, SAVED, Config
+from fastragen.config.schema import Config
+from fastragen.config.storing import SAVED
 from fastragen.config.validation import validated
 from fastragen.config.variables import fill_in_saved, read_environment
+from fastragen.config.yaml_text import dump_yaml, parse_yaml
 from fastragen.errors import UserError, suggest
 from fastragen.redaction import forget_short_secrets, redacted, redacted_command
 
@@ -25,88 +26,6 @@ _NAMES = ("output_dir", "model.name", "env.name")  # an override of these is tak
 _NEEDS_REASONING = {"rollout": ("think_budget",), "collapse": ("every", "alarm", "window")}
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would drop the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in lines:
-                    problem = f"{key.value!r} is already set on line {lines[key.value]}; merge the two"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-        return super().construct_mapping(node, deep)
-
-
-def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    """Read an integer in base 10. YAML 1.1 would read 0100 as 64, and 1:30 as 90."""
-    if ":" in node.value:
-        return node.value
-    return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that `_Loader` would read as numbers."""
-
-
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-    )
-
-
-def parse_yaml(source: str | bytes, origin: str) -> Any:
-    """Parse YAML, with errors that name its `origin`. PyYAML decodes bytes itself, as UTF-8 or UTF-16."""
-    try:
-        return yaml.load(source, _Loader)
-    except yaml.reader.ReaderError as error:
-        if error.encoding == "unicode":  # it was decoded, and holds a character that YAML forbids
-            raise UserError(f"{origin} is not valid YAML: {error}") from None
-        number = len(source[: error.position + 1].splitlines())
-        raise UserError(f"{origin}, line {number}, is not valid UTF-8. Save the file as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {_explained(str(error.problem))}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {_explained(str(error))}") from None
-
-
-def _explained(problem: str) -> str:
-    """Add the likely fix. PyYAML quotes a value that begins with * or !, which may be a password, so that is cut."""
-    problem = re.sub(r"""(alias|anchor|tag|handle|:) ['"].*""", r"\1", problem).rstrip(":")
-    if "'\\t'" in problem:
-        return f"{problem}. Indent with spaces, not tabs."
-    if problem.endswith(("alias", "tag", "handle", "got '{'")):
-        return f"{problem}. Put the value in quotes if it is text that begins with * or !, or holds ${{NAME}}."
-    return f"{problem}."
-
-
-def dump_yaml(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def preset_names() -> list[str]:
-    stored = sorted(entry.name.removesuffix(".yaml") for entry in _PRESETS.iterdir() if entry.name.endswith(".yaml"))
-    return stored + [f"{task}-{algorithm}" for task in PAPER_TASKS for algorithm in ALGORITHMS]
-
-
-def preset_text(name: str) -> str:
-    """Return a preset's YAML, with its comments."""
-    if name not in preset_names():
-        raise UserError(f"There is no preset named {name!r}. {suggest(name, preset_names())}")
-    task, _, algorithm = name.partition("-")
-    if algorithm not in ALGORITHMS:
-        return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
-    section = (_PRESETS / "algorithms" / f"{algorithm}.yaml").read_text(encoding="utf-8")
-    text = re.sub(r"^algorithm:\n(  .*\n)+", section, preset_text(task), flags=re.M)
-    return text.replace(f"runs/{task}", f"runs/{name}")
-
-
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """Load a file or a preset, and apply overrides such as `train.steps=20`."""
     return build_config(read_values(source), [parse_override(override) for override in overrides])
@@ -118,6 +37,7 @@ def load_saved_config(path: Path) -> Config:
 
 
 def saved_config(values: dict[str, Any]) -> Config:
+    """Build a config from the keys that a run saved, with the variables that were saved beside them."""
     values = dict(values)
     variables = values.pop("variables", {})
     return validated(Config, fill_in_saved(values, variables), context=SAVED)
@@ -164,6 +84,23 @@ def build_config(values: dict[str, Any], overrides: Sequence[Override] = ()) -> 
 def dump_config(config: Config) -> str:
     """Return the config as YAML, with every key written out, and without its secrets."""
     return dump_yaml(config.written_out())
+
+
+def preset_names() -> list[str]:
+    stored = sorted(entry.name.removesuffix(".yaml") for entry in _PRESETS.iterdir() if entry.name.endswith(".yaml"))
+    return stored + [f"{task}-{algorithm}" for task in PAPER_TASKS for algorithm in ALGORITHMS]
+
+
+def preset_text(name: str) -> str:
+    """Return a preset's YAML, with its comments."""
+    if name not in preset_names():
+        raise UserError(f"There is no preset named {name!r}. {suggest(name, preset_names())}")
+    task, _, algorithm = name.partition("-")
+    if algorithm not in ALGORITHMS:
+        return (_PRESETS / f"{name}.yaml").read_text(encoding="utf-8")
+    section = (_PRESETS / "algorithms" / f"{algorithm}.yaml").read_text(encoding="utf-8")
+    text = re.sub(r"^algorithm:\n(  .*\n)+", section, preset_text(task), flags=re.M)
+    return text.replace(f"runs/{task}", f"runs/{name}")
 
 
 def _read(source: str) -> str | bytes:

@@ -1,9 +1,8 @@
-"""The schema of a run's config, and what sets each algorithm apart. docs/config.md describes every key."""
+"""The schema of a run's config: kinds of values, each section, and the whole. docs/config.md describes every key."""
 
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -13,64 +12,28 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PrivateAttr,
     ValidationError,
-    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_validator,
     model_validator,
 )
 
+from fastragen.config.algorithms import ALGORITHMS, LOSS_DEFAULTS, Aggregation, Algorithm, AlgorithmName
 from fastragen.config.conflicts import conflicts
 from fastragen.config.objects import name_of
-from fastragen.config.variables import Reference, key_of, leaves, with_value
-from fastragen.redaction import HIDDEN, redacted, remember_secrets, without_commands
-
-AlgorithmName = Literal["grpo", "ppo", "dr_grpo", "dapo", "rloo"]
-Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+from fastragen.config.storing import Storable
 
 Convention = Literal["paper", "ragen"]
 Strategy = Literal["top_p", "top_k", "top_k_abs", "min_p", "none"]
 Mass = Literal["linear", "softmax"]
 
-SAVED = "saved"  # as the context of a validation: the config is only read, so it may lack its secrets
 
 # Arguments of transformers' apply_chat_template.
 _SET_BY_THE_TRAINER = (
     *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
 )
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    # What a return is compared with: a critic's values, the mean of its group, or the mean of the group's others.
-    baseline: Literal["critic", "group_mean", "leave_one_out"]
-    aggregation: Aggregation  # how tokens' losses are averaged, unless the config says otherwise
-    divides_by_std: bool = False  # advantages are divided by the standard deviation of their group's returns
-    resamples: bool = False  # groups of equal returns are dropped, and more are played in their place
-    allows_kl: bool = True
-
-    @property
-    def has_critic(self) -> bool:
-        return self.baseline == "critic"
-
-
-ALGORITHMS: dict[str, Algorithm] = {
-    "ppo": Algorithm("critic", "token-mean"),
-    "grpo": Algorithm("group_mean", "seq-mean-token-mean", divides_by_std=True),
-    "dr_grpo": Algorithm("group_mean", "seq-mean-token-sum"),
-    "dapo": Algorithm("group_mean", "token-mean", divides_by_std=True, resamples=True, allows_kl=False),
-    "rloo": Algorithm("leave_one_out", "token-mean"),
-}
-
-# What a built-in loss changes of the config's defaults. GSPO's ratio is a mean, and so moves far less than a token's.
-# CISPO's paper has no lower clip; the cap of 5 is that of ScaleRL (Khatri et al. 2025), which TRL also advises.
-LOSS_DEFAULTS: dict[str, dict[str, object]] = {
-    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
-    "cispo": {"clip_low": 1.0, "clip_high": 4.0, "aggregation": "token-mean"},
-}
 
 
 def check_convention(convention: str) -> None:
@@ -373,7 +336,7 @@ class ParallelConfig(Section):
     timeout: Positive = 1800.0
 
 
-class Config(Section):
+class Config(Section, Storable):
     version: Annotated[Integer, Field(ge=1, le=1)] = 1
     model: ModelConfig
     env: EnvConfig
@@ -394,23 +357,6 @@ class Config(Section):
     convention: Convention = "paper"
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     output_dir: Name = "runs/fastragen"
-    _references: list[Reference] = PrivateAttr([])
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_its_secrets(cls, values: Any, info: ValidationInfo) -> Any:
-        """Refuse a saved config that lacks a secret. Remember the secrets, before any message can quote one."""
-        if not isinstance(values, dict):
-            return values
-        plain = {name: dict(own) if isinstance(own, Section) else own for name, own in values.items()}
-        remember_secrets(plain)
-        lacking = [key_of(place) for place, value in leaves(plain) if isinstance(value, str) and HIDDEN in value]
-        if lacking and info.context != SAVED:
-            raise ValueError(
-                f"This config was saved without the secret in {' and in '.join(lacking)}. Give the whole value again, "
-                f"as {lacking[0]}=VALUE, or as {lacking[0]}='${{NAME}}' to read it from the environment"
-            )
-        return values
 
     @model_validator(mode="before")
     @classmethod
@@ -454,42 +400,6 @@ class Config(Section):
         parts = ["sft"] if self.is_supervised else [algorithm.name, algorithm.advantage, algorithm.loss]
         return " + ".join(name_of(part) for part in parts if part is not None)
 
-    def written_out(self) -> dict[str, Any]:
-        """Return every key as it is saved: without secrets, with `${NAME}` as written, and an object by its name.
-
-        Under `variables` are those that commands need in order to read the run.
-        """
-        references = self._references_in_force()
-        variables = {name: value for reference in references for name, value in reference.public.items()}
-        return redacted(_as_written(self._as_json(), references)) | ({"variables": variables} if variables else {})
-
-    def comparable(self) -> dict[str, Any]:
-        """Return every key as a saved config gives it back: without secrets, and with public variables filled in."""
-        private = [reference for reference in self._references_in_force() if not reference.public]
-        return redacted(_as_written(self._as_json(), private))
-
-    def shareable(self) -> dict[str, Any]:
-        """Return every key for others to see, as in a report. That also leaves out commands."""
-        return without_commands(self.comparable())
-
-    def as_given(self) -> dict[str, Any]:
-        """Return the keys from which this config can be built again, with its secrets and its objects."""
-        values = {name: dict(section) if isinstance(section, Section) else section for name, section in self}
-        return _as_written(values, self._references_in_force())
-
-    def note_references(self, references: list[Reference]) -> None:
-        """Record which values came from the environment, so that they are saved as they were written."""
-        found = dict(leaves(self._as_json())) if references else {}
-        self._references = [own._replace(value=found.get(own.place)) for own in references]
-
-    def _references_in_force(self) -> list[Reference]:
-        """Leave out those whose values a copy of the config has replaced."""
-        found = dict(leaves(self._as_json())) if self._references else {}
-        return [own for own in self._references if own.place in found and found[own.place] == own.value]
-
-    def _as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", fallback=name_of)
-
     def changed(self, **sections: dict[str, Any]) -> "Config":
         """Return a copy with some keys changed, as in `changed(train={"steps": 3})`. They are not checked."""
         return self.model_copy(
@@ -502,20 +412,3 @@ class Config(Section):
         All of a run's randomness comes from here, so a checkpoint need not hold any.
         """
         return random.Random(f"{self.seed}/{purpose}/{step}")
-
-
-def _as_written(values: dict[str, Any], references: list[Reference]) -> dict[str, Any]:
-    for reference in references:
-        values = with_value(values, reference.place, reference.written)
-    return values
-
-
-def by_key(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested values under dotted keys, such as "train.lr"."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            flat |= by_key(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat

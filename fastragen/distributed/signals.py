@@ -31,18 +31,9 @@ def raising_on_signals() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    can_handle = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in numbers if can_handle}
-    try:
-        yield
-    finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
-
-
 class StopRequest:
+    """Notes a signal while it is `listening`, and raises only at the next `check`."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self._interrupt: Callable[[], None] | None = None
@@ -71,3 +62,14 @@ class StopRequest:
         self.signal = number
         if self._interrupt is not None:
             self._interrupt()
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    can_handle = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if can_handle}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

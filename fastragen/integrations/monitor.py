@@ -69,7 +69,7 @@ class CollapseMonitor:
         group_ids: Sequence[Hashable] | None = None,
         step: int | None = None,
     ) -> dict[str, float]:
-        """The metrics of one unfiltered batch, with a row for each response. Call it before the weights change.
+        """Measure one unfiltered batch, which has a row for each response. Call this before the weights change.
 
         Rows are lists of token ids, or a padded tensor with its mask. `model` is a transformers causal LM, or a
         function from a padded batch in verl's layout to the log-probs of its responses.

@@ -1,1 +1,1 @@
-"""What a run writes: its folder and the console."""
+"""What a run leaves behind: its folder, its checkpoints and the console, and how it is read back or resumed."""

@@ -25,7 +25,7 @@ def flush(path: Path) -> None:
 
 
 def crc32(path: Path) -> int | str:
-    """The checksum, or why there is none. It does not raise, as the other ranks are waiting."""
+    """Return a file's checksum, or else why it cannot be read. This does not raise, as other ranks are waiting."""
     checksum = 0
     try:
         with path.open("rb") as file:

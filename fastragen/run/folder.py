@@ -22,7 +22,7 @@ from fastragen.run import resuming
 from fastragen.run.files import flush, write_atomically
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
-from fastragen.run.stretches import SETTINGS_FILE, Revisions, Stretch, read_stretches, record_stretch
+from fastragen.run.resuming import SETTINGS_FILE, Revisions, Stretch, read_stretches, record_stretch
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class RunFolder:
         self._lock: IO[str] | None = None
 
     def check(self, resume: bool) -> None:
+        """Refuse to overwrite a run, to resume it as another run, or to use a folder that cannot be written to."""
         found = [name for name in _CONTENTS if (self.path / name).exists()] if not self._never_began() else []
         if found and not resume:
             raise UserError(
@@ -173,10 +174,7 @@ class RunFolder:
         return final
 
     def _never_began(self) -> bool:
-        """Whether the folder holds only what a failed start leaves.
-
-        A start that failed before it had any result leaves nothing to protect.
-        """
+        """Whether the folder holds only what a failed start leaves, which need not be protected."""
         names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
         names -= {"eval", "tensorboard", "wandb", "wandb_id", "report.html", resuming.DATA_FILE, STARTING_MODEL}
         names -= {CHAT_TEMPLATE, resuming.FINGERPRINT, SETTINGS_FILE}
@@ -227,14 +225,14 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _safe_notes(episode: Episode) -> dict[str, dict[str, str]]:
-    """A judge's reward function may log its server's error as a note."""
-    return {"notes": {name: without_secrets(text) for name, text in episode.notes.items()}}
-
-
 def as_logged(row: Metrics) -> Metrics:
     """Return a row as metrics.jsonl holds it."""
     return {"version": METRICS_VERSION} | {key: value if math.isfinite(value) else None for key, value in row.items()}
+
+
+def _safe_notes(episode: Episode) -> dict[str, dict[str, str]]:
+    """Return the notes without secrets, as a judge's reward function may log its server's error as one."""
+    return {"notes": {name: without_secrets(text) for name, text in episode.notes.items()}}
 
 
 def _metrics_line(row: Metrics) -> str:

@@ -10,7 +10,7 @@ Both ba9744c and 1fbdb0a:
 
 ba9744c also:
 - lacks an episode's `pilot`, `metrics`, `rewards` and `notes`, and all that the chat format added to it and its turns;
-- lacks `screening` in a checkpoint's progress.json;
+- lacks `screening` in a checkpoint's progress.json, and wrote no data.json, so its data is not checked;
 - built Qwen3.5, Llama 4, Mllama and Emu3 as their language model alone, whose weights have other names;
 - saved other models' untrained towers in its checkpoints, which `Checkpoints.load` passes over.
 

@@ -9,13 +9,13 @@ Metrics = dict[str, Any]
 
 
 class Progress:
-    """What follows from the history is updated row by row, so that a late step costs no more than an early one."""
+    """A run's step and its rows of metrics. Totals and rankings are updated with each row, and never recomputed."""
 
     def __init__(self, step: int = 0, history: Iterable[Metrics] = ()) -> None:
         self.step = step  # the last one whose update is in the weights
         self.unlogged: Metrics | None = {"step": 0}  # that step's row, until it is validated
         self.averages: dict[str, float] = {}  # the collapse monitor's
-        self.screening: dict[str, Any] = {}  # its memory of tasks
+        self.screening: dict[str, Any] = {}  # what screening remembers of each task
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
@@ -54,10 +54,13 @@ class Progress:
 
 
 def tasks_drawn_in(row: Metrics) -> int:
-    """How far a step went in the run's walk through its tasks. Screening's further candidates are not part of that."""
+    """Return how many tasks a step drew towards the epoch. Screening's extra candidates do not count."""
     return row.get("screen/usual_tasks") or row.get("rollout/groups_played", 0)
 
 
 def merit(row: Metrics) -> tuple[float, ...]:
-    """Return what validations are compared by. Rewards count only under the same weights; else the later ones win."""
+    """Return the key that ranks validations: by success, then by reward.
+
+    Rewards from before and after a change to their scale cannot be compared, so there the later validation wins.
+    """
     return row["val/success"], row.get("reward_changes", 0), row["val/reward"]

@@ -17,11 +17,10 @@ from fastragen.run.console import Display
 from fastragen.run.folder import RunFolder
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
-from fastragen.run.resuming import Digests
+from fastragen.run.resuming import Digests, Revisions
 from fastragen.run.saver import Saver
 from fastragen.run.sinks import Sinks
 from fastragen.run.stopping import Ending
-from fastragen.run.stretches import Revisions
 
 logger = logging.getLogger(__name__)
 

@@ -1,20 +1,26 @@
-"""What may differ between a run and its continuation."""
+"""What may change when a run is resumed, and the record of the settings and the data that its steps were trained on."""
 
 import json
 import re
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastragen.config.schema import Config, by_key
+from fastragen.config.loading import saved_config
+from fastragen.config.schema import Config
+from fastragen.config.storing import by_key
 from fastragen.errors import UserError, first_line
 from fastragen.redaction import without_commands, without_secret_settings
+from fastragen.run.files import write_atomically
+from fastragen.run.migrations import unrecorded_settings
 
-DATA_VERSION = 1
+DATA_VERSION = SETTINGS_VERSION = 1
+SETTINGS_FILE = "settings.jsonl"
 DATA_FILE = "data.json"
 FINGERPRINT = "base_model.json"  # checksums of the starting model, in a run's folder and in an adapter's
 
-# With another value for one of these it would be another run: other weights, tasks or meanings of the metrics.
+# These cannot change on resuming, as the weights, the tasks or the meaning of the metrics would change with them.
 _FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targets)|vision\.train|seed|convention")
 _TASK_OPTION = re.compile(r"env\.(?:tasks\.(?P<label>[^.]+)\.)?(?P<option>[^.]+)")
 _HOW_A_SERVICE_IS_REACHED = re.compile(
@@ -37,6 +43,52 @@ _KEYS_OF_LABELS = {"": "env", SFT_LABEL: SFT_LABEL}
 
 Changes = dict[str, tuple[Any, Any]]  # by key: the old value and the new
 Digests = dict[str, str]  # of each task's data, by its label
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps of a run that were trained under the same settings."""
+
+    first_step: int  # it lasts until the next stretch begins
+    config: Config
+    line: str  # as the file holds it
+
+
+class Revisions(NamedTuple):
+    """The steps after which a run's settings changed, in the ways that bear on how its metrics are judged."""
+
+    remedied_after: int = 0  # the last change to what is trained, or for how long
+    rescaled_after: tuple[int, ...] = ()  # each change to what an episode earns
+
+
+def read_stretches(run: Path) -> list[Stretch]:
+    """Return the run's stretches, of which there is at least one."""
+    path = run / SETTINGS_FILE
+    if not path.exists():
+        return [_stretch(0, unrecorded_settings(run))]
+    try:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+        if (version := max(row["version"] for row in rows)) == SETTINGS_VERSION:
+            return [_stretch(int(row["first_step"]), dict(row["config"])) for row in rows]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Delete it to go by config.yaml alone.") from None
+    raise UserError(f"{path} has format version {version}, which needs a newer fastragen.")
+
+
+def record_stretch(run: Path, earlier: list[Stretch], config: Config, step: int) -> Revisions:
+    """Record that the steps after `step` get these settings. Earlier settings for them are superseded."""
+    kept = [stretch for stretch in earlier if stretch.first_step <= step] if step else []
+    superseded = earlier[len(kept) :]
+    if not kept or changed_settings(kept[-1].config, config):
+        kept.append(_stretch(step + 1 if step else 0, config.written_out()))
+    if superseded := [stretch for stretch in superseded if stretch.line != kept[-1].line]:
+        with (run / "settings.superseded.jsonl").open("a", encoding="utf-8") as file:
+            file.writelines(stretch.line for stretch in superseded)
+    write_atomically(run / SETTINGS_FILE, "".join(stretch.line for stretch in kept))
+    changes = {new.first_step - 1: changed_settings(old.config, new.config) for old, new in pairwise(kept)}
+    return Revisions(
+        max((after for after, keys in changes.items() if any(map(may_be_a_remedy, keys))), default=0),
+        tuple(after for after, keys in changes.items() if any(map(rescales_rewards, keys))),
+    )
 
 
 def changed_settings(old: Config, new: Config) -> Changes:
@@ -83,38 +135,6 @@ def check_settings(changes: Changes, run: Path) -> None:
         raise UserError(f"{key} was {old!r} in {run}, and cannot become {new!r} with --resume.")
 
 
-def _holds_a_command(key: str, *values: Any) -> bool:
-    named = [{key.rpartition(".")[2]: value} for value in values]
-    return without_commands(named) != named
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    values = config.comparable()
-    env = values["env"]
-    tasks = env["tasks"].values() if env["name"] == "mixture" and isinstance(env.get("tasks"), dict) else [env]
-    for task in tasks:
-        if isinstance(task, dict) and task.get("reward"):
-            task["reward"] = _rewards_in_full(task["reward"])
-    del values["output_dir"]
-    return {key: value for key, value in by_key(without_secret_settings(values)).items() if value != {}}
-
-
-def _rewards_in_full(given: Any) -> dict[str, Any]:
-    """Return each reward's options by its name or else its position, however briefly the config gives them.
-
-    The options of a lone reward without a name are returned as they are, as its keys are written that way.
-    """
-    if not isinstance(given, dict) or given.keys() & {"function", "factory"}:
-        given = dict(enumerate(given if isinstance(given, list) else [given]))
-    rewards: dict[str, Any] = {}
-    for position, (name, own) in enumerate(item for item in given.items() if item[1] is not None):
-        options = own if isinstance(own, dict) else {"function": own}
-        rewards[str(name)] = {"weight": 1, "is_first": position == 0} | options  # the first decides success
-        with suppress(ValueError, TypeError):  # a variable gives text
-            rewards[str(name)]["weight"] = float(options.get("weight", 1))
-    return rewards["0"] if list(rewards) == ["0"] else rewards
-
-
 def describe_new_data(digests: Digests, run: Path) -> str | None:
     """Say which tasks' data differs from what the run was last trained on, if any does."""
     differing = (label for label, digest in saved_digests(run).items() if digests.get(label) != digest)
@@ -146,3 +166,40 @@ def saved_digests(run: Path) -> Digests:
     if version != DATA_VERSION:
         raise UserError(f"{path} has format version {version}, which needs a newer fastragen.")
     return digests
+
+
+def _stretch(first_step: int, values: dict[str, Any]) -> Stretch:
+    line = json.dumps({"version": SETTINGS_VERSION, "first_step": first_step, "config": values}) + "\n"
+    return Stretch(first_step, saved_config(values), line)
+
+
+def _holds_a_command(key: str, *values: Any) -> bool:
+    named = [{key.rpartition(".")[2]: value} for value in values]
+    return without_commands(named) != named
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    values = config.comparable()
+    env = values["env"]
+    tasks = env["tasks"].values() if env["name"] == "mixture" and isinstance(env.get("tasks"), dict) else [env]
+    for task in tasks:
+        if isinstance(task, dict) and task.get("reward"):
+            task["reward"] = _rewards_in_full(task["reward"])
+    del values["output_dir"]
+    return {key: value for key, value in by_key(without_secret_settings(values)).items() if value != {}}
+
+
+def _rewards_in_full(given: Any) -> dict[str, Any]:
+    """Return each reward's options by its name or else its position, however briefly the config gives them.
+
+    The options of a lone reward without a name are returned as they are, as its keys are written that way.
+    """
+    if not isinstance(given, dict) or given.keys() & {"function", "factory"}:
+        given = dict(enumerate(given if isinstance(given, list) else [given]))
+    rewards: dict[str, Any] = {}
+    for position, (name, own) in enumerate(item for item in given.items() if item[1] is not None):
+        options = own if isinstance(own, dict) else {"function": own}
+        rewards[str(name)] = {"weight": 1, "is_first": position == 0} | options  # the first decides success
+        with suppress(ValueError, TypeError):  # a variable gives text
+            rewards[str(name)]["weight"] = float(options.get("weight", 1))
+    return rewards["0"] if list(rewards) == ["0"] else rewards

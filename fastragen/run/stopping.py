@@ -21,7 +21,7 @@ class EarlyStopping:
     def __init__(
         self, convention: str, history: Iterable[dict[str, Any]] = (), after_step: int = 0, remedied_after: int = 0
     ) -> None:
-        """The steps up to `after_step` are left out. Those up to `remedied_after` serve only as the early mean."""
+        """Steps up to `after_step` are ignored. Those up to `remedied_after` count only in the variance's baseline."""
         self._spread_key = "rollout/reward_variance" if convention == "paper" else "rollout/reward_std"
         self._spread_patience = 5 if convention == "paper" else 10
         self._after_step = after_step

@@ -1,1 +1,1 @@
-"""What a run works out before it starts: its memory, the settings that follow from that, and a trial pass."""
+"""What happens before the first step: checks, the memory estimate, the settings that follow from it, and loading."""

@@ -1,7 +1,4 @@
-"""Load the models, start the engine, and try both before the first rollout is paid for.
-
-They compile and check every fused function that training will use, and on a GPU show that an update fits.
-"""
+"""Put a run's parts together: load the models, start the engine, try a pass, and at the end gather the export."""
 
 import logging
 import random
@@ -43,15 +40,14 @@ from fastragen.startup.estimate import Estimate, Settings
 from fastragen.startup.fingerprint import Fingerprint
 from fastragen.startup.images import Encoders, count_images, make_encoders
 from fastragen.startup.preflight import Plan
-from fastragen.startup.prompting import processor_of_run
-from fastragen.startup.trained import open_base_of_run
+from fastragen.startup.trained import open_base_of_run, processor_of_run
 from fastragen.update.critic import add_value_head
 from fastragen.update.learner import Learner, Reference
 
 logger = logging.getLogger(__name__)
 
 
-_EPISODE_TOKENS = 1024
+_TRIAL_EPISODE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -66,6 +62,11 @@ class Parts:
     def metrics(self, episodes: list[Episode], world: World) -> dict[str, float]:
         """Return what these have counted since the last step, beyond tokens and time. All ranks must call this."""
         return {} if self.encoders is None else count_images(self.encoders, episodes, world)
+
+
+def connect(config: Config, plan: Plan, world: World) -> None:
+    if plan.sharded or plan.engine == "vllm":
+        world.connect(plan.device, timedelta(seconds=config.parallel.timeout))
 
 
 def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Parts:
@@ -146,6 +147,30 @@ def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:
     return Driver(parts.engine, plan.formats, plan.tasks, config.rollout, parts.context)
 
 
+def trial_pass(learner: Learner, tokens: int, context: int) -> None:
+    """Run about `tokens` tokens on each rank through each model. No weight or optimizer state changes.
+
+    This compiles and checks every fused function that training will use, and on a GPU shows that an update fits.
+    """
+    learner = learner.without_own_functions()
+    length = max(2, min(tokens, learner.policy.token_budget, context, _TRIAL_EPISODE_TOKENS))
+    vocab = learner.policy.decoder.head.out_features
+    rng = random.Random(0)
+    episodes = []
+    for _ in range(max(1, tokens // length) * learner.world.size):
+        episode = Episode(0, 0, rng.choices(range(vocab), k=1))
+        episode.append_sampled(rng.choices(range(vocab), k=length - 1), [0.0] * (length - 1))
+        episode.turns.append(Turn(1, length, length, "", "", rewards=[rng.random()]))
+        episodes.append(episode)
+    batch = learner.prepare(episodes)
+    if learner.critic is not None:
+        learner.critic.accumulate_gradients(batch)
+        learner.critic.optimizer.zero_grad()
+    learner.accumulate_gradients(batch)
+    learner.optimizer.zero_grad()
+    learner.policy.costs.take()  # these tokens belong to no step
+
+
 def gather_export(config: Config, policy: Scorer, tokenizer: Any) -> Callable[[Path], None]:
     """Return a function for rank 0 to save the trained model with. All ranks must call this.
 
@@ -182,11 +207,6 @@ def gather_export(config: Config, policy: Scorer, tokenizer: Any) -> Callable[[P
     return save
 
 
-def connect(config: Config, plan: Plan, world: World) -> None:
-    if plan.sharded or plan.engine == "vllm":
-        world.connect(plan.device, timedelta(seconds=config.parallel.timeout))
-
-
 def _placement(config: Config, plan: Plan, settings: Settings, world: World) -> Placement:
     if config.parallel.shard_size is None and len(set(world.gather(world.local_size))) > 1:
         raise UserError("The nodes have different numbers of ranks. Make them equal, or set parallel.shard_size.")
@@ -213,24 +233,3 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
     decoder.flash = plan.flash
     weights = partial(policy.shards.with_full_weights, twin)
     return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)
-
-
-def trial_pass(learner: Learner, tokens: int, context: int) -> None:
-    """Run about `tokens` tokens on each rank through each model. No weight or optimizer state changes."""
-    learner = learner.without_own_functions()
-    length = max(2, min(tokens, learner.policy.token_budget, context, _EPISODE_TOKENS))
-    vocab = learner.policy.decoder.head.out_features
-    rng = random.Random(0)
-    episodes = []
-    for _ in range(max(1, tokens // length) * learner.world.size):
-        episode = Episode(0, 0, rng.choices(range(vocab), k=1))
-        episode.append_sampled(rng.choices(range(vocab), k=length - 1), [0.0] * (length - 1))
-        episode.turns.append(Turn(1, length, length, "", "", rewards=[rng.random()]))
-        episodes.append(episode)
-    batch = learner.prepare(episodes)
-    if learner.critic is not None:
-        learner.critic.accumulate_gradients(batch)
-        learner.critic.optimizer.zero_grad()
-    learner.accumulate_gradients(batch)
-    learner.optimizer.zero_grad()
-    learner.policy.costs.take()  # these tokens belong to no step

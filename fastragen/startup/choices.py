@@ -23,7 +23,7 @@ _CPU_VLLM_SHARE = 0.35  # of the host's memory
 
 
 def choose(config: Config, shape: Shape, machine: Machine) -> Estimate:
-    """The estimate for the chosen settings. If none fit, they are those that need the least memory.
+    """Return the estimate for the fastest settings that fit, or else for those that need the least memory.
 
     On a CPU the choice does not depend on memory, so that a run gives the same bits on any machine.
     """
@@ -83,7 +83,7 @@ def describe_cache(estimate: Estimate) -> str:
 
 
 def _with_vllm_shares(estimates: list[Estimate]) -> Iterator[Estimate]:
-    """Give vLLM its share in each of these estimates, in which it has none so far."""
+    """Yield each estimate again, with a share of the memory for vLLM."""
     rollout = estimates[0].config.rollout
     update = 0
     if rollout.vllm_sleep is False and estimates[0].shape.whole.trained:

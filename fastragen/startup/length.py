@@ -13,14 +13,14 @@ from fastragen.startup.preflight import Plan
 class Pace(NamedTuple):
     """How a run goes through what it trains on."""
 
-    per_step: int  # how many it draws in a step
+    per_step: int  # the tasks or demonstrations that a step draws
     epoch: int | None  # the draws after which each has come once, if there is a fixed set of them
     description: str = ""  # of that set, if it is not the tasks
     uncounted: str = ""  # without an epoch, the task that does not say how many it has
 
 
 def pace_of_tasks(config: Config, plan: Plan) -> Pace:
-    """In a mixture, an epoch lasts until the slowest task has had one."""
+    """Return the pace of an RL run. A mixture's epoch lasts until each of its tasks has been gone through once."""
     for label, task in plan.tasks.items():
         if "train" not in task.counts:
             return Pace(config.rollout.prompts, None, uncounted=label or name_of(config.env.name))
@@ -30,7 +30,10 @@ def pace_of_tasks(config: Config, plan: Plan) -> Pace:
 
 
 def with_steps(config: Config, pace: Pace) -> Config:
-    """Return the config with the `train.steps` that any `train.epochs` comes to."""
+    """Return the config with the `train.steps` that any `train.epochs` comes to.
+
+    Every step is full, so the last step of an epoch is filled from the next pass through the tasks.
+    """
     if config.train.epochs is None:
         return config
     steps = math.ceil(tasks_to_draw(config, pace) / pace.per_step)

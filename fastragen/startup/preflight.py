@@ -122,7 +122,7 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if plan.kernels == "triton":
         softcap = final_softcap(model)
         check_kernels(device, dtype, shape.head_width, softcap, vocab=shape.vocab, has_bias=shape.head_has_bias)
-    attention = _check_mixers(plan) if shape.shares_prefixes else "the model's own"
+    attention = _check_attention_and_recurrence(plan) if shape.shares_prefixes else "the model's own"
     engine = f"{plan.engine} with CUDA graphs" if plan.cuda_graphs else plan.engine
     if config.rollout.engine == "auto" and plan.engine == "native":
         engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
@@ -134,39 +134,6 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
         f"{world.size} × {device.type}, {str(dtype).removeprefix('torch.')}{fsdp}, "
         f"engine {engine}, kernels {plan.kernels}, attention {attention}, convention {config.convention}"
     )
-
-
-def _check_mixers(plan: Plan) -> str:
-    """Try each kind of attention and of recurrence that the model has, and say how they are computed."""
-    device = plan.device
-    dtype = plan.dtype
-    softcap = getattr(plan.model_config, "attn_logit_softcapping", None)
-    window = getattr(plan.model_config, "sliding_window", None)
-    decodes = plan.cuda_graphs or (plan.engine == "native" and plan.kernels == "triton")
-    for *heads, size, _, has_sinks in {layer._replace(is_windowed=False) for layer in plan.shape.attention}:
-        sizes = size, softcap, (heads[0], heads[1])
-        if plan.kernels == "triton":
-            check_attention(device, dtype, *sizes, 300 if device.type == "cuda" else 9, has_sinks)
-        if plan.flash is not None and suits_flash(dtype, size, softcap):
-            check_flash(device, dtype, size, (heads[0], heads[1]), has_sinks, plan.flash)
-        if decodes:
-            check_decoding(device, dtype, *sizes, window, has_sinks)
-    scans = {layer for layer in plan.shape.recurrences if layer.heads}
-    for layer in scans if decodes else ():
-        check_recurrent_decoding(device, dtype, layer)
-    attention = plan.kernels if plan.flash is None else f"{plan.kernels} and {plan.flash.name}"
-    if not scans:
-        return attention
-    if not suits_fla(plan.kernels, device, dtype):
-        return f"{attention}, recurrent layers torch"
-    routes = set()
-    for layer in scans:
-        if obstacle := obstacle_to_fla(device, layer.is_delta_rule):
-            routes.add(f"torch ({obstacle})")
-        else:
-            check_fla(device, dtype, layer)
-            routes.add("fla")
-    return f"{attention}, recurrent layers {' and '.join(sorted(routes))}"
 
 
 def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:
@@ -222,14 +189,6 @@ def choose_engine(wanted: str, device: torch.device) -> str:
     return "vllm"
 
 
-def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, LoadedTask]) -> None:
-    validated = {mixture.draw(number)[0] for number in range(config.eval.episodes)}
-    for label, task in tasks.items():
-        if config.eval.every and label not in validated:
-            raise UserError(f"eval.episodes is too few for the task {label} to be validated. Raise it.")
-        player_of(task).check(task, label or name_of(config.env.name), config.rollout)
-
-
 def choose_device(config: Config, world: World) -> torch.device:
     if config.model.device == "cuda" and not torch.cuda.is_available():
         raise UserError("model.device is cuda, but torch sees no GPU. Set model.device=cpu, or check the driver.")
@@ -270,3 +229,44 @@ def context_length(config: Config, model: Any) -> int:
     if wanted is not None and model_limit is not None and wanted > model_limit:
         raise UserError(f"rollout.max_context is {wanted}, but the model's context is {model_limit}. Lower it.")
     return wanted or model_limit or _CONTEXT_IF_UNBOUNDED
+
+
+def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, LoadedTask]) -> None:
+    validated = {mixture.draw(number)[0] for number in range(config.eval.episodes)}
+    for label, task in tasks.items():
+        if config.eval.every and label not in validated:
+            raise UserError(f"eval.episodes is too few for the task {label} to be validated. Raise it.")
+        player_of(task).check(task, label or name_of(config.env.name), config.rollout)
+
+
+def _check_attention_and_recurrence(plan: Plan) -> str:
+    """Try each kind of attention and of recurrence that the model has, and say how they are computed."""
+    device = plan.device
+    dtype = plan.dtype
+    softcap = getattr(plan.model_config, "attn_logit_softcapping", None)
+    window = getattr(plan.model_config, "sliding_window", None)
+    decodes = plan.cuda_graphs or (plan.engine == "native" and plan.kernels == "triton")
+    for *heads, size, _, has_sinks in {layer._replace(is_windowed=False) for layer in plan.shape.attention}:
+        sizes = size, softcap, (heads[0], heads[1])
+        if plan.kernels == "triton":
+            check_attention(device, dtype, *sizes, 300 if device.type == "cuda" else 9, has_sinks)
+        if plan.flash is not None and suits_flash(dtype, size, softcap):
+            check_flash(device, dtype, size, (heads[0], heads[1]), has_sinks, plan.flash)
+        if decodes:
+            check_decoding(device, dtype, *sizes, window, has_sinks)
+    scans = {layer for layer in plan.shape.recurrences if layer.heads}
+    for layer in scans if decodes else ():
+        check_recurrent_decoding(device, dtype, layer)
+    attention = plan.kernels if plan.flash is None else f"{plan.kernels} and {plan.flash.name}"
+    if not scans:
+        return attention
+    if not suits_fla(plan.kernels, device, dtype):
+        return f"{attention}, recurrent layers torch"
+    routes = set()
+    for layer in scans:
+        if obstacle := obstacle_to_fla(device, layer.is_delta_rule):
+            routes.add(f"torch ({obstacle})")
+        else:
+            check_fla(device, dtype, layer)
+            routes.add("fla")
+    return f"{attention}, recurrent layers {' and '.join(sorted(routes))}"

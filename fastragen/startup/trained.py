@@ -1,4 +1,7 @@
-"""Load a trained model, however it was stored: whole, as an adapter, or as a run's checkpoint."""
+"""Load a trained model, however it was stored: whole, as an adapter, or as a run's checkpoint.
+
+It comes with the chat template and the image options of its run, so that it is prompted as it was trained.
+"""
 
 import json
 import shutil
@@ -23,14 +26,15 @@ from fastragen.model.io.processor_files import (
     ProcessorFiles,
     image_settings,
     read_processor_files,
+    with_changes,
     write_processor_files,
 )
 from fastragen.model.io.saving import Weights, save_model
+from fastragen.rollout.formats.template import template_source
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
 from fastragen.run.migrations import text_only_name
 from fastragen.startup.fingerprint import Fingerprint
-from fastragen.startup.prompting import processor_of_run, template_of_run
 
 _ADAPTER = "adapter_config.json"
 _CHECKPOINT = ".metadata"
@@ -105,7 +109,7 @@ def is_kept_as_adapter(path: Path) -> bool:
 
 
 def inspect_trained(name: str) -> tuple[Any, Any]:
-    """The model's config and tokenizer. No weights are read."""
+    """Return the model's config and tokenizer. No weights are read."""
     path = Path(name).expanduser()
     has_own_tokenizer = (path / _ADAPTER).exists() and (path / "tokenizer.json").exists()
     model, tokenizer = inspect_model(base_of(name), str(path) if has_own_tokenizer else None)
@@ -125,6 +129,32 @@ def processor_of(name: str, tokenizer: Any) -> ProcessorFiles:
     return files if is_whole(name) else files | read_processor_files(str(path))
 
 
+def template_of_run(tokenizer: Any, config: Config) -> str | dict[str, str]:
+    """Return the chat template that the run wrote its prompts with, with `rollout.template` as its defaults."""
+    variables = json.loads(json.dumps(config.rollout.template, default=str))  # so that Jinja can read their reprs
+    defaults = "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+        if name.isidentifier()
+    )
+
+    def with_defaults(template: str) -> str:
+        return defaults + template.removeprefix(defaults)
+
+    template = tokenizer.chat_template or template_source(tokenizer)
+    if isinstance(template, dict):
+        return {name: with_defaults(each) for name, each in template.items()}
+    return with_defaults(template)
+
+
+def processor_of_run(files: ProcessorFiles, tokenizer: Any, config: Config) -> ProcessorFiles:
+    """Return the starting model's processor files as the run used them. `tokenizer` has the run's template."""
+    template = tokenizer.chat_template
+    has_own_template = config.model.chat_template is not None or config.rollout.template
+    default = template.get("default") if isinstance(template, dict) else template
+    return with_changes(files, config.vision.processor, default if has_own_template else None)
+
+
 def inherited_image_options(name: str, tokenizer: Any) -> dict[str, Any]:
     """Return the settings for images in which an adapter or a checkpoint differs from its base."""
     if is_whole(name):
@@ -135,7 +165,7 @@ def inherited_image_options(name: str, tokenizer: Any) -> dict[str, Any]:
 
 
 def inspect_start(config: Config) -> tuple[Any, Any]:
-    """The config and tokenizer of the model that a run starts from, with any chat template that the run gives it."""
+    """Return the config and tokenizer of a run's starting model, with any chat template that the run gives it."""
     model, tokenizer = inspect_trained(starting_model(config))
     if config.model.chat_template is not None:
         file = Path(config.model.chat_template).expanduser()
@@ -146,7 +176,7 @@ def inspect_start(config: Config) -> tuple[Any, Any]:
 
 
 def base_of(name: str) -> str:
-    """Where the whole model is that an adapter or a checkpoint was trained from. A whole model is its own base."""
+    """Return the whole model that an adapter or a checkpoint was trained from. A whole model is its own base."""
     path = Path(name).expanduser()
     if is_whole(name):
         return str(path) if name.startswith("~") else name
@@ -161,7 +191,7 @@ def base_of(name: str) -> str:
 
 
 def starting_model(config: Config) -> str:
-    """Where the model is that a run starts from. A run that has its own copy no longer needs `model.name`."""
+    """Return the location of a run's starting model: the run's own copy if it has one, or else `model.name`."""
     run = Path(config.output_dir).expanduser()
     return _own_copy(run, config.model.location) if _has_results(run) else config.model.location
 

@@ -3,7 +3,8 @@ import torch
 
 from fastragen.algo.advantages import assign_credit, group_advantages
 from fastragen.algo.losses import kl_estimate, policy_loss, token_weights, value_loss
-from fastragen.config.schema import ALGORITHMS, AlgorithmConfig
+from fastragen.config.algorithms import ALGORITHMS
+from fastragen.config.schema import AlgorithmConfig
 from fastragen.episode import Episode, Turn
 from tests.support.helpers import vectors
 

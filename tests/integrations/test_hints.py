@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from fastragen.config.other_trainers import _OURS, hints
-from fastragen.config.schema import by_key
+from fastragen.config.storing import by_key
 
 pytestmark = pytest.mark.peers
 

@@ -19,8 +19,7 @@ import torch.distributed.checkpoint as dcp
 from fastragen.config.schema import CheckpointConfig
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError
-from fastragen.run import saver, tensor_files
-from fastragen.run import saver as host_memory
+from fastragen.run import host_memory, saver, tensor_files
 from fastragen.run.checkpoints import Checkpoints
 from fastragen.run.progress import Progress
 from fastragen.run.saver import Saver

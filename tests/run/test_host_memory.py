@@ -5,8 +5,8 @@ import resource
 import psutil
 import pytest
 
-from fastragen.run import saver
-from fastragen.run.saver import expected_growth, free_memory
+from fastragen.run import host_memory
+from fastragen.run.host_memory import expected_growth, free_memory
 
 GIB = 2**30
 MEMINFO = {"proc/meminfo": f"MemTotal: {200 << 20} kB\nMemFree: 5 kB\nMemAvailable:   {100 << 20} kB\n"}
@@ -14,8 +14,8 @@ MEMINFO = {"proc/meminfo": f"MemTotal: {200 << 20} kB\nMemFree: 5 kB\nMemAvailab
 
 @pytest.fixture
 def kernel(tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(saver, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path / "cgroup")
 
     def show(files):
         for name, contents in files.items():

@@ -15,9 +15,8 @@ from fastragen.config.loading import build_config, load_config
 from fastragen.errors import UserError
 from fastragen.run.folder import read_ending
 from fastragen.run.progress import Progress
-from fastragen.run.resuming import changed_settings, check_settings
+from fastragen.run.resuming import changed_settings, check_settings, read_stretches, record_stretch
 from fastragen.run.stopping import EarlyStopping
-from fastragen.run.stretches import read_stretches, record_stretch
 from tests.support.helpers import read_lines
 from tests.support.monitoring import reading
 from tests.support.training import train

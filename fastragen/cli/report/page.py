@@ -18,7 +18,8 @@ from fastragen.cli.report.runs import Run, read_run
 from fastragen.cli.show import call_text, result_text
 from fastragen.collapse import alarm
 from fastragen.config.objects import name_of
-from fastragen.config.schema import Config, by_key
+from fastragen.config.schema import Config
+from fastragen.config.storing import by_key
 from fastragen.data.images.saved import saved_picture
 from fastragen.distributed.signals import raising_on_signals
 from fastragen.errors import ImageError, UserError, missing_extra

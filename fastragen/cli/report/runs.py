@@ -10,7 +10,7 @@ from fastragen.config.schema import Config
 from fastragen.errors import UserError
 from fastragen.run.folder import MATRIX_VERSION, read_ending
 from fastragen.run.reading import read_episodes, read_metrics, read_versioned
-from fastragen.run.stretches import Stretch, read_stretches
+from fastragen.run.resuming import Stretch, read_stretches
 
 Item = TypeVar("Item")
 
