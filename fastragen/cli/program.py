@@ -52,7 +52,7 @@ def run_program() -> None:
             status = main()
     except Exception as error:
         blame_old_transformers(error)
-        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
+        _print_traceback(type(error), error, None)
     finally:
         _exit_despite_leftovers(status)
     sys.exit(status)
@@ -112,7 +112,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _print_traceback(_: type[BaseException], error: BaseException, __: object) -> None:
-    print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    print(printable(without_secrets("".join(traceback.format_exception(error)))), end="", file=sys.stderr)
 
 
 class _Notices(logging.Handler):

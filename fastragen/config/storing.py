@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from pydantic import (
-    BaseModel,
-    PrivateAttr,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import BaseModel, PrivateAttr, ValidationInfo, model_validator
 
 from fastragen.config.objects import name_of
 from fastragen.config.variables import Reference, key_of, leaves, with_value

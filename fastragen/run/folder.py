@@ -225,14 +225,14 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
-def as_logged(row: Metrics) -> Metrics:
-    """Return a row as metrics.jsonl holds it."""
-    return {"version": METRICS_VERSION} | {key: value if math.isfinite(value) else None for key, value in row.items()}
-
-
 def _safe_notes(episode: Episode) -> dict[str, dict[str, str]]:
     """Return the notes without secrets, as a judge's reward function may log its server's error as one."""
     return {"notes": {name: without_secrets(text) for name, text in episode.notes.items()}}
+
+
+def as_logged(row: Metrics) -> Metrics:
+    """Return a row as metrics.jsonl holds it."""
+    return {"version": METRICS_VERSION} | {key: value if math.isfinite(value) else None for key, value in row.items()}
 
 
 def _metrics_line(row: Metrics) -> str:

@@ -1,4 +1,4 @@
-"""Go through the rollouts once: count them, sum up each group's rewards, and keep a sample to measure MI on."""
+"""Go through the rollouts: count them, sum up each group's rewards, and keep a sample to measure MI on."""
 
 import hashlib
 import logging

@@ -43,7 +43,7 @@ def write_report(folders: list[Path], output: Path) -> None:
     root = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = [read_run(folder, str(folder.relative_to(root))) for folder in folders]
     templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = templates.from_string((files(__name__) / "page.html").read_text(encoding="utf-8")).render(
+    page = templates.from_string((files(__package__) / "page.html").read_text(encoding="utf-8")).render(
         runs=runs,
         summaries=list(map(_summary, runs)),
         differences=_differences(runs),

@@ -30,7 +30,8 @@ def read_episode(row: Row) -> Episode:
         values["turns"] = [
             Turn(**turn | {"calls": [ToolCall(**call) for call in turn["calls"]]}) for turn in values["turns"]
         ]
-        episode = Episode(**values | {"cut_off": saved["cut_off"] or []})
+        values["cut_off"] = saved["cut_off"] or []
+        episode = Episode(**values)
         is_whole = all(0 < position < len(episode.tokens) for position in episode.sampled) and all(
             0 <= turn.context < turn.start < turn.end <= len(episode.tokens) for turn in episode.turns
         )
