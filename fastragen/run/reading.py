@@ -1,16 +1,13 @@
 """Read back what a run has written. Its folder may still be growing."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastragen.config.loading import read_values
 from fastragen.data.files import read_rows
 from fastragen.episode import ROLLOUTS_VERSION
 from fastragen.errors import UserError
-from fastragen.redaction import remember_secrets, without_secrets
 from fastragen.run.folder import METRICS_VERSION
+from fastragen.run.migrations import current_episode, hide_old_secrets
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -18,29 +15,20 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def read_episodes(path: Path) -> list[dict[str, Any]]:
-    """Read saved episodes. Errors in them may quote a secret that an earlier release left in the run's config."""
-    episodes = read_versioned(path, ROLLOUTS_VERSION, "group", "turns", "return")
-    for folder in path.absolute().parents[:2]:  # an evaluation's, or a run's
-        with suppress(UserError):  # episodes can be read without their config
-            remember_secrets(read_values(str(folder / "config.yaml")))
-    for episode in episodes:
-        episode["error"] = episode.get("error") and without_secrets(episode["error"])
-        episode["notes"] = {name: without_secrets(text) for name, text in episode.get("notes", {}).items()}
-        for call in (call for turn in episode["turns"] for call in turn.get("calls", ()) if call["failure"]):
-            call["result"] = without_secrets(call["result"])
+    """Read saved episodes, in today's form whichever release wrote them."""
+    episodes = list(map(current_episode, read_versioned(path, ROLLOUTS_VERSION, "group", "turns", "return")))
+    hide_old_secrets(episodes, path)
     return episodes
 
 
-def call_text(call: dict[str, Any]) -> str:
-    """Write a saved tool call as `name(argument=1)`."""
-    arguments = ", ".join(
-        f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call["arguments"].items()
-    )
-    return f"{call['name']}({arguments})" if call["name"] else "(a call that cannot be read)"
+def list_checkpoints(run: Path) -> list[Path]:
+    """Return the complete checkpoints, oldest first."""
+    complete = [path for path in (run / "checkpoints").glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+    return sorted(complete, key=step_of)
 
 
-def result_text(call: dict[str, Any]) -> str:
-    return "(not run, as the episode had ended)" if call["failure"] == "not_run" else call["result"]
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def read_versioned(path: Path, version: int, *keys: str) -> list[dict[str, Any]]:
