@@ -127,7 +127,7 @@ class TurnPlayer(Player):
             gave_rewards=True,
             is_unanswered=not (has_answered or acts_by_tools or self.task.has_fixed_rewards),
             prompt=episode.messages or opening_messages(instance.instruction, instance.opening),
-            row=row_of(instance.env),
+            row=row_of(instance.env) if self.task.rewards else {},  # a property of that name might raise
             environment=instance.env,
         )
 
@@ -157,15 +157,19 @@ class TrlPlayer(TurnPlayer):
 
     def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
         ending = super()._ending(episode, instance)
+        deciders = [reward for reward in self.task.rewards if reward.name in self.task.deciders]
         return replace(
             ending,
             gave_rewards=False,
-            is_unanswered=ending.is_unanswered and self.task.deciders_take_the_answer,
+            is_unanswered=ending.is_unanswered and any(reward.takes_the_answer for reward in deciders),
             environment=ending.environment.environment,
             close_later=instance.close,
         )
 
 
 def functions_need_an_answer(task: LoadedTask, episode: Episode) -> bool:
-    """A function that reads the whole reply can judge one without answer tags, but not one that only calls tools."""
-    return task.deciders_take_the_answer or bool(episode.turns[-1].calls)
+    """Whether the task's reward functions cannot judge this episode unless it has an answer.
+
+    Those that read the whole reply can judge one without answer tags, but not one that only calls tools.
+    """
+    return any(reward.takes_the_answer for reward in task.rewards) or bool(episode.turns[-1].calls)

@@ -63,6 +63,15 @@ def test_a_command_gets_its_row_and_its_last_line_is_the_reward(tmp_path):
         (giving(0), {"reward": {"r": lambda solution_str: 1}}, 1, {"r": 1}, False),
         (giving(0), {"reward": {"r": {"function": lambda solution_str: 1, "success": True}}}, 1, {"r": 1}, True),
         (giving({"right": 1}), {"reward": {"r": lambda solution_str: None}}, 1, {"right": 1}, True),
+        (giving({"right": 1, "style": None}), {}, 1, {"right": 1}, True),
+        (
+            giving({"right": None, "style": 1}),
+            {"reward": {"r": lambda solution_str: 1}},
+            2,
+            {"style": 1, "r": 1},
+            False,
+        ),
+        (f"{CURL}; echo; echo True", {"reward": {"r": lambda solution_str: -0.25}}, 0.75, {"r": -0.25}, True),
         (giving({"messages": [], "steps": 3}), {"reward": {"r": lambda solution_str: 1}}, 1, {"r": 1}, True),
         (f"{CURL}; echo; echo 1", {"reward": {"r": lambda solution_str: -0.25}}, 0.75, {"r": -0.25}, True),
         (f"{CURL}; echo; echo 42", {"reward": {"r": lambda answer, row: row["split"] == "train"}}, 1, {"r": 1}, True),
@@ -137,8 +146,9 @@ def test_an_agent_whose_server_fails_is_not_trained_on(run):
     assert (episode.usable, episode.forfeit, episode.success) == (False, None, False)
 
 
-def test_a_reward_that_is_not_finite_is_a_failure_beside_reward_functions_too():
-    (episode,) = play_agent(giving(float("nan")), five(), {"reward": lambda solution_str: 1})
+@pytest.mark.parametrize("result", [float("nan"), {"reward": 1.0, "answer": "5"}])
+def test_a_reward_that_cannot_be_read_is_a_failure_beside_reward_functions_too(result):
+    (episode,) = play_agent(giving(result), five(), {"reward": lambda solution_str: 1})
     assert (episode.forfeit, episode.total_reward) == ("agent_failed", 0)
 
 

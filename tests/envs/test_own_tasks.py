@@ -60,7 +60,7 @@ def test_a_data_file_and_a_reward_function_train(kind, tmp_path, make_config):
 
 def test_the_documented_reward_function_and_bad_ones(tmp_path):
     data, file = write_rows(tmp_path, ROWS), example(tmp_path, "r.py", "def reward(")
-    file.write_text(file.read_text() + "\ndef one(answer): ...\ndef silent(answer, row): ...")
+    file.write_text(file.read_text() + "\ndef one(text): ...\ndef silent(answer, row): ...")
     env = {"name": "dataset", "data": data, "reward": f"{file}:reward"}
     question = start(load(**env).make()).problem.question
     assert returns_for([question[4], "x"], env) == [1, 0]

@@ -40,6 +40,7 @@ def test_a_sound_split_and_its_digest_are_those_of_the_last_release(stored, tmp_
         ("agent", lambda text, n: {"prompt": "Be brief.", "query": text}),
         ("agent", lambda text, n: {"messages": chat(text, f"It is {n}.")}),
         ("agent", lambda text, n: {"wording": text, "source": 0, "exampleId": f"e{n}"}),
+        ("agent", lambda text, n: {"wording": text, "name": f"task-{n}", "meta": {"id": n}}),
         ("agent", lambda text, n: {"prompt": "Plan a trip.", "budget": n // 2, "source": 0}),
         ("trl", lambda text, n: {"prompt": chat(text)}),
         ("trl", lambda text, n: {"prompt": chat("Count."), "target": n // 2, "source": 0}),
@@ -69,6 +70,12 @@ def test_one_prompt_for_all_leaves_training_its_other_rows(tmp_path):
     rows = [{"id": n, "prompt": "Count.", "target": n} for n in range(20)]
     task = loaded("trl", tmp_path, rows, val=[{"id": 99, "prompt": "Count.", "target": 3}])
     assert sides(task, lambda row: row["target"]) == [set(range(20)) - {3}, {3}]
+
+
+def test_a_named_question_is_never_taken_for_an_instruction(tmp_path):
+    rows = [{"id": n, "source": n % 10, "question": f"What is {n // 10} squared?"} for n in range(80)]
+    train, val = sides(loaded("agent", tmp_path, rows, question_column="question"), lambda row: row["question"])
+    assert (len(train), len(val), train & val) == (7, 1, set())
 
 
 def test_the_column_that_tells_rows_apart_can_be_named(tmp_path):

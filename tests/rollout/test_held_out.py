@@ -39,6 +39,13 @@ def test_one_file_for_both(task, asked, tmp_path, caplog):
     assert "3 of the 30 episodes" in caplog.text and "validation question" in caplog.text
 
 
+@pytest.mark.parametrize(("column", "options"), [("question", {}), ("number", {"question_column": "number"})])
+def test_one_file_for_both_whose_messages_word_the_question_otherwise(column, options, tmp_path):
+    rows = [{"id": n, column: 1000 + n, "messages": chat(f"Is {1000 + n} odd?", str(n))} for n in range(COUNT)]
+    env = TASKS["dataset"] | {"data": write_rows(tmp_path, rows)} | options
+    assert taught_numbers(tmp_path, env["data"], env) == trained_ids(env) != set(range(COUNT))
+
+
 @pytest.mark.parametrize(
     ("asked", "shown"),
     [

@@ -1,6 +1,8 @@
 """One definition of success, and what an episode earns when nothing could judge it."""
 
+import errno
 import json
+import socket
 import urllib.request
 
 import httpx
@@ -76,6 +78,12 @@ def test_a_function_that_reads_the_whole_reply_needs_no_tags_but_a_loop_still_fo
     assert outcomes(looped) == [(-1, False, None), (-1, False, "no_answer")]
 
 
+def test_no_answer_is_a_forfeit_also_if_only_a_later_function_takes_it(dataset):
+    env = dataset | {"reward": {"length": lambda solution_str: 0, "right": signed}}
+    episodes = play_chat(EachItsOwn(["</think><answer>6</answer>"], [f"hm{END}"]), env, groups=(0, 0))
+    assert outcomes(episodes) == [(-1, False, None), (-1, False, "no_answer")]
+
+
 class OwnLake(FrozenLake):
     pass
 
@@ -86,8 +94,14 @@ def test_the_papers_tasks_keep_their_rewards_and_decide_success(name):
     assert outcomes([episode]) == [(0.8, False, None)]
 
 
-def test_a_class_that_reports_only_its_wins_still_decides():
-    env = {"name": Signed, "reward": lambda answer, row: 1}
+class Stripping(Signed):
+    def step(self, action):
+        return super().step(action.strip())
+
+
+@pytest.mark.parametrize("name", [Signed, Stripping])
+def test_a_class_that_reports_only_its_wins_still_decides(name):
+    env = {"name": name, "reward": lambda answer, row: 1}
     assert [e.success for e in play_chat(EachItsOwn(RIGHT, WRONG), env, groups=(0, 0), format="chat")] == [True, False]
 
 
@@ -108,6 +122,8 @@ def only(text, value):
             [False] * 2,
             0,
         ),
+        ({"a": lambda answer: answer == "5"}, [True, False], 0),
+        ({"a": lambda answer, row, solution_str: answer == solution_str == row["answer"]}, [True, False], 0),
         ({"a": lambda answer, row: sum([0.1] * 10)}, [True, True], 0),
     ],
 )
@@ -215,10 +231,30 @@ def test_whose_fault_a_status_is(serve, ask):
         with pytest.raises(Exception, match=str(status)) as raised:
             ask(server.url)
         failure = failure_of(ExceptionGroup("as from a TaskGroup", [raised.value]))
-        assert failure_of_a_program(failure_of(raised.value).cause, 1).is_of_a_server == (status >= 429)
+        assert failure_of_a_program(failure_of(raised.value).cause, 1).is_of_a_server == (status not in (400, 404))
         found[status] = failure.is_of_a_server, failure.was_refused
     own, servers, busy = (False, False), (True, False), (True, True)
     assert found == {400: own, 404: own, 401: servers, 429: busy, 500: servers, 503: busy}
+
+
+@pytest.mark.parametrize(
+    ("error", "is_of_a_server"),
+    [
+        (OSError(errno.ENAMETOOLONG, "File name too long"), False),
+        (OSError("cannot identify image file"), False),
+        (httpx.UnsupportedProtocol("Request URL is missing a protocol"), False),
+        (KeyError("503"), False),
+        (AssertionError(512), False),
+        (OSError(errno.ENOSPC, "No space left on device"), True),
+        (socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution"), True),
+        (httpx.ReadTimeout("timed out"), True),
+    ],
+)
+def test_an_error_that_a_reply_can_cause_is_not_a_servers(error, is_of_a_server):
+    error.add_note("During task with name 'model'")
+    failure = failure_of(error)
+    assert failure.is_of_a_server == is_of_a_server and type(error).__name__ in failure.cause.splitlines()[-1]
+    assert is_of_a_server or not failure_of_a_program(failure.cause, 1).is_of_a_server
 
 
 @pytest.mark.parametrize("refusals", [2, 9])

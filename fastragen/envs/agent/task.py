@@ -1,5 +1,6 @@
 """The user's own agent as a task: a function or a program that calls the model as it would OpenAI's."""
 
+import ast
 import base64
 import inspect
 import json
@@ -33,7 +34,9 @@ Command = Annotated[Name | Annotated[list[str], Field(min_length=1)], one_of("a 
 
 
 class Result(NamedTuple):
-    rewards: dict[str, float]  # a lone reward has no name
+    """What an agent has returned."""
+
+    rewards: dict[str, float | None]  # a lone reward has no name, and one that does not apply is None
     answer: str | None = None  # for `env.reward`, in place of the model's last reply
 
 
@@ -101,13 +104,14 @@ class Agent(DataTask[Problem]):
                 return Result({})
             return Result({}, json.dumps(result, default=str) if isinstance(result, dict | list) else str(result))
         if self.command is not None:
-            with suppress(ValueError, RecursionError):
-                result = json.loads(result)
+            result = _value_of(result)
         named = result if isinstance(result, Mapping) else {"": result}
-        rewards = {str(name): number for name, value in named.items() if (number := as_number(value)) is not None}
-        if rewards and len(rewards) == len(named):
-            return Result(rewards)
-        if functions and not all(isinstance(value, Real) for value in named.values() or [None]):
+        given = [value for value in named.values() if value is not None]
+        if given and None not in map(as_number, given):
+            return Result({str(name): as_number(value) for name, value in named.items()})
+        # Beside reward functions an agent may return anything else, such as its state, but no reward may be lost.
+        numbers = {name for name, value in named.items() if isinstance(value, Real)}
+        if functions and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
             return Result({})
         wanted = "The agent must return" if self.command is None else "The command's last line must be"
         raise TypeError(
@@ -137,6 +141,14 @@ def _keep_traces_from_openai() -> None:
     is_off = os.environ.setdefault(NO_TRACING, "1").lower() in ("1", "true")
     if is_off and (tracing := sys.modules.get("agents.tracing")):  # it reads the variable only once
         tracing.set_tracing_disabled(True)
+
+
+def _value_of(line: str) -> Any:
+    """Read a printed line as JSON, or as Python prints a value, such as `True`. Any other stays text."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return read(line)
+    return line
 
 
 def _as_text(cell: Any) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 from pydantic import Field
@@ -88,11 +88,11 @@ class DataTask(Generic[Problem]):
     def _load(self) -> tuple[Split[Problem], str]:
         """Return the problems, split, and a digest of the rows that they came from."""
         problems, digest = self._read_source(self.data, self.split)
-        family_column = getattr(self, "family_column", None)
+        columns: dict[str, Any] = {name: getattr(self, name, None) for name in ("family_column", "question_column")}
         if self.val_data is None:
-            return divide(self.data, problems, self.val_share, family_column), digest
+            return replace(divide(self.data, problems, self.val_share), **columns), digest
         val, val_digest = self._read_source(self.val_data, self.val_split)
-        split = divide(self.data, problems, val, family_column)
+        split = replace(divide(self.data, problems, val), **columns)
         if taken := len(problems) - len(split.train):
             logging.getLogger(__name__).warning(
                 "%d rows of %s are also validation questions, and are not trained on.", taken, self.data

@@ -154,12 +154,14 @@ def _arguments_of(function: Callable[..., Any], described: str) -> dict[str, str
         rest = ("answer", "row") if {"answer", "row"} & set(takes.values()) else ("solution_str",)
         takes |= {name: name for name in rest if name not in takes.values()}
     replies = [name for name, argument in takes.items() if argument in ("answer", "solution_str")]
-    if len(replies) > 1:
+    # `answer` may be meant for the right answer, unless the function has another way to get that.
+    is_clear = set(replies) == {"answer", "solution_str"} and bool(takes.keys() & set(named) & {"row", "ground_truth"})
+    if len(replies) > 1 and not is_clear:
         raise UserError(
             f"{described} takes {replies[0]} and {replies[1]}, and both would be the model's reply. For the right "
             "answer, take `ground_truth`, or take `row` and read its column."
         )
-    if not replies or list(takes.values()) == ["answer"]:
+    if not replies or (list(takes.values()) == ["answer"] and named != ["answer"]):
         raise UserError(
             f"{described} must be a function of two arguments, (answer, row), or take TRL's `completions` or verl's "
             "`solution_str`. A decorator needs functools.wraps, or it hides those names."

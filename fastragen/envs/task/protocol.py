@@ -39,10 +39,6 @@ class LoadedTask:
     gives_tools: bool = False
     gives_messages: bool = False
 
-    @property
-    def deciders_take_the_answer(self) -> bool:
-        return any(reward.takes_the_answer for reward in self.rewards if reward.name in self.deciders)
-
 
 def checked_reset(result: Any) -> tuple[Observation, Mapping[str, Any]]:
     return _checked("reset", result, "observation", "info")

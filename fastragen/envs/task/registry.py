@@ -13,6 +13,7 @@ from fastragen.config.schema import EnvConfig
 from fastragen.config.validation import validated
 from fastragen.envs.task import extras
 from fastragen.envs.task.awaiting import awaited, is_async
+from fastragen.envs.task.data import DataTask
 from fastragen.envs.task.imports import import_object
 from fastragen.envs.task.protocol import Env, LoadedTask
 from fastragen.envs.task.splits import Split
@@ -62,8 +63,8 @@ def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
         raise UserError(f"{key}: {name} must define reset(self, *, seed, options).") from None
 
     def declared(attribute: str, default: Any = False) -> Any:
-        """A user's class may have an attribute of this name for its own ends."""
-        return getattr(env, attribute, default) if _is_built_in(type(env)) else default
+        """Return what a built-in task says of itself. A user's class may use the same name for something else."""
+        return getattr(env, attribute, default) if _is_built_in(type(env)) or isinstance(env, DataTask) else default
 
     own_rewards = declared("own_rewards", ())
     rewards = [*own_rewards, *added.rewards_for(declared("columns", None))]
@@ -159,10 +160,13 @@ def _names_a_function(option: Any) -> bool:
 
 
 def _names_success(env: Env) -> bool:
-    """Whether `step` has the key "success". Many set it only on a win, so a lost episode would not show that."""
-    code = getattr(inspect.unwrap(env.step), "__code__", None)
-    constants = getattr(code, "co_consts", ())
-    return any("success" in (own if isinstance(own, tuple) else [own]) for own in constants)
+    """Whether the code of `step`, or of one that it overrides, has the key "success".
+
+    Many tasks set it only on a win, so a lost episode would not show that the task decides success.
+    """
+    steps = [env.step, *(vars(kind)["step"] for kind in type(env).__mro__ if "step" in vars(kind))]
+    codes = filter(None, (getattr(inspect.unwrap(step), "__code__", None) for step in steps))
+    return any("success" in (own if isinstance(own, tuple) else [own]) for code in codes for own in code.co_consts)
 
 
 def _is_one_of(task: type, *names: str) -> bool:

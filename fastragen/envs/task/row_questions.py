@@ -14,7 +14,7 @@ from fastragen.data.tables import Table
 from fastragen.envs.task.data import whole_text
 from fastragen.envs.task.splits import Question, wordings_of
 
-_QUESTION_NAMES = ("question", "prompt", "query", "problem")
+QUESTION_NAMES = ("question", "prompt", "query", "problem")
 _OTHER_QUESTION_NAMES = ("problem_statement", "messages")
 _PARTS_OF_A_QUESTION = ("task", "goal", "instruction", "input", "text")  # together, as Alpaca's two are
 _IMAGE_SUFFIXES = (*SUFFIXES.values(), ".jpeg", ".jfif", ".tif")
@@ -25,18 +25,21 @@ _ID = re.compile(r"(?i:(?:^|[\W_])(?:id|qid|uid|uuid|idx|index)|^unnamed: \d+|^)
 class RowQuestions:
     def __init__(self, table: Table, question_column: str | None, family_column: str | None) -> None:
         self._family = family_column and table.column("family_column", family_column)
+        self._is_named = question_column is not None
+        every = tuple(sorted(filter(None, table.columns)))
         if question_column is None:
-            alone = filter(None, map(table.find, (*_QUESTION_NAMES, *_OTHER_QUESTION_NAMES)))
+            alone = filter(None, map(table.find, (*QUESTION_NAMES, *_OTHER_QUESTION_NAMES)))
             self._asking = [[column] for column in alone] + [list(filter(None, map(table.find, _PARTS_OF_A_QUESTION)))]
         else:
             self._asking = [[table.column("question_column", question_column)]]
-        every = tuple(sorted(filter(None, table.columns)))
         without_ids = tuple(column for column in every if not _is_an_id(table, column))
         # Unless the rows ask several questions, an id may be what the code looks its task up by. One word is a label.
         columns = next(filter(None, self._asking), [])
         asked = {"".join(repr(row.cells.get(column)) for column in columns) for row in table.rows}
         asks_several = len(asked) > 1 and any(" " in text for text in asked)
         self._columns = (without_ids,) if asks_several else (without_ids, every)
+        if not columns:
+            self._asking = [[column for column in every if _holds_sentences(table, column)]]
 
     def read(self, row: Row, lot: str, shown: Iterable[Picture] = ()) -> Question:
         """`shown` are the images that the row's prompt is known to have. A family takes the place of the `lot`."""
@@ -44,7 +47,7 @@ class RowQuestions:
         listed = [listing(row, columns, pictures) for columns in self._columns]
         asked = [wording for columns in self._asking for wording in _wordings(row, columns) if wording.strip()]
         family = row.text(self._family) if self._family else None
-        wordings = (*(asked or ([""] if pictures else [])), *listed)
+        wordings = (*(asked or ([""] if pictures else [])), *([] if asked and self._is_named else listed))
         return Question(wordings, tuple(dict.fromkeys(pictures)), family or lot, family, self._columns)
 
 
@@ -56,7 +59,7 @@ def listing(row: Row, columns: Iterable[str], pictures: list[Picture]) -> str:
 
 def agents_lots(table: Table) -> Callable[[Row], str]:
     """Return a function that gives a row's lot: its question, if most rows have one of their own, or else its cells."""
-    column = table.find(*_QUESTION_NAMES) or ""
+    column = table.find(*QUESTION_NAMES) or ""
 
     def question(row: Row) -> str | None:
         cell = row.cells.get(column)
@@ -70,6 +73,12 @@ def agents_lots(table: Table) -> Callable[[Row], str]:
 
 def _is_an_id(table: Table, column: str) -> bool:
     return bool(_ID.search(column)) and len({repr(row.cells.get(column)) for row in table.rows}) == len(table.rows)
+
+
+def _holds_sentences(table: Table, column: str) -> bool:
+    """Whether most of a column's cells are texts of three words or more, as no id or label is."""
+    cells = (row.cells.get(column) for row in table.rows)
+    return 2 * sum(isinstance(cell, str) and len(cell.split(maxsplit=2)) > 2 for cell in cells) > len(table.rows)
 
 
 def _wordings(row: Row, columns: list[str]) -> tuple[str, ...]:

@@ -45,7 +45,9 @@ class Split(Generic[Problem]):
     val: list[Problem]
     trained: list[Question] = field(repr=False)  # of `train`, in its order
     held_out: list[Question] = field(repr=False)  # validation's, and those that are not trained on for their sake
+    # The config's names for these columns, if it gives them. A warm start looks for them in its own data.
     family_column: str | None = None
+    question_column: str | None = None
 
 
 def is_validation(options: dict[str, Any] | None) -> bool:
@@ -85,9 +87,7 @@ def wordings_of(prompt: Observation) -> tuple[str, ...]:
     )
 
 
-def divide(
-    source: str, problems: Sequence[Problem], val: Sequence[Problem] | float, family_column: str | None = None
-) -> Split[Problem]:
+def divide(source: str, problems: Sequence[Problem], val: Sequence[Problem] | float) -> Split[Problem]:
     """Split the problems. `val` is the share to hold out, or else the validation problems of another source."""
     count = len(problems)
     every = [*problems, *val] if isinstance(val, Sequence) else problems
@@ -104,7 +104,7 @@ def divide(
     kept, chosen = (random.Random(0).sample(rows, len(rows)) for rows in (kept, chosen))
     held_out = [question for question, own in zip(questions, marks, strict=True) if not seen.isdisjoint(own)]
     trained = [questions[row] for row in kept]
-    return Split([every[row] for row in kept], [every[row] for row in chosen], trained, held_out, family_column)
+    return Split([every[row] for row in kept], [every[row] for row in chosen], trained, held_out)
 
 
 def leave_out(split: Split[Any], held_out: Sequence[Question]) -> int:

@@ -77,8 +77,8 @@ class AgentPlayer(Player):
             episode.notes[AGENT_ERROR] = result.cause
             episode.turns[-1].rewards = [agent.limit_reward if is_at_a_limit else 0.0]
             return None
-        episode.rewards = {name: value for name, value in result.rewards.items() if name}
-        episode.turns[-1].rewards = [sum(result.rewards.values())]
+        episode.rewards = {name: value for name, value in result.rewards.items() if name and value is not None}
+        episode.turns[-1].rewards = [sum(value for value in result.rewards.values() if value is not None)]
         return self._ending(episode, agent, result)
 
     def close(self) -> None:
@@ -93,9 +93,9 @@ class AgentPlayer(Player):
         first = next(iter(result.rewards.values()), None)
         return Ending(
             answer,
-            success=None if first is None else reaches(first, self.task.success_reward),
-            gave_rewards=first is not None,
-            is_unanswered=first is None and not answer and functions_need_an_answer(self.task, episode),
+            success=(first is not None and reaches(first, self.task.success_reward)) if result.rewards else None,
+            gave_rewards=bool(result.rewards),
+            is_unanswered=not result.rewards and not answer and functions_need_an_answer(self.task, episode),
             prompt=episode.messages,
             row=agent.row,
             environment=agent,

@@ -1,5 +1,6 @@
 """What went wrong in a task, a reward function or an agent, and which of those episodes to play again."""
 
+import errno
 import logging
 import os
 import re
@@ -16,14 +17,19 @@ logger = logging.getLogger(__name__)
 
 _BUSY = (429, 503)
 _NOT_THE_REQUESTS_FAULT = (401, 403, 408, 429)  # and every status from 500 up
-_NETWORK_LIBRARIES = ("aiohttp", "grpc", "http.client", "httpcore", "httpx", "urllib3", "websockets")
-# The model may have written the path.
-_OF_A_PATH = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+_NETWORK_LIBRARIES = (
+    *("aiohttp", "grpc", "http.client", "httpcore", "httpx", "requests", "socket", "ssl", "urllib", "websockets"),
+)
+# Any other OSError may be the model's doing, as when it has written a path or the contents of a file.
+_OF_THE_MACHINE = (
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EADDRINUSE, errno.EADDRNOTAVAIL),
+    *(errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EAGAIN),
+)
 # How Python, Node and curl report a lost connection, or a server's error.
 _PRINTED_BY_CLIENTS = re.compile(
     r"Connect(ion)?\w*(Error|Timeout)|ReadTimeout|APITimeoutError|Remote(Disconnected|ProtocolError)|URLError"
     r"|ECONN(REFUSED|RESET)|Connection (refused|reset)|Failed to connect"
-    r"|Error( code)?\W{1,3}(429|5\d\d)\b|\b5\d\d Server Error|\b429 (Client Error|Too Many)",
+    r"|(\b|API|HTTP|Response|Status|Server|RateLimit)Error( code)?\W{1,3}(40[138]|429|5\d\d)\b",
     re.IGNORECASE,
 )
 
@@ -50,8 +56,12 @@ class Failure:
 def failure_of(error: BaseException) -> Failure:
     causes = list(_causes(error, set()))
     is_of_a_server = any(map(_is_of_a_server, causes))
+    report = traceback.TracebackException.from_exception(error)
+    # Notes, such as LangGraph's, go first, so that the last line is the error itself.
+    notes = [f"{note}\n" for note in getattr(error, "__notes__", ())]
+    report.__notes__ = None
     return Failure(
-        "".join(traceback.format_exception(error)).strip(),
+        "".join([*notes, *report.format()]).strip(),
         is_io_error=is_of_a_server or any(isinstance(cause, OSError) for cause in causes),
         is_of_a_server=is_of_a_server,
         was_refused=any(isinstance(cause, ConnectionRefusedError) or _status_of(cause) in _BUSY for cause in causes),
@@ -70,9 +80,10 @@ def failure_of_a_program(report: str, status: int) -> Failure:
 def _is_of_a_server(error: BaseException) -> bool:
     if (status := _status_of(error)) is not None:
         return status >= 500 or status in _NOT_THE_REQUESTS_FAULT
-    if isinstance(error, (ValueError, *_OF_A_PATH)):  # requests makes an OSError even of a malformed URL
-        return False
-    return isinstance(error, OSError) or type(error).__module__.startswith(_NETWORK_LIBRARIES)
+    if type(error).__module__.startswith(_NETWORK_LIBRARIES):
+        # The model may have written a malformed URL, for which httpx alone raises no ValueError.
+        return not isinstance(error, ValueError) and type(error).__name__ not in ("InvalidURL", "UnsupportedProtocol")
+    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _OF_THE_MACHINE
 
 
 def _status_of(error: BaseException) -> int | None:

@@ -17,7 +17,7 @@ from fastragen.data.rows import Row
 from fastragen.envs.adapters.trl import TrlEnvironment
 from fastragen.envs.agent import Agent
 from fastragen.envs.task.protocol import LoadedTask
-from fastragen.envs.task.row_questions import listing
+from fastragen.envs.task.row_questions import QUESTION_NAMES, listing
 from fastragen.envs.task.splits import Question, Split, normalized
 from fastragen.rollout.instance import TaskInstance
 
@@ -107,6 +107,7 @@ class _DataSet:
         self._telling -= {()}
         self._phrases = _Phrases(self._telling | self._trained)
         self._columns = {columns for question in split.held_out for columns in question.columns}
+        self._question_columns = [split.question_column] if split.question_column else QUESTION_NAMES
 
     def sort(self, shown: Sequence[Shown]) -> tuple[set[int], set[int]]:
         """Return the numbers of the demonstrations that ask a held-out question, and of those that ask another."""
@@ -118,7 +119,9 @@ class _DataSet:
             pictures = pictures_of(own.messages)
             texts = [_words(message["content"]) for message in own.messages]
             found = {*texts, *self._phrases.longest_within(tuple(word for text in texts for word in text))}
+            # Its row may name its question, however the messages word it, as when one file serves both commands.
             found |= {_words(listing(own.row, columns, [])) for columns in self._columns}
+            found |= {_words(str(own.row.cells[name])) for name in self._question_columns if own.row.has(name)}
             images = {pixels[picture] for picture in pictures}
             if not found.isdisjoint(self._telling) or self._is_of_a_family(own) or self._shows_one(images, found):
                 held_out.add(number)
