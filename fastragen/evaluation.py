@@ -42,13 +42,6 @@ _WITHOUT_A_VERDICT = {
 }
 
 
-def check_samples(config: Config, samples: int) -> None:
-    if isinstance(samples, bool) or not isinstance(samples, int) or samples < 1:
-        raise UserError(f"The number of samples must be 1 or more, not {samples!r:.60}.")
-    if samples > 1 and config.eval.temperature == 0:
-        raise UserError("For more than 1 sample of a task, eval.temperature must be above 0.")
-
-
 @raising_on_signals()
 def evaluate(config: Config, samples: int) -> dict[str, Any]:
     """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank."""
@@ -82,13 +75,49 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
         world.disconnect()  # last, so that a fault in shutting down loses no result
 
 
-def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, Any]:
-    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, samples)
-    folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
-    write_atomically(folder / "config.yaml", dump_config(config))
-    write_episodes(folder / "episodes.jsonl", 0, "val", episodes)
-    write_atomically(folder / "summary.json", json.dumps(summary, indent=1) + "\n")
-    return summary | {"folder": str(folder)}
+def check_samples(config: Config, samples: int) -> None:
+    if isinstance(samples, bool) or not isinstance(samples, int) or samples < 1:
+        raise UserError(f"The number of samples must be 1 or more, not {samples!r:.60}.")
+    if samples > 1 and config.eval.temperature == 0:
+        raise UserError("For more than 1 sample of a task, eval.temperature must be above 0.")
+
+
+def describe(summary: dict[str, Any]) -> str:
+    low, high = summary["success_interval"]
+    lines = [
+        f"{summary['model']} on {summary['tasks']} validation tasks × {summary['samples']}",
+        f"success  {summary['success']:.1%}  (95% interval {low:.1%} to {high:.1%})",
+        *(f"{key:<9}{value:.1%}" for key, value in summary.items() if key.startswith("pass@") and key != "pass@1"),
+        *(
+            f"  no success in {summary[key]} episodes because {cause}"
+            for key, cause in _WITHOUT_A_VERDICT.items()
+            if summary.get(key)
+        ),
+        f"reward   {summary['val/reward']:+.3f}",
+        *(
+            f"{key[4:]}  {value:.1%}"
+            for key, value in summary.items()
+            if key.endswith("/success") and key.count("/") == 2 and not key.startswith(_OWN_METRICS)
+        ),
+        *(f"{key[4:]}  {value:.4g}" for key, value in summary.items() if key.startswith(_OWN_METRICS)),
+    ]
+    return "\n".join(map(one_line, [*lines, f"The episodes are in {summary['folder']}"]))
+
+
+def pass_at(k: int, attempts: int, successes: int) -> float:
+    """Return the unbiased estimate of pass@k, after Chen et al. 2021."""
+    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
+
+
+def interval(rates: list[float], samples: int) -> list[float]:
+    """Wilson's 95% interval for the mean of the tasks' rates. Alike attempts lower the effective sample size."""
+    mean = fmean(rates)
+    count = float(len(rates))
+    if 0 < mean < 1:
+        count *= min(samples, mean * (1 - mean) / spread) if (spread := pvariance(rates)) else samples
+    centre = mean + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
+    return [min(max((centre + sign * half) / (1 + _Z**2 / count), 0.0), 1.0) for sign in (-1, 1)]
 
 
 def _check_writable(run: Path) -> None:
@@ -122,6 +151,15 @@ def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
     return distinct
 
 
+def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, Any]:
+    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, samples)
+    folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
+    write_atomically(folder / "config.yaml", dump_config(config))
+    write_episodes(folder / "episodes.jsonl", 0, "val", episodes)
+    write_atomically(folder / "summary.json", json.dumps(summary, indent=1) + "\n")
+    return summary | {"folder": str(folder)}
+
+
 def _summary(episodes: list[Episode], samples: int) -> dict[str, Any]:
     outcomes = [[episode.success for episode in attempts] for attempts in by_group(episodes).values()]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
@@ -137,22 +175,6 @@ def _summary(episodes: list[Episode], samples: int) -> dict[str, Any]:
     }
 
 
-def pass_at(k: int, attempts: int, successes: int) -> float:
-    """Return the unbiased estimate of pass@k, after Chen et al. 2021."""
-    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
-
-
-def interval(rates: list[float], samples: int) -> list[float]:
-    """Wilson's 95% interval for the mean of the tasks' rates. Alike attempts lower the effective sample size."""
-    mean = fmean(rates)
-    count = float(len(rates))
-    if 0 < mean < 1:
-        count *= min(samples, mean * (1 - mean) / spread) if (spread := pvariance(rates)) else samples
-    centre = mean + _Z**2 / (2 * count)
-    half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2))
-    return [min(max((centre + sign * half) / (1 + _Z**2 / count), 0.0), 1.0) for sign in (-1, 1)]
-
-
 def _new_folder(parent: Path) -> Path:
     for number in itertools.count(1):
         try:
@@ -161,25 +183,3 @@ def _new_folder(parent: Path) -> Path:
         except FileExistsError:
             continue
     raise AssertionError
-
-
-def describe(summary: dict[str, Any]) -> str:
-    low, high = summary["success_interval"]
-    lines = [
-        f"{summary['model']} on {summary['tasks']} validation tasks × {summary['samples']}",
-        f"success  {summary['success']:.1%}  (95% interval {low:.1%} to {high:.1%})",
-        *(f"{key:<9}{value:.1%}" for key, value in summary.items() if key.startswith("pass@") and key != "pass@1"),
-        *(
-            f"  no success in {summary[key]} episodes because {cause}"
-            for key, cause in _WITHOUT_A_VERDICT.items()
-            if summary.get(key)
-        ),
-        f"reward   {summary['val/reward']:+.3f}",
-        *(
-            f"{key[4:]}  {value:.1%}"
-            for key, value in summary.items()
-            if key.endswith("/success") and key.count("/") == 2 and not key.startswith(_OWN_METRICS)
-        ),
-        *(f"{key[4:]}  {value:.4g}" for key, value in summary.items() if key.startswith(_OWN_METRICS)),
-    ]
-    return "\n".join(map(one_line, [*lines, f"The episodes are in {summary['folder']}"]))

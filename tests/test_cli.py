@@ -17,7 +17,7 @@ from fastragen.config.loading import dump_config, load_config, preset_names
 from fastragen.config.schema import Config, EnvConfig
 from fastragen.envs.adapters.trl import TrlEnvironment
 from fastragen.envs.dataset import DatasetTask
-from fastragen.envs.task import extras
+from fastragen.envs.task import common_options
 from fastragen.envs.task.registry import load_task
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
@@ -294,7 +294,7 @@ def test_every_key_that_is_offered_for_another_trainers_exists():
             {
                 *signature(DatasetTask).parameters,
                 *signature(TrlEnvironment).parameters,
-                *extras.NAMES,
+                *common_options.NAMES,
                 "name",
                 "weights",
             }

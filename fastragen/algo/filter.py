@@ -40,7 +40,8 @@ def snr_filter(
     A group's score is the sample variance of its rewards (`convention="ragen"`: the standard deviation). Groups that
     score 0 are no candidates unless `include_zero` is set. Ties go to the lower id. The strategies keep:
 
-        top_p      the best, until they hold `value` of the total score (`mass="softmax"`: of the scores' softmax)
+        top_p      the best, until they hold `value` of the total score (`mass="softmax"`: of the scores' softmax);
+                   a `value` of 1 or more keeps every candidate
         top_k      the best max(1, floor(value × P))
         top_k_abs  the best `value`
         min_p      those that score at least `value` × the best score

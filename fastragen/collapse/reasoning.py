@@ -10,7 +10,7 @@ Tokens = Sequence[int]
 TAGS = ("<think>", "</think>")
 
 
-class Split(NamedTuple):
+class Reasonings(NamedTuple):
     opening: list[int]  # what the replies have before their reasoning, which counts as part of every prompt
     reasonings: list[list[int]]  # empty where a reply has none
     tagged: bool  # if not, these are the whole replies
@@ -28,7 +28,7 @@ def is_opened(prompt: Tokens, decode: Callable[[Tokens], str], tags: tuple[str, 
 
 def split_reasoning(
     prompts: Sequence[Tokens], replies: Sequence[Tokens], decode: Callable[[Tokens], str], tags: tuple[str, str]
-) -> Split:
+) -> Reasonings:
     """Find the reasoning in each reply that opens with it, or whose prompt has opened it.
 
     A token that holds any of a tag is no part of the reasoning. If most replies have none, each counts whole.
@@ -37,11 +37,11 @@ def split_reasoning(
     spans = [_span(reply, decode, tags, is_open) for reply, is_open in zip(replies, opened, strict=True)]
     found = [(reply, span) for reply, span in zip(replies, spans, strict=True) if span is not None]
     if not found or 2 * len(found) < len(replies):
-        return Split([], [list(reply) for reply in replies], False)
+        return Reasonings([], [list(reply) for reply in replies], False)
     # The commonest, since a reply's own opening would give its prompt away.
     opening = Counter(tuple(reply[: span.start]) for reply, span in found).most_common(1)[0][0]
     reasonings = [[] if span is None else list(reply[span]) for reply, span in zip(replies, spans, strict=True)]
-    return Split(list(opening), reasonings, True)
+    return Reasonings(list(opening), reasonings, True)
 
 
 def with_openings(

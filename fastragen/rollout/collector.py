@@ -14,6 +14,8 @@ from fastragen.rollout.scoring import penalize_forfeits
 
 
 class Collector:
+    """Plays a batch on all ranks at once, so every rank must call it."""
+
     def __init__(self, driver: Driver, mixture: Mixture, config: Config, world: World, stop: StopRequest) -> None:
         self.driver = driver
         self.mixture = mixture

@@ -29,35 +29,9 @@ from fastragen.rollout.summary import Notices, warning_signs
 _PLAYERS: dict[type, type[Player]] = {Agent: AgentPlayer, TrlEnvironment: TrlPlayer, DatasetTask: DatasetPlayer}
 
 
-def player_of(task: LoadedTask) -> type[Player]:
-    return next((player for kind, player in _PLAYERS.items() if issubclass(task.kind, kind)), TurnPlayer)
-
-
-class Feed:
-    """Says which of a batch's episodes to start, by their indices. This one starts all of them at once."""
-
-    def __init__(self, count: int) -> None:
-        self._waiting = list(range(count))
-
-    def take(self) -> list[int]:
-        """Return the episodes that can start now, each once. It is asked again whenever an episode ends."""
-        taken, self._waiting = self._waiting, []
-        return taken
-
-    def following(self, key: int, play: Coroutine) -> Coroutine:
-        """Return the work of playing an episode, with anything that the feed does when it ends."""
-        return play
-
-    def seems_cut_off(self) -> bool:
-        """Whether the feed has seen a sign that a server is down, beyond most of the batch failing."""
-        return False
-
-    def giving_up(self) -> dict[int, Coroutine]:
-        """Return any work that lets the feed go on without the episodes that have been lost."""
-        return {}
-
-
 class Driver:
+    """Plays batches of episodes on one engine, and keeps what lasts from one batch to the next."""
+
     def __init__(
         self, engine: Engine, formats: Formats, tasks: dict[str, LoadedTask], config: RolloutConfig, context: int
     ) -> None:
@@ -83,7 +57,7 @@ class Driver:
         sampling: Sampling,
         seeds: list[int],
         stop: StopRequest | None = None,
-        feed: Feed | None = None,
+        feed: "Feed | None" = None,
     ) -> list[Episode]:
         """Play `episodes`, or those of them that a `feed` chooses, and return these. A `stop` leaves them unfinished.
 
@@ -102,6 +76,34 @@ class Driver:
             self.notices.once_in_a_run(notice, kind)
         self.notices.end_batch()
         return played
+
+
+class Feed:
+    """Says which of a batch's episodes to start, by their indices. This one starts all of them at once."""
+
+    def __init__(self, count: int) -> None:
+        self._waiting = list(range(count))
+
+    def take(self) -> list[int]:
+        """Return the episodes that can start now, each once. It is asked again whenever an episode ends."""
+        taken, self._waiting = self._waiting, []
+        return taken
+
+    def following(self, key: int, play: Coroutine) -> Coroutine:
+        """Return `play`, followed by whatever the feed does when that episode ends."""
+        return play
+
+    def seems_cut_off(self) -> bool:
+        """Whether the feed has seen a sign that a server is down, beyond most of the batch failing."""
+        return False
+
+    def giving_up(self) -> dict[int, Coroutine]:
+        """Return any work that lets the feed go on without the episodes that have been lost."""
+        return {}
+
+
+def player_of(task: LoadedTask) -> type[Player]:
+    return next((player for kind, player in _PLAYERS.items() if issubclass(task.kind, kind)), TurnPlayer)
 
 
 class _Rollout:

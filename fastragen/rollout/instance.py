@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
 
 
 class TaskInstance:
+    """A task that has been reset with a seed, and its state so far."""
+
     def __init__(self, task: LoadedTask, seed: int, split: str, timeout: float) -> None:
         self.env = task.make()
         self.timeout = timeout
@@ -69,7 +71,7 @@ class TaskInstance:
         return Outcome(rewards, invalid)
 
     def _take_metrics(self, metrics: Any) -> None:
-        """Keep the latest value of each. Anything else is no error, as a task may use that key for its own ends."""
+        """Keep each metric's latest number. Other values get only a notice, as a task may have its own use for them."""
         unusable = None if metrics is None or isinstance(metrics, Mapping) else f"{metrics!r:.60}"
         for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
             if (number := as_number(value)) is not None:
@@ -87,7 +89,7 @@ class TaskInstance:
 
 
 def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_turn: bool) -> Coroutine:
-    """Fill in each call's result, and make the results the game's next observation.
+    """Fill in each call's result, and make the results the instance's next observation.
 
     As in TRL, calls whose results the model could never see are not run. A step of the task itself is.
     """
@@ -121,7 +123,7 @@ def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_tur
 
 
 def _as_output(failure: Failure, timeout: float) -> tuple[Output, float]:
-    """A tool hung, or raised what is not an `Exception`, as by calling `exit()`."""
+    """Return the output and seconds of a tool that hung, or raised what is not an `Exception`, as `exit()` does."""
     if failure.timed_out:
         return timed_out(timeout), timeout
     return Output(f"Error: {failure.cause.splitlines()[-1]}", failed=True), 0.0

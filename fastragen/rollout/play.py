@@ -23,7 +23,7 @@ _KEPT_OF_AN_OVERSIZED_RESULT = 2000  # characters, in the episode's record
 
 
 @dataclass(frozen=True)
-class Ending:
+class EpisodeEnding:
     """How an episode ended, which is all that scoring needs to know of its task."""
 
     answer: str | None  # the last action
@@ -36,8 +36,8 @@ class Ending:
     close_later: Callable[[], None] | None = None  # if the task has to stay open until the whole batch is scored
 
 
-# It returns None for an episode that there is no scoring: one with no turn, or whose agent has failed.
-Playing = Generator[Any, Any, Ending | Failure | None]
+# A player's coroutine. It returns None if there is nothing to score: the episode has no turn, or its agent has failed.
+Playing = Generator[Any, Any, EpisodeEnding | Failure | None]
 
 
 class Player:
@@ -118,10 +118,10 @@ class TurnPlayer(Player):
         turn.invalid = outcome.invalid
         return None
 
-    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
+    def _ending(self, episode: Episode, instance: TaskInstance) -> EpisodeEnding:
         has_answered = any(action for turn in episode.turns for action in turn.actions)
         acts_by_tools = any(tool.is_a_step for tool in instance.tools.values())
-        return Ending(
+        return EpisodeEnding(
             instance.answer,
             instance.success,
             gave_rewards=True,
@@ -146,7 +146,7 @@ class TurnPlayer(Player):
 class DatasetPlayer(TurnPlayer):
     """The turn loop for a data set, whose episodes only reward functions score."""
 
-    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
+    def _ending(self, episode: Episode, instance: TaskInstance) -> EpisodeEnding:
         ending = super()._ending(episode, instance)
         is_unanswered = ending.is_unanswered and functions_need_an_answer(self.task, episode)
         return replace(ending, gave_rewards=False, is_unanswered=is_unanswered)
@@ -155,7 +155,7 @@ class DatasetPlayer(TurnPlayer):
 class TrlPlayer(TurnPlayer):
     """The turn loop for a class of TRL's. Reward functions read its instance, so that is not reused before they do."""
 
-    def _ending(self, episode: Episode, instance: TaskInstance) -> Ending:
+    def _ending(self, episode: Episode, instance: TaskInstance) -> EpisodeEnding:
         ending = super()._ending(episode, instance)
         deciders = [reward for reward in self.task.rewards if reward.name in self.task.deciders]
         return replace(

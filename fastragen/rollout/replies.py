@@ -48,7 +48,10 @@ class Sampler:
         max_tokens: int | None = None,
         is_complete: Callable[[Tokens, Tokens], bool] | None = None,
     ) -> Generator[Request, Completion, Sampled]:
-        """`max_tokens` can only lower the format's limit. `is_complete` takes the place of the format's."""
+        """Sample a reply.
+
+        `max_tokens` can only lower the format's limit. `is_complete` takes the place of the format's.
+        """
         reply_format = self.reply_format
         reply = Sampled()
         for stage in reply_format.stages:
@@ -78,7 +81,7 @@ class Sampler:
         return reply
 
     def _seed_for(self, prompt: list[int]) -> int:
-        """In the chat format it follows from the prompt, since an agent's parallel calls arrive in any order."""
+        """Return a request's seed. The chat format's follows from the prompt, as parallel calls come in any order."""
         if self.reply_format.name == "tags":
             return self._rng.getrandbits(63)
         digest = hashlib.sha256(array("q", prompt)).hexdigest()

@@ -11,7 +11,7 @@ from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.rewards import Reward, Score, TrainerState, Transcript
 from fastragen.episode import DECIMALS, Episode, Turn, by_group
 from fastragen.rollout.formats.protocol import ReplyFormat
-from fastragen.rollout.play import Ending
+from fastragen.rollout.play import EpisodeEnding
 from fastragen.rollout.runtime.failures import Failure
 from fastragen.rollout.runtime.scheduler import Coroutine, Job, Scheduler
 
@@ -19,7 +19,7 @@ _PAUSES = (0.5, 1.0, 2.0)  # seconds before a reward function whose server is bu
 
 
 class Judge:
-    """Scores a batch's episodes, which it knows by their indices. Each waits here until its group can be scored."""
+    """Scores a batch's episodes, given by their indices. It keeps each one's scores until the batch ends."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -34,7 +34,7 @@ class Judge:
         self._cards = {}
 
     def score_episode(
-        self, key: int, episode: Episode, ending: Ending, task: LoadedTask, reply_format: ReplyFormat
+        self, key: int, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: ReplyFormat
     ) -> Coroutine:
         """Call the functions that take one episode."""
         card = Scorecard(episode, ending, task, reply_format)
@@ -47,7 +47,7 @@ class Judge:
         return failure
 
     def score_group(self, keys: list[int]) -> Coroutine:
-        """Call the functions that take a group. If it has grown since, all are scored again, as they may compare."""
+        """Call the functions that take a group. One that has grown is scored anew, as they may compare episodes."""
         cards = [self._cards[key] for key in keys if key in self._cards]
         if all(card.is_scored for card in cards):
             return None
@@ -109,7 +109,7 @@ class Judge:
 class Scorecard:
     """One episode, and the scores that it has been given so far."""
 
-    def __init__(self, episode: Episode, ending: Ending, task: LoadedTask, reply_format: ReplyFormat) -> None:
+    def __init__(self, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: ReplyFormat) -> None:
         self.episode = episode
         self.ending = ending
         self.task = task
@@ -152,6 +152,7 @@ class Scorecard:
 
     @property
     def is_forfeit(self) -> bool:
+        """Whether the episode lacks an answer that was needed, and has not succeeded without one."""
         return self.ending.is_unanswered and not self.verdict
 
     def settle(self) -> None:
@@ -176,16 +177,6 @@ class Scorecard:
         return math.fsum(reward.weight * (self.scores[reward.name].value or 0.0) for reward in self.task.rewards)
 
 
-def reaches(reward: float, success_reward: float) -> bool:
-    return round(reward, DECIMALS) >= round(success_reward, DECIMALS)
-
-
-def _with_forfeits_last(returns: list[float], forfeits: list[bool]) -> list[float]:
-    """Lower a group's forfeited episodes to its lowest return, and to 0 at most, so that giving up never pays."""
-    lowest = min([0.0, *returns])
-    return [lowest if is_forfeit else own for own, is_forfeit in zip(returns, forfeits, strict=True)]
-
-
 def penalize_forfeits(episodes: list[Episode]) -> None:
     """Lower the returns of the forfeited episodes of whole groups, in their last turns."""
     for group in by_group([episode for episode in episodes if episode.usable]).values():
@@ -195,6 +186,16 @@ def penalize_forfeits(episodes: list[Episode]) -> None:
             if after < before:
                 unrounded = math.fsum(reward for turn in episode.turns for reward in turn.rewards)
                 _add_reward(episode.turns[-1], after - unrounded)
+
+
+def reaches(reward: float, success_reward: float) -> bool:
+    return round(reward, DECIMALS) >= round(success_reward, DECIMALS)
+
+
+def _with_forfeits_last(returns: list[float], forfeits: list[bool]) -> list[float]:
+    """Lower a group's forfeited episodes to its lowest return, and to 0 at most, so that giving up never pays."""
+    lowest = min([0.0, *returns])
+    return [lowest if is_forfeit else own for own, is_forfeit in zip(returns, forfeits, strict=True)]
 
 
 def _add_reward(turn: Turn, reward: float) -> None:

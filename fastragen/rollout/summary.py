@@ -1,4 +1,4 @@
-"""Count what happened in a batch of episodes, and leave out the ones that cannot be used."""
+"""Report on a batch of episodes: its metrics, the faults that stop a run, and notices of lesser ones."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,25 +13,17 @@ logger = logging.getLogger(__name__)
 _ENOUGH_CALLS = 4  # fewer could well be the model's own mistakes
 
 
-class Notices:
-    """Gives only the first notice of each kind, since every episode of a batch may have the same to say."""
+def summarize(episodes: list[Episode], split: str, sample: list[Episode] | None = None) -> dict[str, float]:
+    """Return the metrics of all the episodes, and then those of each task of a mixture.
 
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-        self._of_this_batch: dict[str, str] = {}
-
-    def once_in_a_run(self, notice: str, kind: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            logger.warning("%s", notice)
-
-    def once_in_a_batch(self, notice: str, kind: str) -> None:
-        self._of_this_batch.setdefault(kind, notice)
-
-    def end_batch(self) -> None:
-        for notice in self._of_this_batch.values():
-            logger.warning("%s", notice)
-        self._of_this_batch = {}
+    Counts are always of all the episodes. If a `sample` of them is given, means are of that.
+    """
+    sample = episodes if sample is None else sample
+    metrics = {f"{split}/{name}": value for name, value in _summary(episodes, sample, split).items()}
+    for task in filter(None, dict.fromkeys(episode.task for episode in episodes)):
+        own = _summary([e for e in episodes if e.task == task], [e for e in sample if e.task == task], split)
+        metrics |= {f"{split}/{task}/{name}": value for name, value in own.items()}
+    return metrics
 
 
 def usable_episodes(episodes: list[Episode]) -> list[Episode]:
@@ -109,17 +101,25 @@ def warning_signs(episodes: list[Episode]) -> dict[str, str]:
     return signs
 
 
-def summarize(episodes: list[Episode], split: str, sample: list[Episode] | None = None) -> dict[str, float]:
-    """Return the metrics of all the episodes, and then those of each task of a mixture.
+class Notices:
+    """Gives only the first notice of each kind, since every episode of a batch may have the same to say."""
 
-    Counts are always of all the episodes. If a `sample` of them is given, means are of that.
-    """
-    sample = episodes if sample is None else sample
-    metrics = {f"{split}/{name}": value for name, value in _summary(episodes, sample, split).items()}
-    for task in filter(None, dict.fromkeys(episode.task for episode in episodes)):
-        own = _summary([e for e in episodes if e.task == task], [e for e in sample if e.task == task], split)
-        metrics |= {f"{split}/{task}/{name}": value for name, value in own.items()}
-    return metrics
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._of_this_batch: dict[str, str] = {}
+
+    def once_in_a_run(self, notice: str, kind: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            logger.warning("%s", notice)
+
+    def once_in_a_batch(self, notice: str, kind: str) -> None:
+        self._of_this_batch.setdefault(kind, notice)
+
+    def end_batch(self) -> None:
+        for notice in self._of_this_batch.values():
+            logger.warning("%s", notice)
+        self._of_this_batch = {}
 
 
 def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict[str, float]:

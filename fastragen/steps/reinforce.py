@@ -18,7 +18,7 @@ from fastragen.run.progress import Metrics, Progress
 from fastragen.run.stopping import EarlyStopping, Ending
 from fastragen.steps.step import Resources, Step
 from fastragen.update.agreement import EnginesDisagree
-from fastragen.update.gradient_analysis import gradient_norms
+from fastragen.update.learner import gradient_norms
 from fastragen.update.selection import FilterHint, select
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Reinforce(Step):
         after_step = max([config.critic.warmup, *rescaled_after])
         self.early_stopping = EarlyStopping(config.convention, rows, after_step, remedied_after)
         self.filter_hint = FilterHint(config.filter, progress.history)
-        self._had_actions = True  # in the last step
+        self._had_actions = True  # whether any reply of the last step gave an action
 
     def take(self, number: int, row: Metrics) -> list[Episode]:
         resources = self.resources

@@ -22,6 +22,50 @@ from fastragen.startup.preflight import Plan
 from fastragen.update.learner import Learner
 
 
+class Step:
+    """A kind of step. It is made before any weights load, so that it can refuse its data early."""
+
+    def __init__(self, config: Config, plan: Plan) -> None:
+        self.plan = plan
+        self.pace: Pace = pace_of_tasks(config, plan)
+
+    def data_digests(self) -> Digests:
+        """Return hashes of the data's rows and image files, by which a resumed run can tell if they have changed."""
+        digests = {label: task.data_digest for label, task in self.plan.tasks.items()}
+        for label, task in self.plan.tasks.items():
+            if (split := task.data_split) is not None:
+                pictures = (picture for question in (*split.trained, *split.held_out) for picture in question.pictures)
+                digests[label + IMAGES_SUFFIX] = files_digest(pictures)
+        return {label: digest for label, digest in digests.items() if digest}
+
+    def begin(self, resources: "Resources", progress: Progress) -> None:
+        """Get ready to go on from `progress`. This is called again once a checkpoint has been read."""
+        self.resources = resources
+
+    def take(self, number: int, row: Metrics) -> list[Episode]:
+        """Get a batch of episodes, train on it, and return it. Metrics go into `row` as they become known."""
+        raise NotImplementedError
+
+    def finish(self, row: Metrics, episodes: list[Episode]) -> None:
+        """Take in a step that has ended without an error."""
+
+    def note_validation(self, row: Metrics) -> None:
+        """Take in a validation's metrics."""
+
+    @property
+    def averages(self) -> dict[str, float]:
+        """The moving averages that a checkpoint keeps."""
+        return {}
+
+    def notices(self, row: Metrics) -> list[str]:
+        """Return any advice or alarm that follows from a step's logged row."""
+        return []
+
+    def reason_to_stop(self) -> Ending | None:
+        """Return why the run should end before its last step, if it should."""
+        return None
+
+
 @dataclass
 class Resources:
     """A run's loaded models, engine and record."""
@@ -61,47 +105,3 @@ class Resources:
             row |= {f"time/{part}": max(own[part] for own in ranks) for part in parts}
         if name in ("rollout", "collapse", "update"):
             row |= {f"tokens/{name}_{kind}": sum(own[kind] for own in ranks) for kind in ("computed", "represented")}
-
-
-class Step:
-    """A kind of step. It is made before any weights load, so that it can refuse its data early."""
-
-    def __init__(self, config: Config, plan: Plan) -> None:
-        self.plan = plan
-        self.pace: Pace = pace_of_tasks(config, plan)
-
-    def data_digests(self) -> Digests:
-        """Return hashes of the data's rows and image files, by which a resumed run can tell if they have changed."""
-        digests = {label: task.data_digest for label, task in self.plan.tasks.items()}
-        for label, task in self.plan.tasks.items():
-            if (split := task.data_split) is not None:
-                pictures = (picture for question in (*split.trained, *split.held_out) for picture in question.pictures)
-                digests[label + IMAGES_SUFFIX] = files_digest(pictures)
-        return {label: digest for label, digest in digests.items() if digest}
-
-    def begin(self, resources: Resources, progress: Progress) -> None:
-        """Get ready to go on from `progress`. This is called again once a checkpoint has been read."""
-        self.resources = resources
-
-    def take(self, number: int, row: Metrics) -> list[Episode]:
-        """Get a batch of episodes, train on it, and return it. Metrics go into `row` as they become known."""
-        raise NotImplementedError
-
-    def finish(self, row: Metrics, episodes: list[Episode]) -> None:
-        """Take in a step that has ended without an error."""
-
-    def note_validation(self, row: Metrics) -> None:
-        """Take in a validation's metrics."""
-
-    @property
-    def averages(self) -> dict[str, float]:
-        """The moving averages that a checkpoint keeps."""
-        return {}
-
-    def notices(self, row: Metrics) -> list[str]:
-        """Return any advice or alarm that follows from a step's logged row."""
-        return []
-
-    def reason_to_stop(self) -> Ending | None:
-        """Return why the run should end before its last step, if it should."""
-        return None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from fastragen.update.critic import Critic
 from fastragen.update.optimizer import Optimizer
 from fastragen.update.own_functions import advantages_from, find_advantage, find_loss
 from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
-from fastragen.update.selection import Selection
+from fastragen.update.selection import Selection, reward_variances
 
 Reference = Callable[[Sequence[Target]], Tensor]  # log-probs under the starting weights
 _NO_UPDATE: dict[str, float] = {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}
@@ -197,6 +198,36 @@ class Learner:
             if algorithm.kl_in == "loss":
                 terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
         return terms
+
+
+def gradient_norms(learner: Learner, episodes: list[Episode]) -> dict[str, float]:
+    """Return each loss term's gradient norm, for buckets of groups from low reward variance to high.
+
+    Neither the weights nor the optimizer change. Under k2 or k3, the KL's gradient is 0 until the policy has moved.
+    """
+    whole = learner.prepare(episodes, with_kl_penalty=False)
+    variances = reward_variances(episodes, learner.device, learner.config.train.kernels)
+    ranked = sorted(variances, key=lambda group: variances[group])
+    terms = {"task": "policy_loss", "entropy": "entropy"}
+    if learner.reference is not None:
+        terms["kl"] = "kl"
+    metrics = {}
+    for number, groups in enumerate(_buckets(ranked, learner.config.gradients.buckets), 1):
+        batch = whole.take([index for index, episode in enumerate(episodes) if episode.group in groups])
+        metrics[f"gradients/{number}/reward_variance"] = fmean(variances[group] for group in groups)
+        for name, term in terms.items():
+            learner.accumulate_gradients(batch, term)
+            metrics[f"gradients/{number}/{name}"] = learner.optimizer.discard_gradients()
+    return metrics
+
+
+def _buckets(ranked: list[int], count: int) -> list[list[int]]:
+    """Cut into buckets of one size, as a mean over more groups has a smaller norm. Spare groups fall between them."""
+    size = len(ranked) // count
+    if size == 0:  # failed episodes have left too few groups
+        return []
+    starts = [bucket * (len(ranked) - size) // max(count - 1, 1) for bucket in range(count)]
+    return [ranked[start : start + size] for start in starts]
 
 
 def _mean_gaps(episodes: list[Episode], logprobs: Tensor) -> list[float]:

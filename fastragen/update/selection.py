@@ -74,6 +74,33 @@ def reward_variances(episodes: list[Episode], device: torch.device, backend: str
     return _group_statistics(episodes, [episode.total_reward for episode in episodes], device, backend)["variance"]
 
 
+class FilterHint:
+    """Says that filtering may not help, once enough steps have shown that the groups' variances are alike."""
+
+    def __init__(self, options: FilterConfig, history: Iterable[dict[str, Any]] = ()) -> None:
+        self._is_wanted = options.strategy != "none" and options.metric == "reward_variance" and not options.screen
+        self._steps = 0
+        self._total_spread = 0.0
+        for row in history:
+            self.add(row)
+
+    def add(self, row: dict[str, Any]) -> str | None:
+        """Take in the next step's metrics, and return the hint if this is the time for it."""
+        if not row.get("rollout/reward_variance") or row["rollout/groups_played"] < FEWEST_GROUPS_IN_A_STEP:
+            return None
+        self._steps += 1
+        self._total_spread += row["rollout/variance_spread"]
+        spread = self._total_spread / self._steps
+        if not self._is_wanted or self._steps < _FEWEST_STEPS or spread >= LOW_SPREAD:
+            return None
+        self._is_wanted = False
+        return (
+            f"Rewards vary about equally in every group (rollout/variance_spread averages {spread:.2f} over "
+            f"{self._steps} steps), so filtering is unlikely to help: the paper saw gains above 1, and a loss at 0.33. "
+            "Compare with filter.strategy=none."
+        )
+
+
 def _choose_groups(candidates: list[int], scores: dict[int, float], config: Config, step: int) -> list[int]:
     options = config.filter
     chosen = select_groups(
@@ -140,30 +167,3 @@ def _extremes(group: list[Episode], options: FilterConfig) -> list[Episode]:
         return group
     ranked = sorted(range(len(group)), key=lambda index: group[index].total_reward)
     return [group[index] for index in sorted({*ranked[: options.extremes], *ranked[-options.extremes :]})]
-
-
-class FilterHint:
-    """Says that filtering may not help, once enough steps have shown that the groups' variances are alike."""
-
-    def __init__(self, options: FilterConfig, history: Iterable[dict[str, Any]] = ()) -> None:
-        self._is_wanted = options.strategy != "none" and options.metric == "reward_variance" and not options.screen
-        self._steps = 0
-        self._total_spread = 0.0
-        for row in history:
-            self.add(row)
-
-    def add(self, row: dict[str, Any]) -> str | None:
-        """Take in the next step's metrics, and return the hint if this is the time for it."""
-        if not row.get("rollout/reward_variance") or row["rollout/groups_played"] < FEWEST_GROUPS_IN_A_STEP:
-            return None
-        self._steps += 1
-        self._total_spread += row["rollout/variance_spread"]
-        spread = self._total_spread / self._steps
-        if not self._is_wanted or self._steps < _FEWEST_STEPS or spread >= LOW_SPREAD:
-            return None
-        self._is_wanted = False
-        return (
-            f"Rewards vary about equally in every group (rollout/variance_spread averages {spread:.2f} over "
-            f"{self._steps} steps), so filtering is unlikely to help: the paper saw gains above 1, and a loss at 0.33. "
-            "Compare with filter.strategy=none."
-        )

@@ -117,6 +117,7 @@ class OpenEnv:
         except _ServerError as error:
             if error.code != "VALIDATION_ERROR":
                 raise
+            # An action that the server finds invalid is the model's mistake, and not a failure of the task.
             return Output(f"Error: {error}", failed=True)
         observation = result["observation"]
         reward = result.get("reward")

@@ -60,7 +60,7 @@ class _Pool:
 
 @dataclass
 class TrlEnvironment(DataTask[Problem]):
-    """The episode ends when the model replies without calling a tool."""
+    """The task `trl`. An episode ends when the model replies without calling a tool."""
 
     max_actions = 1
 
@@ -160,7 +160,10 @@ def _own_reward(kind: Any, environment: Any) -> Any:
 
 @contextmanager
 def _global_seed(seed: int) -> Iterator[None]:
-    """TRL passes no seed, so its classes draw from the global generators. A group must still share one task."""
+    """Seed the global generators, so that a group shares one task. TRL passes no seed, so its classes draw from those.
+
+    Plain `reset` calls therefore run one at a time.
+    """
     with _seeding:
         states = random.getstate(), np.random.get_state()
         random.seed(seed)

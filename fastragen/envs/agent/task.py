@@ -42,6 +42,8 @@ class Result(NamedTuple):
 
 @dataclass
 class Agent(DataTask[Problem]):
+    """The task `agent`. It draws rows and starts the agent; rollout/endpoint/player.py answers its calls."""
+
     max_actions = 1
 
     data: Name | None = None  # type: ignore[assignment]

@@ -36,6 +36,8 @@ _loading = threading.RLock()
 
 @dataclass
 class DataTask(Generic[Problem]):
+    """A task whose problems are a data set's rows. A subclass says how to `read` them."""
+
     data: Name
     val_data: Name | None = None
     val_share: Share = 0.1
@@ -59,7 +61,7 @@ class DataTask(Generic[Problem]):
 
     @property
     def columns(self) -> list[str]:
-        """Of all the rows that are kept."""
+        """The columns of all the rows that the task keeps."""
 
         def find() -> list[str]:
             rows = (getattr(problem, "row", {}) for problem in (*self.train, *self.val))

@@ -11,7 +11,7 @@ from pydantic import create_model
 from fastragen.config.objects import copy_containers, name_of
 from fastragen.config.schema import EnvConfig
 from fastragen.config.validation import validated
-from fastragen.envs.task import extras
+from fastragen.envs.task import common_options
 from fastragen.envs.task.awaiting import awaited, is_async
 from fastragen.envs.task.data import DataTask
 from fastragen.envs.task.imports import import_object
@@ -42,12 +42,12 @@ _WITH_FIXED_REWARDS = ("code", "countdown", "frozen_lake", "math", "navigate", "
 
 def find_task(config: EnvConfig, key: str = "env") -> Callable[[], Env]:
     """Check a task's class and options, and return a function that builds it. Errors name the config's `key`."""
-    return _find_with_extras(config, key)[0]
+    return _find_with_options(config, key)[0]
 
 
 def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
     """Build one instance and inspect it. That also loads any data set, outside the time limit on episodes' calls."""
-    make, added = _find_with_extras(config, key)
+    make, added = _find_with_options(config, key)
     name = name_of(config.name)
     try:
         env = make()
@@ -115,12 +115,12 @@ def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
 def unknown_options(config: EnvConfig) -> list[str]:
     """Return the config's options that its task has no use for. `reward` is one, if the task gives its own rewards."""
     task, options = _class_and_options(config, "env")
-    suited = extras.NAMES if _is_one_of(task, "dataset", "trl", "agent") else ("tools",)
+    suited = common_options.NAMES if _is_one_of(task, "dataset", "trl", "agent") else ("tools",)
     return [name for name in _unknown(task, options) if name not in suited]
 
 
-def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], extras.Extras]:
-    """Divide the options between the class and the extras. One that the class takes is the class's alone."""
+def _find_with_options(config: EnvConfig, key: str) -> tuple[Callable[[], Env], common_options.CommonOptions]:
+    """Divide the options between the class and `CommonOptions`. The class gets any that it names."""
     task, options = _class_and_options(config, key)
     for name in ("tools", "reward"):
         if _names_a_function(options.get(name)) and name not in (*_named_parameters(task), *_unknown(task, options)):
@@ -128,8 +128,8 @@ def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], e
                 f"{key}.{name} could be meant for the trainer, or for {task.__name__}, which takes **kwargs. For the "
                 f"trainer, remove **kwargs. For the class, give it an argument `{name}`."
             )
-    common = {name: options[name] for name in _unknown(task, options) if name in extras.NAMES}
-    added = extras.Extras(common, key)
+    common = {name: options[name] for name in _unknown(task, options) if name in common_options.NAMES}
+    added = common_options.CommonOptions(common, key)
     own = {name: value for name, value in options.items() if name not in common}
     if _is_one_of(task, "dataset") and not added.rewards:  # before its data is read
         raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
@@ -140,7 +140,7 @@ def _find_with_extras(config: EnvConfig, key: str) -> tuple[Callable[[], Env], e
 
 
 def _class_and_options(config: EnvConfig, key: str) -> tuple[type, dict[str, Any]]:
-    """A class without `step` is taken to be written for TRL."""
+    """Return the task's class and its options. A class without `step` is taken to be written for TRL."""
     task = _find_class(config.name, key)
     options = config.model_extra or {}
     if callable(getattr(task, "step", None)):
@@ -176,7 +176,7 @@ def _is_one_of(task: type, *names: str) -> bool:
 
 
 def _gives_images(env: Env) -> bool | None:
-    """A user's class may say so. Otherwise it is worth a look if its code uses Pillow."""
+    """Return what a class says of this, or None if its code uses Pillow, so that only a `reset` can tell."""
     if isinstance(says := getattr(env, "gives_images", None), bool):
         return says
     classes = [own for own in type(env).__mro__ if not _is_built_in(own)]
@@ -222,7 +222,7 @@ def _checked_options(task: type, options: dict[str, Any], key: str, task_name: s
     """Check the options' names. For built-in tasks, whose annotations can be trusted, also check their values."""
     named = _named_parameters(task)
     for name in _unknown(task, options):
-        raise UserError(f"Unknown key {key}.{name}. {suggest(name, dict.fromkeys([*named, *extras.NAMES]))}")
+        raise UserError(f"Unknown key {key}.{name}. {suggest(name, dict.fromkeys([*named, *common_options.NAMES]))}")
     for name, parameter in named.items():
         if name not in options and parameter.default is parameter.empty:
             raise UserError(f"{key}.{name} is missing, and the task {task_name} needs it.")

@@ -1,6 +1,7 @@
-"""Call a reward function with the arguments that it names: fastragen's, verl's or TRL's."""
+"""Reward functions: work out which arguments one names (fastragen's, verl's or TRL's), call it and read its result."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -13,15 +14,17 @@ from fastragen.data.cells import Cells, unpacked
 from fastragen.data.images.pictures import PLACE
 from fastragen.data.messages import Messages
 from fastragen.envs.task.awaiting import awaited
+from fastragen.errors import UserError, first_line
 
 Scope = Literal["episode", "group", "environment"]  # what one call of a function scores
 
 LARGEST_REWARD = 1e30  # returns and advantages must fit in fp32
 GROUND_TRUTHS = ("reward_model.ground_truth", "ground_truth", "answer", "solution")
-OF_A_GROUP = ("prompts", "completions", "completion_ids", "environments")
-OF_TRL = (*OF_A_GROUP, "trainer_state", "log_metric", "log_extra")
-OF_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-OF_AN_EPISODE = ("answer", "row", *OF_VERL)
+_GROUP_ARGUMENTS = ("prompts", "completions", "completion_ids", "environments")
+TRL_ARGUMENTS = (*_GROUP_ARGUMENTS, "trainer_state", "log_metric", "log_extra")
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_EPISODE_ARGUMENTS = ("answer", "row", *_VERL_ARGUMENTS)
+_VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 
 class TrainerState(NamedTuple):
@@ -44,23 +47,10 @@ class Transcript:
     environment: Any
 
 
-def as_number(value: Any) -> float | None:
-    """Return a number, a bool or a tensor of one item as a float. None for anything else, and if it is not finite."""
-    try:
-        number = float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
-    return number if number is not None and abs(number) <= LARGEST_REWARD else None
-
-
-def row_of(env: Any) -> dict[str, Any]:
-    """Return a task's row of data. A class of the user's may well mean a grid's row by that name."""
-    row = getattr(env, "row", None)
-    return row if isinstance(row, dict) else {}
-
-
 @dataclass
 class Score:
+    """What one function gave one episode."""
+
     value: float | None  # None if the function does not apply
     success: bool | None = None  # if the function says so itself
     metrics: dict[str, float] = field(default_factory=dict)
@@ -75,6 +65,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Reward:
+    """One function of `env.reward`, or a TRL class's `get_reward`."""
+
     name: str
     function: Callable[..., Any]
     scope: Scope
@@ -120,7 +112,7 @@ class Reward:
             "solution_str": transcript.text,
             "extra_info": _nested(row, "extra_info") | counts,
         } | ({} if truth is None else {"ground_truth": row[truth]})
-        arguments = {name: available[name] for name in OF_VERL if name in available and self._takes_any}
+        arguments = {name: available[name] for name in _VERL_ARGUMENTS if name in available and self._takes_any}
         arguments |= {parameter: available[name] for parameter, name in self.takes.items()}
         # verl passes keywords. Our own form has its leading arguments by position, for decorators with only `*args`.
         ordered = (p.name for p in self._parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
@@ -198,6 +190,76 @@ class Reward:
                 f"not {value!r:.60}"
             )
         return number
+
+
+def as_number(value: Any) -> float | None:
+    """Return a number, a bool or a tensor of one item as a float. None for anything else, and if it is not finite."""
+    try:
+        number = float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return number if number is not None and abs(number) <= LARGEST_REWARD else None
+
+
+def row_of(env: Any) -> dict[str, Any]:
+    """Return a task's row of data. A class of the user's may well mean a grid's row by that name."""
+    row = getattr(env, "row", None)
+    return row if isinstance(row, dict) else {}
+
+
+def arguments_of(function: Callable[..., Any], described: str) -> dict[str, str] | None:
+    """Return which of an episode's arguments each parameter gets, or None for a function that scores a group.
+
+    Arguments go by name, except that a first parameter with any other name gets the answer.
+    """
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{described} cannot be called as the config says ({first_line(error)}).") from None
+    named = [p.name for p in parameters if p.kind not in _VARIADIC]
+    ordered = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    takes = {name: name for name in named if name in _EPISODE_ARGUMENTS}
+    has_args, has_kwargs = (any(p.kind is kind for p in parameters) for kind in _VARIADIC)
+    if set(named) & set(_GROUP_ARGUMENTS):
+        return None
+    if has_kwargs and not (has_args or ordered or takes):
+        logging.getLogger(__name__).warning(
+            "%s names no argument, so it is called as TRL would. For verl's arguments, name `solution_str`.", described
+        )
+        return None
+    if ordered and ordered[0] not in takes:
+        takes[ordered[0]] = "answer"
+    # The parameter after the answer is usually the right answer, so leaving it at its default would give wrong rewards.
+    beside_the_answer = ordered[1:2] if ordered and takes[ordered[0]] == "answer" else []
+    for name in (*beside_the_answer, *required_parameters(function)):
+        if name not in takes and not name.startswith("_"):
+            raise UserError(
+                f"{described} takes {name}, which it would not be given. Rename that `row` for the data's row, or "
+                "`ground_truth` for the row's answer, or set it under `kwargs`."
+            )
+        takes.setdefault(name, "row")  # a parameter such as `_row`
+    if has_kwargs and takes and not has_args:
+        rest = ("answer", "row") if {"answer", "row"} & set(takes.values()) else ("solution_str",)
+        takes |= {name: name for name in rest if name not in takes.values()}
+    replies = [name for name, argument in takes.items() if argument in ("answer", "solution_str")]
+    # `answer` may be meant for the right answer, unless the function has another way to get that.
+    is_clear = set(replies) == {"answer", "solution_str"} and bool(takes.keys() & set(named) & {"row", "ground_truth"})
+    if len(replies) > 1 and not is_clear:
+        raise UserError(
+            f"{described} takes {replies[0]} and {replies[1]}, and both would be the model's reply. For the right "
+            "answer, take `ground_truth`, or take `row` and read its column."
+        )
+    if not replies or (list(takes.values()) == ["answer"] and named != ["answer"]):
+        raise UserError(
+            f"{described} must be a function of two arguments, (answer, row), or take TRL's `completions` or verl's "
+            "`solution_str`. A decorator needs functools.wraps, or it hides those names."
+        )
+    return takes
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
 
 
 def _nested(row: Cells, column: str) -> dict[str, Any]:

@@ -23,6 +23,8 @@ _ID = re.compile(r"(?i:(?:^|[\W_])(?:id|qid|uid|uuid|idx|index)|^unnamed: \d+|^)
 
 
 class RowQuestions:
+    """Finds the columns that hold a table's questions. Rows that these do not tell apart are compared whole."""
+
     def __init__(self, table: Table, question_column: str | None, family_column: str | None) -> None:
         self._family = family_column and table.column("family_column", family_column)
         self._is_named = question_column is not None
@@ -33,7 +35,7 @@ class RowQuestions:
         else:
             self._asking = [[table.column("question_column", question_column)]]
         without_ids = tuple(column for column in every if not _is_an_id(table, column))
-        # Unless the rows ask several questions, an id may be what the code looks its task up by. One word is a label.
+        # If the rows all ask the same, or have only one-word labels, the code may look its task up by an id.
         columns = next(filter(None, self._asking), [])
         asked = {"".join(repr(row.cells.get(column)) for column in columns) for row in table.rows}
         asks_several = len(asked) > 1 and any(" " in text for text in asked)
@@ -42,7 +44,7 @@ class RowQuestions:
             self._asking = [[column for column in every if _holds_sentences(table, column)]]
 
     def read(self, row: Row, lot: str, shown: Iterable[Picture] = ()) -> Question:
-        """`shown` are the images that the row's prompt is known to have. A family takes the place of the `lot`."""
+        """Return a row's question. `shown` are its prompt's images. Its family, if any, is used as its `lot`."""
         pictures = list(shown)
         listed = [listing(row, columns, pictures) for columns in self._columns]
         asked = [wording for columns in self._asking for wording in _wordings(row, columns) if wording.strip()]

@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
     wordings: tuple[str, ...]
     pictures: tuple[Picture, ...]
-    # Validation is drawn by this text's hash. If it changed, a stored run would be validated on what it was trained on.
+    # Validation is drawn by this text's hash. Keep it as it is, or stored runs would be validated on trained rows.
     lot: str
     family: str | None = None  # rows that share it stay on one side of the split
     columns: tuple[tuple[str, ...], ...] = ()  # those of each wording that lists the row's cells

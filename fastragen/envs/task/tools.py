@@ -60,10 +60,6 @@ class Tool:
         return output, time.perf_counter() - started
 
 
-class _BadArguments(Exception):
-    pass
-
-
 def tool_of(function: Any, is_independent: bool) -> Tool:
     """Make a tool of a function. One that shares a task's state is not independent, so runs in turn unless async."""
     if isinstance(function, Tool):
@@ -111,6 +107,10 @@ def typed_call(text: str, schemas: Sequence[dict[str, Any]]) -> ToolCall | None:
         return ToolCall(name, json.loads(json.dumps({key: ast.literal_eval(node) for key, node in nodes.items()})))
     except (SyntaxError, ValueError, TypeError):
         return None
+
+
+class _BadArguments(Exception):
+    pass
 
 
 def _call(function: Callable[..., Any], model: type[BaseModel], arguments: dict[str, Any]) -> Any:

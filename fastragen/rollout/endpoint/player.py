@@ -14,7 +14,7 @@ from fastragen.rollout.endpoint.answering import Answerer
 from fastragen.rollout.endpoint.protocol import MODEL, Call, Session
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.instance import TaskInstance
-from fastragen.rollout.play import Ending, Player, Playing, functions_need_an_answer
+from fastragen.rollout.play import EpisodeEnding, Player, Playing, functions_need_an_answer
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import Failure, failure_of, failure_of_a_program
 from fastragen.rollout.runtime.scheduler import Coroutine, Spawn, Wait
@@ -87,11 +87,11 @@ class AgentPlayer(Player):
         if self._server is not None:
             self._server.close()
 
-    def _ending(self, episode: Episode, agent: Agent, result: Result) -> Ending:
+    def _ending(self, episode: Episode, agent: Agent, result: Result) -> EpisodeEnding:
         # A last reply that only calls a tool is no answer, whatever an earlier one said.
         answer = next(iter(episode.turns[-1].actions), None) if result.answer is None else result.answer
         first = next(iter(result.rewards.values()), None)
-        return Ending(
+        return EpisodeEnding(
             answer,
             success=(first is not None and reaches(first, self.task.success_reward)) if result.rewards else None,
             gave_rewards=bool(result.rewards),

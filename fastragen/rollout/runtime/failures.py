@@ -69,38 +69,12 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def failure_of_a_program(report: str, status: int) -> Failure:
-    """A program has no exception to inspect, so its exit status and its last words show a server's fault."""
+    """Return a command's failure. With no exception to inspect, its exit status and last lines tell whose it is."""
     is_temporary = status == getattr(os, "EX_TEMPFAIL", None)
     # A Python traceback's indented lines are source code, which may name errors that were not raised.
     said = [line for line in report.splitlines() if not line.startswith(" ")]
     is_of_a_server = is_temporary or any(_PRINTED_BY_CLIENTS.search(line[:500]) for line in said)
     return Failure(report, is_io_error=is_of_a_server, is_of_a_server=is_of_a_server, was_refused=is_temporary)
-
-
-def _is_of_a_server(error: BaseException) -> bool:
-    if (status := _status_of(error)) is not None:
-        return status >= 500 or status in _NOT_THE_REQUESTS_FAULT
-    if type(error).__module__.startswith(_NETWORK_LIBRARIES):
-        # The model may have written a malformed URL, for which httpx alone raises no ValueError.
-        return not isinstance(error, ValueError) and type(error).__name__ not in ("InvalidURL", "UnsupportedProtocol")
-    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _OF_THE_MACHINE
-
-
-def _status_of(error: BaseException) -> int | None:
-    """Return the HTTP status that an error of openai, httpx, requests, aiohttp or urllib reports."""
-    holders = error, getattr(error, "response", None)
-    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
-    return next((status for status in statuses if isinstance(status, int) and 300 <= status < 600), None)
-
-
-def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """Yield an error and those that led to it. HTTP clients wrap the system's errors in their own."""
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
-            yield from _causes(member, seen)
-        error = error.__cause__ or error.__context__
 
 
 class Outage:
@@ -147,3 +121,29 @@ class Outage:
             return []
         self.has_run_out = time.monotonic() >= self._deadline
         return [] if self.has_run_out else lost
+
+
+def _is_of_a_server(error: BaseException) -> bool:
+    if (status := _status_of(error)) is not None:
+        return status >= 500 or status in _NOT_THE_REQUESTS_FAULT
+    if type(error).__module__.startswith(_NETWORK_LIBRARIES):
+        # The model may have written a malformed URL, for which httpx alone raises no ValueError.
+        return not isinstance(error, ValueError) and type(error).__name__ not in ("InvalidURL", "UnsupportedProtocol")
+    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _OF_THE_MACHINE
+
+
+def _status_of(error: BaseException) -> int | None:
+    """Return the HTTP status that an error of openai, httpx, requests, aiohttp or urllib reports."""
+    holders = error, getattr(error, "response", None)
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((status for status in statuses if isinstance(status, int) and 300 <= status < 600), None)
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    """Yield an error and those that led to it. HTTP clients wrap the system's errors in their own."""
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            yield from _causes(member, seen)
+        error = error.__cause__ or error.__context__

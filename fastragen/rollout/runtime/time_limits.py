@@ -19,6 +19,82 @@ _PATIENCE = 1.0  # seconds that a call has to clean up, before it is forced out
 _SIGNAL_DELAY = 0.2
 
 
+class _Pending(NamedTuple):
+    key: Any
+    deadline: float
+
+
+class EnvCalls:
+    """The calls into tasks that are under way. Each ends with its result, or with a `Failure`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self._limit = TimeLimit(timeout)
+        self._hang = Failure(
+            f"The environment did not return within rollout.env_timeout ({timeout:g} s).", timed_out=True
+        )
+        # Each call has a number of its own, so that a late result cannot be taken for that of the episode's next call.
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}  # oldest first
+        self._untimed: dict[int, Any] = {}  # the keys of what is expected with no deadline
+        self._results: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
+
+    def submit(self, key: Any, call: Callable[[], Any], blocking: bool) -> None:
+        number = next(self._numbers)
+        self._pending[number] = _Pending(key, time.monotonic() + self.timeout)
+        if blocking or not self._limit.is_available:
+            # Not a pool: a hung call would hold its worker, and then the interpreter's exit.
+            threading.Thread(target=lambda: self._results.put((number, _outcome(call))), daemon=True).start()
+            return
+        try:
+            result = self._limit.run(lambda: _outcome(call, passing_on=(CutShort, KeyboardInterrupt)))
+        except CutShort:
+            result = self._hang
+        self._results.put((number, result))
+
+    def expect(self, key: Any, is_timed: bool) -> Callable[[Any], None]:
+        """Return a function with which any thread can give a result, as if a call had ended."""
+        number = next(self._numbers)
+        if is_timed:
+            self._pending[number] = _Pending(key, time.monotonic() + self.timeout)
+        else:
+            self._untimed[number] = key
+        return lambda result: self._results.put((number, result))
+
+    def collect(self, wait: bool) -> list[tuple[Any, Any]]:
+        """Return the calls that have ended, by their keys, each with its result or a `Failure`.
+
+        With `wait`, it returns at least one if any is under way, unless `cut_short` is called.
+        """
+        ended: list[tuple[Any, Any]] = []
+        while self._pending or self._untimed:
+            oldest = next(iter(self._pending), None)
+            deadline = math.inf if oldest is None else self._pending[oldest].deadline
+            longest = _SIGNAL_DELAY if wait and not ended else 0
+            try:
+                message = self._results.get(timeout=min(max(deadline - time.monotonic(), 0), longest))
+            except queue.Empty:
+                if oldest is not None and deadline <= time.monotonic():
+                    message = oldest, self._hang
+                elif longest:
+                    continue
+                else:
+                    break
+            if message is None:
+                break
+            number, result = message
+            if number in self._untimed:
+                ended.append((self._untimed.pop(number), result))
+            elif number in self._pending:  # or else it has already been given up on
+                ended.append((self._pending.pop(number).key, result))
+        return ended
+
+    def cut_short(self) -> None:
+        """End the main loop's call or its wait, if there is one. A signal's handler may call this."""
+        self._limit.expire()
+        self._results.put(None)
+
+
 class CutShort(BaseException):
     """Raised in a call that must end.
 
@@ -27,6 +103,8 @@ class CutShort(BaseException):
 
 
 class TimeLimit:
+    """Ends a call on the main thread, by a signal, once it has taken too long."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.is_available = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
@@ -94,80 +172,6 @@ class TimeLimit:
 def _in_a_generator(call: Callable[[], Any]) -> Iterator[Any]:
     """Give the call a record of its own of the exception being handled, which forcing it out can leave stale."""
     yield call()
-
-
-class _Pending(NamedTuple):
-    key: Any
-    deadline: float
-
-
-class EnvCalls:
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self._limit = TimeLimit(timeout)
-        self._hang = Failure(
-            f"The environment did not return within rollout.env_timeout ({timeout:g} s).", timed_out=True
-        )
-        # Each call has a number of its own, so that a late result cannot be taken for that of the episode's next call.
-        self._numbers = itertools.count()
-        self._pending: dict[int, _Pending] = {}  # oldest first
-        self._untimed: dict[int, Any] = {}  # the keys of what is expected with no deadline
-        self._results: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
-
-    def submit(self, key: Any, call: Callable[[], Any], blocking: bool) -> None:
-        number = next(self._numbers)
-        self._pending[number] = _Pending(key, time.monotonic() + self.timeout)
-        if blocking or not self._limit.is_available:
-            # Not a pool: a hung call would hold its worker, and then the interpreter's exit.
-            threading.Thread(target=lambda: self._results.put((number, _outcome(call))), daemon=True).start()
-            return
-        try:
-            result = self._limit.run(lambda: _outcome(call, passing_on=(CutShort, KeyboardInterrupt)))
-        except CutShort:
-            result = self._hang
-        self._results.put((number, result))
-
-    def expect(self, key: Any, is_timed: bool) -> Callable[[Any], None]:
-        """Return a function with which any thread can give a result, as if a call had ended."""
-        number = next(self._numbers)
-        if is_timed:
-            self._pending[number] = _Pending(key, time.monotonic() + self.timeout)
-        else:
-            self._untimed[number] = key
-        return lambda result: self._results.put((number, result))
-
-    def collect(self, wait: bool) -> list[tuple[Any, Any]]:
-        """Return the calls that have ended, by their keys, each with its result or a `Failure`.
-
-        With `wait`, it returns at least one if any is under way, unless `cut_short` is called.
-        """
-        ended: list[tuple[Any, Any]] = []
-        while self._pending or self._untimed:
-            oldest = next(iter(self._pending), None)
-            deadline = math.inf if oldest is None else self._pending[oldest].deadline
-            longest = _SIGNAL_DELAY if wait and not ended else 0
-            try:
-                message = self._results.get(timeout=min(max(deadline - time.monotonic(), 0), longest))
-            except queue.Empty:
-                if oldest is not None and deadline <= time.monotonic():
-                    message = oldest, self._hang
-                elif longest:
-                    continue
-                else:
-                    break
-            if message is None:
-                break
-            number, result = message
-            if number in self._untimed:
-                ended.append((self._untimed.pop(number), result))
-            elif number in self._pending:  # or else it has already been given up on
-                ended.append((self._pending.pop(number).key, result))
-        return ended
-
-    def cut_short(self) -> None:
-        """End the main loop's call or its wait, if there is one. A signal's handler may call this."""
-        self._limit.expire()
-        self._results.put(None)
 
 
 def _outcome(call: Callable[[], Any], passing_on: tuple[type[BaseException], ...] = ()) -> Any:

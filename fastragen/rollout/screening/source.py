@@ -27,56 +27,9 @@ class Candidate(NamedTuple):
     passed_over: tuple[tuple[str, int], ...] = ()  # the tasks that their history ruled out on the way to this one
 
 
-def further_candidates(
-    usual: list[Candidate],
-    count: int,
-    mixture: Mixture,
-    tasks: Mapping[str, LoadedTask],
-    memory: Memory,
-    rng: random.Random,
-) -> Iterator[Candidate]:
-    """Yield up to `count` other tasks, in the mixture's proportions.
-
-    They are drawn at random, so a run's usual walk through its tasks is the same with and without screening.
-    """
-    enough = math.ceil(2 * count / LEAST_CHANCE)
-    draws = {
-        label: _seeds(task.counts.get("train"), [own.seed for own in usual if own.label == label], enough, rng)
-        for label, task in tasks.items()
-    }
-    offset = rng.getrandbits(32)
-    skipped: list[tuple[str, int]] = []
-    reported = 0
-    missing = 0
-    for number in range(offset, offset + count):
-        label, _ = mixture.draw(number)
-        for seed in draws[label]:
-            if rng.random() < memory.chance(label, seed):
-                yield Candidate(label, seed, tuple(skipped[reported:]))
-                reported = len(skipped)
-                break
-            skipped.append((label, seed))
-        else:
-            missing += 1
-    # A small data set has run out. If the batch is still short, the best of the skipped tasks are better than none.
-    for label, seed in sorted(skipped, key=lambda task: -memory.relative_variance(*task))[:missing]:
-        yield Candidate(label, seed, tuple(skipped[reported:]))
-
-
-def count_skipped(played: list[Candidate]) -> int:
-    return len({task for own in played for task in own.passed_over} - {(own.label, own.seed) for own in played})
-
-
-def _seeds(count: int | None, taken: list[int], enough: int, rng: random.Random) -> Iterator[int]:
-    """Yield the seeds of distinct tasks. `count` is how many there are, if that is known."""
-    if count is None or count >= len(_SEEDS):
-        return (rng.choice(_SEEDS) for _ in range(enough))
-    first = rng.choice(_SEEDS[:-count])
-    in_use = {seed % count for seed in taken}
-    return (seed for seed in rng.sample(range(first, first + count), min(count, enough)) if seed % count not in in_use)
-
-
 class ScreenedSource(PlainSource):
+    """Plays a few pilot episodes of each task, and the rest of a group only if their rewards vary."""
+
     def __init__(self, collector: Collector, config: Config) -> None:
         super().__init__(collector, config)
         self.continue_from({})
@@ -144,3 +97,52 @@ def _evened_out(sample: list[Episode]) -> list[Episode]:
     groups = by_group(sample).values()
     size = max(map(len, groups), default=0)
     return [episode for group in groups for episode in islice(cycle(group), size)]
+
+
+def further_candidates(
+    usual: list[Candidate],
+    count: int,
+    mixture: Mixture,
+    tasks: Mapping[str, LoadedTask],
+    memory: Memory,
+    rng: random.Random,
+) -> Iterator[Candidate]:
+    """Yield up to `count` other tasks, in the mixture's proportions.
+
+    They are drawn at random, so a run's usual walk through its tasks is the same with and without screening.
+    """
+    enough = math.ceil(2 * count / LEAST_CHANCE)
+    draws = {
+        label: _seeds(task.counts.get("train"), [own.seed for own in usual if own.label == label], enough, rng)
+        for label, task in tasks.items()
+    }
+    offset = rng.getrandbits(32)
+    skipped: list[tuple[str, int]] = []
+    reported = 0
+    missing = 0
+    for number in range(offset, offset + count):
+        label, _ = mixture.draw(number)
+        for seed in draws[label]:
+            if rng.random() < memory.chance(label, seed):
+                yield Candidate(label, seed, tuple(skipped[reported:]))
+                reported = len(skipped)
+                break
+            skipped.append((label, seed))
+        else:
+            missing += 1
+    # A small data set has run out. If the batch is still short, the best of the skipped tasks are better than none.
+    for label, seed in sorted(skipped, key=lambda task: -memory.relative_variance(*task))[:missing]:
+        yield Candidate(label, seed, tuple(skipped[reported:]))
+
+
+def count_skipped(played: list[Candidate]) -> int:
+    return len({task for own in played for task in own.passed_over} - {(own.label, own.seed) for own in played})
+
+
+def _seeds(count: int | None, taken: list[int], enough: int, rng: random.Random) -> Iterator[int]:
+    """Yield the seeds of distinct tasks. `count` is how many there are, if that is known."""
+    if count is None or count >= len(_SEEDS):
+        return (rng.choice(_SEEDS) for _ in range(enough))
+    first = rng.choice(_SEEDS[:-count])
+    in_use = {seed % count for seed in taken}
+    return (seed for seed in rng.sample(range(first, first + count), min(count, enough)) if seed % count not in in_use)

@@ -26,9 +26,8 @@ from fastragen.rollout.formats.protocol import Brief, ReplyFormat
 from fastragen.rollout.formats.template import said
 from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.prompts import brief_for, format_for
-from fastragen.steps.imitate.chats import read_chat
+from fastragen.steps.imitate.chats import read_chat, undesirable_rows
 from fastragen.steps.imitate.held_out import Shown, asking_held_out
-from fastragen.steps.imitate.layouts import undesirable_rows
 from fastragen.steps.imitate.saved import (
     as_exchanges,
     can_be_imitated,
@@ -51,11 +50,15 @@ _HELD_OUT = "they ask a validation question, which must not be trained on"
 
 
 class _Lesson(NamedTuple):
+    """A demonstration, and what it shows the model, which is compared with validation's questions."""
+
     item: Episode | Conversation
     shown: Shown
 
 
 class Recorded:
+    """The demonstrations in `sft.data`, without those that must not be learnt."""
+
     def __init__(
         self, config: Config, tasks: dict[str, LoadedTask], formats: Formats, transcriber: Transcriber
     ) -> None:

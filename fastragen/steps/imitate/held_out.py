@@ -60,36 +60,6 @@ def asking_held_out(shown: Sequence[Shown], tasks: Iterable[LoadedTask], config:
     return found
 
 
-class _Phrases:
-    """Texts, indexed by their first words, to be found within others."""
-
-    def __init__(self, phrases: Iterable[Words]) -> None:
-        self._phrases = set(phrases)
-        self._lengths: dict[Words, set[int]] = defaultdict(set)
-        for phrase in self._phrases:
-            if len(phrase) >= _FEWEST_WORDS:
-                self._lengths[phrase[:_INDEXED_WORDS]].add(len(phrase))
-        self._sizes = set(map(len, self._lengths))
-
-    def within(self, words: Words) -> Iterator[tuple[int, Words]]:
-        """Yield each phrase that stands in the words, with its position."""
-        for size in self._sizes:
-            for position, start in enumerate(zip(*(words[skipped:] for skipped in range(size)), strict=False)):
-                for length in self._lengths.get(start, ()):
-                    if (phrase := words[position : position + length]) in self._phrases:
-                        yield position, phrase
-
-    def longest_within(self, words: Words) -> set[Words]:
-        """Return the phrases that stand in the words, and not merely as a part of a longer one."""
-        longest = set()
-        covered = 0
-        for position, phrase in sorted(self.within(words), key=lambda found: (found[0], -len(found[1]))):
-            if position + len(phrase) > covered:
-                longest.add(phrase)
-                covered = position + len(phrase)
-        return longest
-
-
 class _DataSet:
     """A task's questions, to be recognized in demonstrations."""
 
@@ -162,6 +132,36 @@ class _DataSet:
     @cached_property
     def _trained_images(self) -> set[str]:
         return set(pixel_keys(_pictures_of(self._split.trained)).values())
+
+
+class _Phrases:
+    """Texts, indexed by their first words, to be found within others."""
+
+    def __init__(self, phrases: Iterable[Words]) -> None:
+        self._phrases = set(phrases)
+        self._lengths: dict[Words, set[int]] = defaultdict(set)
+        for phrase in self._phrases:
+            if len(phrase) >= _FEWEST_WORDS:
+                self._lengths[phrase[:_INDEXED_WORDS]].add(len(phrase))
+        self._sizes = set(map(len, self._lengths))
+
+    def within(self, words: Words) -> Iterator[tuple[int, Words]]:
+        """Yield each phrase that stands in the words, with its position."""
+        for size in self._sizes:
+            for position, start in enumerate(zip(*(words[skipped:] for skipped in range(size)), strict=False)):
+                for length in self._lengths.get(start, ()):
+                    if (phrase := words[position : position + length]) in self._phrases:
+                        yield position, phrase
+
+    def longest_within(self, words: Words) -> set[Words]:
+        """Return the phrases that stand in the words, and not merely as a part of a longer one."""
+        longest = set()
+        covered = 0
+        for position, phrase in sorted(self.within(words), key=lambda found: (found[0], -len(found[1]))):
+            if position + len(phrase) > covered:
+                longest.add(phrase)
+                covered = position + len(phrase)
+        return longest
 
 
 def _among_generated(shown: Sequence[Shown], task: LoadedTask, config: Config) -> set[int]:

@@ -1,9 +1,7 @@
 """The options that any task takes beside its own: tools and reward functions."""
 
-import inspect
-import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -15,7 +13,7 @@ from fastragen.config.schema import Importable, Number, Section
 from fastragen.config.validation import validated
 from fastragen.data.cells import Cells
 from fastragen.envs.task.imports import import_object
-from fastragen.envs.task.rewards import GROUND_TRUTHS, OF_A_GROUP, OF_AN_EPISODE, OF_TRL, Reward
+from fastragen.envs.task.rewards import GROUND_TRUTHS, TRL_ARGUMENTS, Reward, arguments_of, required_parameters
 from fastragen.envs.task.tools import Tool, by_name, tool_of
 from fastragen.errors import UserError, first_line
 
@@ -47,12 +45,13 @@ class _RewardOptions(Section):
 
 
 NAMES = tuple(_Options.model_fields)
-_VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 
-class Extras:
+class CommonOptions:
+    """A task's tools and reward functions, which are imported when they are first asked for."""
+
     def __init__(self, options: dict[str, Any], key: str) -> None:
-        """Errors name the config's `key`, under which the options stand."""
+        """`key` is where the options stand in the config, which errors name."""
         self.key = key
         self._options = checked = validated(_Options, options, f"{key}.")
         self.success_reward = checked.success_reward
@@ -84,8 +83,8 @@ class Extras:
             return self.rewards
         known = Cells(dict.fromkeys(columns))
         for reward in self.rewards:
-            needed = _required(reward.function) if reward.takes_a_group else []
-            missing = [name for name in needed if name not in OF_TRL and name not in known]
+            needed = required_parameters(reward.function) if reward.takes_a_group else []
+            missing = [name for name in needed if name not in TRL_ARGUMENTS and name not in known]
             if "ground_truth" in reward.takes and not any(name.partition(".")[0] in known for name in GROUND_TRUTHS):
                 missing = [GROUND_TRUTHS[0]]
             if missing:
@@ -114,61 +113,6 @@ def _reward(given: Any, key: str, name: str | None) -> Reward:
             raise UserError(f"{key}: calling {name_of(reference)} failed with {first_line(error)}") from error
     elif options.kwargs:
         function = partial(function, **options.kwargs)
-    takes = _arguments_of(function, f"{key}: {name_of(reference)}")
+    takes = arguments_of(function, f"{key}: {name_of(reference)}")
     name = name or re.sub(r"[^\w-]", "", own_name)
     return Reward(name, function, "group" if takes is None else "episode", options.weight, options.success, takes or {})
-
-
-def _arguments_of(function: Callable[..., Any], described: str) -> dict[str, str] | None:
-    """Return which of an episode's arguments each parameter gets, or None for a function that scores a group.
-
-    Arguments go by name, except that a first parameter with any other name gets the answer.
-    """
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{described} cannot be called as the config says ({first_line(error)}).") from None
-    named = [p.name for p in parameters if p.kind not in _VARIADIC]
-    ordered = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    takes = {name: name for name in named if name in OF_AN_EPISODE}
-    has_args, has_kwargs = (any(p.kind is kind for p in parameters) for kind in _VARIADIC)
-    if set(named) & set(OF_A_GROUP):
-        return None
-    if has_kwargs and not (has_args or ordered or takes):
-        logging.getLogger(__name__).warning(
-            "%s names no argument, so it is called as TRL would. For verl's arguments, name `solution_str`.", described
-        )
-        return None
-    if ordered and ordered[0] not in takes:
-        takes[ordered[0]] = "answer"
-    # What follows the answer is there to be compared with it, so a default in its place would give wrong rewards.
-    beside_the_answer = ordered[1:2] if ordered and takes[ordered[0]] == "answer" else []
-    for name in (*beside_the_answer, *_required(function)):
-        if name not in takes and not name.startswith("_"):
-            raise UserError(
-                f"{described} takes {name}, which it would not be given. Rename that `row` for the data's row, or "
-                "`ground_truth` for the row's answer, or set it under `kwargs`."
-            )
-        takes.setdefault(name, "row")  # for one that is named as unused
-    if has_kwargs and takes and not has_args:
-        rest = ("answer", "row") if {"answer", "row"} & set(takes.values()) else ("solution_str",)
-        takes |= {name: name for name in rest if name not in takes.values()}
-    replies = [name for name, argument in takes.items() if argument in ("answer", "solution_str")]
-    # `answer` may be meant for the right answer, unless the function has another way to get that.
-    is_clear = set(replies) == {"answer", "solution_str"} and bool(takes.keys() & set(named) & {"row", "ground_truth"})
-    if len(replies) > 1 and not is_clear:
-        raise UserError(
-            f"{described} takes {replies[0]} and {replies[1]}, and both would be the model's reply. For the right "
-            "answer, take `ground_truth`, or take `row` and read its column."
-        )
-    if not replies or (list(takes.values()) == ["answer"] and named != ["answer"]):
-        raise UserError(
-            f"{described} must be a function of two arguments, (answer, row), or take TRL's `completions` or verl's "
-            "`solution_str`. A decorator needs functools.wraps, or it hides those names."
-        )
-    return takes
-
-
-def _required(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC]
