@@ -17,7 +17,7 @@ from fastragen.data.rows import Row
 from fastragen.envs.adapters.trl import TrlEnvironment
 from fastragen.envs.agent import Agent
 from fastragen.envs.task.protocol import LoadedTask
-from fastragen.envs.task.row_questions import listing
+from fastragen.envs.task.row_questions import QUESTION_NAMES, listing
 from fastragen.envs.task.splits import Question, Split, normalized
 from fastragen.rollout.instance import TaskInstance
 
@@ -60,36 +60,6 @@ def asking_held_out(shown: Sequence[Shown], tasks: Iterable[LoadedTask], config:
     return found
 
 
-class _Phrases:
-    """Texts, indexed by their first words, to be found within others."""
-
-    def __init__(self, phrases: Iterable[Words]) -> None:
-        self._phrases = set(phrases)
-        self._lengths: dict[Words, set[int]] = defaultdict(set)
-        for phrase in self._phrases:
-            if len(phrase) >= _FEWEST_WORDS:
-                self._lengths[phrase[:_INDEXED_WORDS]].add(len(phrase))
-        self._sizes = set(map(len, self._lengths))
-
-    def within(self, words: Words) -> Iterator[tuple[int, Words]]:
-        """Yield each phrase that stands in the words, with its position."""
-        for size in self._sizes:
-            for position, start in enumerate(zip(*(words[skipped:] for skipped in range(size)), strict=False)):
-                for length in self._lengths.get(start, ()):
-                    if (phrase := words[position : position + length]) in self._phrases:
-                        yield position, phrase
-
-    def longest_within(self, words: Words) -> set[Words]:
-        """Return the phrases that stand in the words, and not merely as a part of a longer one."""
-        longest = set()
-        covered = 0
-        for position, phrase in sorted(self.within(words), key=lambda found: (found[0], -len(found[1]))):
-            if position + len(phrase) > covered:
-                longest.add(phrase)
-                covered = position + len(phrase)
-        return longest
-
-
 class _DataSet:
     """A task's questions, to be recognized in demonstrations."""
 
@@ -107,6 +77,7 @@ class _DataSet:
         self._telling -= {()}
         self._phrases = _Phrases(self._telling | self._trained)
         self._columns = {columns for question in split.held_out for columns in question.columns}
+        self._question_columns = [split.question_column] if split.question_column else QUESTION_NAMES
 
     def sort(self, shown: Sequence[Shown]) -> tuple[set[int], set[int]]:
         """Return the numbers of the demonstrations that ask a held-out question, and of those that ask another."""
@@ -118,7 +89,9 @@ class _DataSet:
             pictures = pictures_of(own.messages)
             texts = [_words(message["content"]) for message in own.messages]
             found = {*texts, *self._phrases.longest_within(tuple(word for text in texts for word in text))}
+            # Its row may name its question, however the messages word it, as when one file serves both commands.
             found |= {_words(listing(own.row, columns, [])) for columns in self._columns}
+            found |= {_words(str(own.row.cells[name])) for name in self._question_columns if own.row.has(name)}
             images = {pixels[picture] for picture in pictures}
             if not found.isdisjoint(self._telling) or self._is_of_a_family(own) or self._shows_one(images, found):
                 held_out.add(number)
@@ -159,6 +132,36 @@ class _DataSet:
     @cached_property
     def _trained_images(self) -> set[str]:
         return set(pixel_keys(_pictures_of(self._split.trained)).values())
+
+
+class _Phrases:
+    """Texts, indexed by their first words, to be found within others."""
+
+    def __init__(self, phrases: Iterable[Words]) -> None:
+        self._phrases = set(phrases)
+        self._lengths: dict[Words, set[int]] = defaultdict(set)
+        for phrase in self._phrases:
+            if len(phrase) >= _FEWEST_WORDS:
+                self._lengths[phrase[:_INDEXED_WORDS]].add(len(phrase))
+        self._sizes = set(map(len, self._lengths))
+
+    def within(self, words: Words) -> Iterator[tuple[int, Words]]:
+        """Yield each phrase that stands in the words, with its position."""
+        for size in self._sizes:
+            for position, start in enumerate(zip(*(words[skipped:] for skipped in range(size)), strict=False)):
+                for length in self._lengths.get(start, ()):
+                    if (phrase := words[position : position + length]) in self._phrases:
+                        yield position, phrase
+
+    def longest_within(self, words: Words) -> set[Words]:
+        """Return the phrases that stand in the words, and not merely as a part of a longer one."""
+        longest = set()
+        covered = 0
+        for position, phrase in sorted(self.within(words), key=lambda found: (found[0], -len(found[1]))):
+            if position + len(phrase) > covered:
+                longest.add(phrase)
+                covered = position + len(phrase)
+        return longest
 
 
 def _among_generated(shown: Sequence[Shown], task: LoadedTask, config: Config) -> set[int]:
