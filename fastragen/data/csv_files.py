@@ -142,6 +142,7 @@ def csv_rows(path: Path, default_delimiter: str) -> Iterator[Row]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}, line {header.line}, has two columns named {repeated[0]!r}. Rename one.")
     sums = _Sums()
+    always_filled = set(range(len(names)))
     for record, following in itertools.pairwise(itertools.chain(records, [None])):
         assert record is not None
         if reordered := _repeated_header(record.cells, names):
@@ -154,16 +155,18 @@ def csv_rows(path: Path, default_delimiter: str) -> Iterator[Row]:
                 f"header on line {header.line}, which has no name for column {column}. Name every column, and quote "
                 f"any text that holds {top.delimiter!r}. Remove any title above the names."
             )
+        filled = {column for column, cell in enumerate(record.cells) if cell}
         fault = None
         if is_first and _is_text_above_numbers(top):
             fault = "this row has only text above columns of numbers, as units or a second header do. Remove it."
         elif following is None and sums.are_in(record.cells):
             label = next(filter(None, record.cells))
-            if any(name and not cell for name, cell in itertools.zip_longest(names, record.cells)):
+            if always_filled - filled:
                 fault = f"this row, {label!r:.60}, seems to sum up the others. Remove it."
             elif sums.rows > 2:  # 1, 2 and 3 are common answers
                 logger.warning("%s, line %d, sums up the rows above it. Remove it if it is no row.", path, record.line)
         sums.add(record.cells)
+        always_filled &= filled
         yield Row(str(path), f"line {record.line}", dict(zip(names, record.cells, strict=False)), fault)
     if not sums.rows:
         raise UserError(f"{path} holds no rows.")

@@ -231,6 +231,10 @@ def test_a_whole_row_is_a_row_even_if_it_holds_the_sums(read, caplog):
     assert "line 5, sums up the rows above it" in caplog.text
 
 
+def test_a_last_row_may_equal_the_sums_and_leave_out_what_other_rows_do(read):
+    assert read("question,answer,hint\nOne?,1,Count\nTwo?,2,\nThree?,3,\n")[-1] == ("Three?", "3")
+
+
 def test_a_row_of_units_is_named(read):
     with pytest.raises(UserError, match="line 2: this row has only text above columns of numbers"):
         read("question,answer\n,cm\nOne?,1\nTwo?,2\n")

@@ -6,7 +6,7 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from fastragen.envs.code import judge
+from fastragen.envs.code.judge import judge
 from fastragen.envs.code.sandbox import Sandbox
 from fastragen.envs.code.task import Code
 from fastragen.errors import UserError

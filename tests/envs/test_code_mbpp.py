@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from fastragen.envs.code import judge
+from fastragen.envs.code.judge import judge
 from fastragen.envs.code.problems import Problem
 from fastragen.envs.code.sandbox import Sandbox
 from fastragen.envs.code.script import Assertions

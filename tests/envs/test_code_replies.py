@@ -193,3 +193,11 @@ def test_real_solutions_come_through_unchanged(data):
         for reply in (whole, body, body.strip(), *(form.format(code, row["entry_point"]) for code in (whole, body))):
             assert same(program_in(reply, problem), whole), (row["task_id"], reply)
     assert not rows
+
+
+@needs_bubblewrap
+@pytest.mark.slow
+@pytest.mark.parametrize(("imported", "name"), [("triple", "triple"), ("*", "triple"), ("triple as f", "f")])
+def test_tests_may_import_the_solution(imported, name, tmp_path):
+    row = {"question": "?", "test": f"from solution import {imported}\ndef test_it():\n    assert {name}(2) == 6"}
+    assert [task(tmp_path, row).step(f"def triple(x): return {n} * x")[1] for n in (3, 2)] == [1, 0]

@@ -37,7 +37,7 @@ REPLIES = {
             ),
             *(r"\boxed{\text{She has 41 eggs}}", r"\boxed{ and so \boxed{41}", r"\boxed{41}. Again, \boxed{4"),
             *(r"\boxed{41}, in \boxed{} as asked", r"\boxed{41}, as \boxed{answer}", r"} \boxed{41} {"),
-            r"So \boxed{\phantom{2}} holds 41.",
+            *(r"So \boxed{\phantom{2}} holds 41.", r"\boxed{\color{red}{41}}", r"\boxed{\large\underline{41}}"),
         ],
         [
             "The two crates hold 19 + 22 = 41.\n\\boxed{40}",
@@ -52,6 +52,7 @@ REPLIES = {
             *(r"\boxed{3} \boxed{8}", r"\boxed{3} or \boxed{8}", "- \\boxed{3}\n- \\boxed{8}", r"\boxed{3, 8}"),
             *(r"\boxed{3 \text{ or maybe } 8}", r"\boxed{3 eggs 8}", "<answer>3</answer><answer>8</answer>"),
             *("The answer is 8 or 3.", "The answer is 3, 5, 8", "#### 8, 3", "It could be 3 or 8.", "So x = 3, x = 8"),
+            *("24: 3", "The answer is 24: 3.", "The answer is 8 plus 3.", "It is 3 times 8."),
             " ".join(map(str, range(9))),
             ", ".join(map(str, range(2000, 7, -1))),
         ],
@@ -68,7 +69,8 @@ REPLIES = {
         "56",
         [
             *("<think>Seven eights.</think><answer>56</answer>", r"<think>\boxed{54}?</think> It is 56."),
-            *("54?</think>\n56", "<answer>\n56\n</answer> in 2 steps", "<answer>It is 56.</answer> 2", "<answer>56"),
+            *("54?</think>\n56", "It is 56, after `</think>`."),
+            *("<answer>\n56\n</answer> in 2 steps", "<answer>It is 56.</answer> 2", "<answer>56"),
             *("In <answer> </answer> tags: <answer>56</answer>", "<answer>54</answer> No, sorry. <answer>56</answer>"),
         ],
         [
@@ -88,6 +90,7 @@ REPLIES = {
             "Final Answer: The final answer is $23$. I hope it is correct.",
             *("#### 23 apples\nIt took 2 steps.", '{"answer": "23"}', "The answer is *23*.", "The answer is 23.0!"),
             "The answer is approximately 23.\nIt took 2 steps.",
+            "The answer is <|begin_of_box|>23<|end_of_box|>.",
             "Answer: We add 18 and 5.\nThat makes 23.",
             "The answer is 23. I hope this answer is clear.",
         ],
@@ -111,6 +114,8 @@ REPLIES = {
                 "5 + 5 = 10\nHope that helps!",
                 "She makes 5 * 2 = $<<5*2=10>>10 a day.",
                 "It is a 10% rise.",
+                "2 times 5 = 10",
+                "She runs 10 times a week.",
                 "Total: 10",
             ),
             *(
@@ -137,7 +142,8 @@ REPLIES = {
         "B",
         [
             *("The answer is (B).", "**Answer: B**", "Answer: B) 12", "The answer is B because 3 * 4 = 12."),
-            *("A gives 11. From this, the right option is B.", "Answer: B. 12"),
+            *("A gives 11. From this, the right option is B.", "Answer: B. 12", r"\boxed{B. 12}"),
+            *(r"\boxed{\text{B: } 12}", r"\boxed{\textbf{B.}\ 12}"),
         ],
         ["The answer is A.", "The answer is B or C.", "B is too small. The answer is C.", "The answer is not B."],
     ),

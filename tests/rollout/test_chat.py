@@ -120,6 +120,11 @@ def test_a_message_has_reasoning_only_if_it_opens_with_it(name, ending):
     assert read("so\n</think>\n\n5")[0] == ("so\n" if ending or name == "tags" else "")
 
 
+def test_reasoning_goes_on_past_a_closing_tag_between_backticks():
+    (episode,) = play_chat([f"<think>I end at `</think>`, so</think>5{END}"], format="chat")
+    assert (episode.turns[0].thought, episode.turns[0].content) == ("I end at `</think>`, so", "5")
+
+
 @pytest.mark.parametrize(
     "text", ["so</think><answer>5</answer>", "<think>so</think> <answer>5", "so<answer>5</answer>"]
 )

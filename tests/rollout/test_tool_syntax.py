@@ -92,6 +92,8 @@ def test_a_syntax_with_quotes_is_never_recast_by_the_schema(syntax):
         ({"type": "BOOLEAN"}, "TRUE", True),
         ({"type": "dict"}, '{"a":1}', {"a": 1}),
         ({"type": "tuple"}, "['a', None]", ["a", None]),
+        ({"type": "array"}, "['a','b']", ["a", "b"]),
+        ({"type": "object"}, "{'a':True}", {"a": True}),
         ({"type": "List[int]"}, "[{1, 2}]", "[{1, 2}]"),
         ({"type": "str, optional"}, "5", "5"),
         ({"type": "any"}, "5", 5),

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from fastragen.envs.code import judge
+from fastragen.envs.code.judge import judge
 from fastragen.envs.code.replies import program_in
 from fastragen.envs.code.task import Code
 from tests.support.helpers import start, write_rows

@@ -14,11 +14,13 @@ class CannotRun(ValueError):
 
 
 def without_runner(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """Open an `if __name__ == "__main__"` block, and drop `unittest.main()`, which would exit."""
+    """Drop what only a test file needs: its `__main__` guard, `unittest.main()` and its import of the solution."""
     kept = []
     for node in statements:
         if isinstance(node, ast.If) and ast.unparse(node.test) in _MAIN_GUARDS:
             kept += without_runner(node.body)
+        elif isinstance(node, ast.ImportFrom) and node.module == "solution":  # as in KodCode
+            kept += ast.parse("\n".join(f"{own.asname} = {own.name}" for own in node.names if own.asname)).body
         elif not (isinstance(node, ast.Expr) and ast.unparse(node).startswith("unittest.main(")):
             kept.append(node)
     return kept

@@ -27,7 +27,7 @@ from fastragen.envs.math.shapes import (
 )
 from fastragen.envs.math.spelling import respell
 from fastragen.envs.math.tokens import Unreadable, tokenize
-from fastragen.envs.math.values import Value, same_value
+from fastragen.envs.math.values import Value, constant, same_value
 from fastragen.envs.math.words import as_text, is_word, split_choice
 
 # sympy keeps its working precision in a global, and math-verify's parser its tables, so threads take turns.
@@ -43,19 +43,30 @@ def is_right(expected: str, reply: str, question: str = "") -> bool:
     # A result that is a list may also come as a box for each item, with words between them.
     counts = {1, len(result.items)} if isinstance(result, Group) and result.is_collection else {1}
     answers = [final_answer(reply, question, count) for count in counts]
-    readings = dict.fromkeys(reading for answer in answers for reading in _readings(answer) if reading)
+    readings = dict.fromkeys(reading for answer in answers for reading in _readings(answer, expected) if reading)
     return any(_same_answer(expected, reading, question) for reading in readings)
 
 
-def _readings(answer: Answer) -> list[str]:
+def _readings(answer: Answer, expected: str) -> list[str]:
     """Return the ways to read one answer.
 
     Words may cut off a formula's start, as in "20% of 50 = 10", so among words its last side is read alone too.
     """
+    if answer.value in ("", answer.statement):
+        return [answer.statement]
+    # A reply gets one guess at a number. Read both ways, "24: 3" would be right for 3, and as a ratio also for 8.
+    is_settled = _is_number(expected) and _is_number(answer.value.rpartition("=")[2])
+    readings = [answer.value] if is_settled else [answer.value, answer.statement]
     is_one_formula = re.search(r", |;|,\D*=|\b(?:and|or)\b|[<>!]=", answer.value[:LONGEST_ANSWER]) is None
-    if is_one_formula and answer.value != answer.statement and len(answer.value) <= LONGEST_ANSWER:
-        return [answer.value.rpartition("=")[2].strip(), answer.value, answer.statement]
-    return [answer.value, answer.statement]
+    if is_one_formula and len(answer.value) <= LONGEST_ANSWER:
+        return [answer.value.rpartition("=")[2].strip(), *readings]
+    return readings
+
+
+def _is_number(text: str) -> bool:
+    with _judging:
+        shape = _read(text, frozenset())
+        return isinstance(shape, Value) and constant(shape) is not None
 
 
 def _same_answer(expected: str, stated: str, question: str) -> bool:

@@ -12,6 +12,7 @@ from fastragen.envs.math.tokens import SCALES
 from fastragen.envs.math.units import unit_named
 from fastragen.envs.math.words import is_short_word, is_word
 
+_END_OF_REASONING = re.compile(r"(?<!`)</think>|</think>(?!`)")  # between backticks, the tag is only mentioned
 _BOX_OR_BRACE = re.compile(
     r"(?P<box>\\?(?:boxed|fbox|framebox)\s*\{)|\\boxed\s*(?P<bare>-?\d+(?:[.,/]\d+)*|(?<= )[A-Za-z]\b|\\[a-z][^\s$]*)|"
     r"\\[\\{}]|[{}]"
@@ -28,6 +29,7 @@ _SENTENCE_END = re.compile(r"(?<!\.)\.(?:\$|\\[\])])*+\s|[?。]|(?<!\\\\)(?<!mat
 _DECORATION = re.compile(
     r"(?P<kept>(?<=[\w)])\*\*(?=[\w(-])| \*\* )|"  # a power, as Python writes it
     r"\*\*|__|[`\"]|(?<=\n)[-*•] |[\u2600-\u27bf\U0001f300-\U0001faff]|"  # Markdown and emoji
+    r"<\|\w+\|>|"  # a special token, such as GLM's <|begin_of_box|>
     r"(?i:</?answer>)|\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?==)"
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text[a-z]{0,6}|mbox) ?\{([^{}]*)\}")
@@ -36,7 +38,7 @@ _WORD = re.compile(
     r"(?<! ): |<<|>>|[-=]>|[→⇒]|(?<!\S)[aAI] (?=[$\d]|[A-Za-z]{2})|"  # these part two values as a word does
     r"[A-Za-zÀ-ÖØ-öø-ɏ]+(?:['\u2019](?:s|t|re|ve|ll)\b)?|[\u0400-\u1fff\u3000-\ud7ff\uff0c\uff1a]+"  # not Greek letters
 )
-_PART_OF_VALUES = {*SCALES, "mod", "negative", "Negative", "minus", "Minus", "math", "and", "or"}
+_PART_OF_VALUES = {*SCALES, "mod", "negative", "Negative", "minus", "Minus", "plus", "times", "math", "and", "or"}
 _HAS_VALUE = re.compile(r"[\d=π∞½⅓¼¾]|\\(?:pi|infty|[dt]?frac|sqrt)")
 _DENIALS = ("not", "n't", "n\u2019t", "except", "than")
 
@@ -55,7 +57,7 @@ class _Span(NamedTuple):
 
 def final_answer(reply: str, question: str = "", items: int = 1) -> Answer:
     """Return a reply's answer, which is empty if it has none. `items` is how many boxes to take at least."""
-    reply = reply.rpartition("</think>")[2].strip()
+    reply = _END_OF_REASONING.split(reply)[-1].strip()
     boxes, has_open_box = _boxes(reply)
     if reply.startswith("<think>") or (has_open_box and not boxes):  # it was cut off
         return Answer("")

@@ -21,13 +21,13 @@ _CHARACTERS = str.maketrans(
 )
 
 _COMMANDS = {
-    **dict.fromkeys(("left", "right", "displaystyle", "textstyle", "limits", "rm"), ""),
+    **dict.fromkeys(("left", "right", "displaystyle", "textstyle", "limits", "rm", "bf", "large", "Large"), ""),
     **dict.fromkeys(("big", "Big", "bigg", "Bigg", "bigl", "bigr", "Bigl", "Bigr", "biggl", "biggr"), ""),
     **dict.fromkeys(("quad", "qquad", ",", ";", ":", "!", " ", "(", ")", "[", "]"), " "),
     **dict.fromkeys(("dfrac", "tfrac", "cfrac"), r"\frac"),
     **dict.fromkeys(("dbinom", "tbinom"), r"\binom"),
     **dict.fromkeys(("textrm", "textbf", "textit", "textnormal", "mbox", "mathrm", "operatorname"), r"\text"),
-    **dict.fromkeys(("boxed", "fbox", "framebox", "mathbf", "mathit", "boldsymbol", "bm"), r"\style"),
+    **dict.fromkeys(("boxed", "fbox", "framebox", "mathbf", "mathit", "boldsymbol", "bm", "underline"), r"\style"),
     **dict.fromkeys(("dots", "ldots", "cdots", "dotsc", "dotsb"), "..."),
     **dict.fromkeys(("le", "leq", "leqslant"), "≤"),
     **dict.fromkeys(("ge", "geq", "geqslant"), "≥"),
@@ -66,7 +66,7 @@ _ORDER = r"(?:\^[{(]?(\d)[})]?)?\s*"
 _BEFORE_COMMANDS = (
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
     (r"(?<=\d)\{,\}(?=\d)", "."),  # LaTeX's decimal comma
-    (r"\\(?:left|right)\.", ""),
+    (r"\\(?:left|right)\.|\\(?:text)?color\{\w+\}", ""),
     (r"(?<!\S)\*\*(?=\S)(.+?)(?<=\S)\*\*(?![\w(])", r"\1"),  # Markdown's bold
 )
 _AFTER_COMMANDS = (

@@ -23,8 +23,8 @@ def as_text(result: str) -> str | None:
 
 
 def split_choice(result: str) -> tuple[str, str] | None:
-    """Return the letter and the value of a choice that gives both, as in "(B) 12"."""
-    both = re.fullmatch(r"(?:\\text ?\{ ?)?\(?([A-E])\)(?: ?\} ?| )(?![+*/^]|- )(.+)", respell(result))
+    """Return the letter and the value of a choice that gives both, as in "(B) 12" or "B. 12"."""
+    both = re.fullmatch(r"(?:\\text ?\{ ?)?\(?([A-E])[).:](?: ?\} ?| )(?![+*/^]|- )(.+)", respell(result))
     if both is None or re.search(r"\b[A-E]\)|^(?:or|and)\b", both[2]):
         return None
     return both[1], both[2]

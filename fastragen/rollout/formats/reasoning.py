@@ -34,10 +34,14 @@ class Markers:
             start = reply.index(self.opening) + len(self.opening)
         else:
             return None
-        end = reply.find(self.closing, start)
-        if end < 0:
+        if (end := self.find_closing(reply, start)) is None:
             return Span(slice(start, len(reply)), len(reply), is_closed=False)
-        return Span(slice(start, end), end + len(self.closing), is_closed=True)
+        return Span(slice(start, end.start()), end.end(), is_closed=True)
+
+    def find_closing(self, text: str, start: int = 0) -> re.Match[str] | None:
+        """Find the first closing marker. One between backticks is only mentioned."""
+        closing = re.escape(self.closing)
+        return re.compile(rf"(?<!`){closing}|{closing}(?!`)").search(text, start)
 
     def without_ending(self, prompt: str) -> str:
         """Return the prompt without the reasoning that it opens, or opens and closes."""
@@ -79,11 +83,11 @@ def split_message(text: str, markers: Markers, prompt_opens_it: bool) -> tuple[s
     Where the prompt opens the reasoning, saved replies have only the closing marker, which then ends a line.
     """
     opened = next((own for own in (markers, THINK_TAGS) if text.lstrip().startswith(own.opening)), None)
-    closing = re.escape((opened or markers).closing)
     if opened:
         text = text.lstrip().removeprefix(opened.opening)
-        end = re.search(rf"(?<!`){closing}|{closing}(?!`)", text)
+        end = opened.find_closing(text)
         return (text[: end.start()], text[end.end() :]) if end else (text, "")
+    closing = re.escape(markers.closing)
     end = re.search(rf"(?<![ `]){closing}(?=\n+\S)|{closing}(?=\s*<answer>)", text) if prompt_opens_it else None
     if end is None or markers.opening in text[: end.start()] or text.count("```", 0, end.start()) % 2:
         return "", text

@@ -1,8 +1,10 @@
 """Arguments in the syntaxes that write them without JSON, in which a value's type has to be worked out."""
 
+import ast
 import json
 import math
 import re
+import warnings
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -35,7 +37,12 @@ _SPACE = re.compile(r"\s*")
 def typed_value(text: str, key: str, parameters: Any) -> Any:
     """Return the value of an argument that was written without quotes, given the JSON schema of all the tool's."""
     allowed = _Allowed(parameters, text).for_argument(key)
-    if allowed == {str} or isinstance(value := _literal(text), str):
+    if allowed == {str}:
+        return text
+    value = _literal(text)
+    if isinstance(value, str) and str not in allowed:
+        value = _python_container(text)
+    if isinstance(value, str):
         return text
     kind = _type_of(value)
     if str not in allowed:
@@ -64,6 +71,16 @@ def _literal(text: str) -> Any:
         return float(text) if math.isfinite(float(text)) else text
     with suppress(ValueError, TypeError, RecursionError):  # Python's notation has more than JSON, such as sets
         return json.loads(json.dumps(unpacked(text), allow_nan=False))
+    return text
+
+
+def _python_container(text: str) -> Any:
+    """Return the list or object that a text spells in Python's notation, however it is spaced, or else the text."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            value = ast.literal_eval(text.strip())
+        if isinstance(value, list | dict):
+            return json.loads(json.dumps(value, allow_nan=False))
     return text
 
 
