@@ -1,17 +1,24 @@
-"""Stream the rows of a JSON, JSON Lines, CSV, TSV or Parquet file."""
+"""Read the rows of a JSON, JSON Lines, CSV, TSV or Parquet file."""
 
+import itertools
+import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fastragen.data.cells import is_blank
 from fastragen.data.csv_files import csv_rows
-from fastragen.data.json_rows import json_rows
 from fastragen.data.rows import Row
-from fastragen.data.text import LARGEST_FILE
+from fastragen.data.text import LARGEST_FILE, read_lines, read_log_lines, read_text
 from fastragen.errors import UserError, first_line, missing_extra
+
+logger = logging.getLogger(__name__)
 
 FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}  # unless the file's content shows another
+
+_JSON_LAYOUTS = "The file must hold one list of rows, or one row on each line, as `jq -c .` writes them."
 
 
 def format_of(path: Path) -> str:
@@ -30,10 +37,52 @@ def read_rows(path: Path, is_log: bool = False) -> Iterator[Row]:
     elif suffix in DELIMITERS:
         rows = csv_rows(path, DELIMITERS[suffix])
     elif suffix in FORMATS or is_log:
-        rows = json_rows(path, is_log)
+        rows = _json_rows(path, is_log)
     else:
         raise UserError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(FORMATS)}.")
     return (row for row in rows if not all(map(is_blank, row.cells.values())))
+
+
+def _json_rows(path: Path, is_log: bool) -> Iterator[Row]:
+    """Stream JSON Lines, or read one JSON document whole. The first line tells which it is, whatever the suffix."""
+    every_line = read_log_lines(path) if is_log else read_lines(path)
+    unmarked = (line.removeprefix("\ufeff") for line in every_line)  # joined files may each have a byte-order mark
+    lines = ((number, line) for number, line in enumerate(unmarked, 1) if line.strip())
+    if (first := next(lines, None)) is None:
+        return
+    if first[1].lstrip().startswith("[") or first[1].endswith(("{\n", "[\n")):
+        yield from _document_rows(path)
+        return
+    for number, line in itertools.chain([first], lines):
+        try:
+            yield Row(str(path), f"line {number}", _parsed(line, f"{path}, line {number},"))
+        except json.JSONDecodeError as error:
+            problem = f"{path}, line {number}, is not valid JSON: {error.msg}."
+            # A line that was written to its end and has a fault within it is a bad row, which must not be lost.
+            is_unfinished = not line.endswith("\n") or error.pos >= len(line.rstrip())
+            if error.msg == "Extra data" or not is_unfinished or next(lines, None):
+                raise UserError(f"{problem} {_JSON_LAYOUTS}") from None
+            if not is_log:
+                raise UserError(f"{problem} The file seems cut off. Copy it again, or mend its end.") from None
+            logger.warning("%s As the last line it may be cut off, and is left out.", problem)
+
+
+def _document_rows(path: Path) -> Iterator[Row]:
+    try:
+        document = _parsed(read_text(path), str(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. {_JSON_LAYOUTS}") from None
+    for number, cells in enumerate(document if isinstance(document, list) else [document], 1):
+        yield Row(str(path), f"row {number}", cells)
+
+
+def _parsed(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except (RecursionError, ValueError):
+        raise UserError(f"{place} is nested too deeply or holds too long a number.") from None
 
 
 def _parquet_rows(path: Path, limit: int | None) -> Iterator[Row]:
