@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fastragen.envs.math.answers import is_right
+from fastragen.envs.math.judge import is_right
 from fastragen.envs.search import Search
 from fastragen.envs.sokoban import Sokoban
 from fastragen.envs.webshop.catalogue import Catalogue

@@ -26,10 +26,12 @@ def moved(cell: Cell, move: str, steps: int = 1) -> Cell:
 
 
 def after_a_mistake(observation: Any, separator: str = "\n") -> Any:
+    """Return the observation, behind a note that the action was not a move."""
     return NOT_A_MOVE + separator + observation if isinstance(observation, str) else [NOT_A_MOVE, observation]
 
 
 def show(view: View, rows: Iterable[str], things: dict[str, Iterable[Cell]]) -> str:
+    """Return a board as text: its rows, the coordinates of the things on it, or both."""
     lines = [] if view == "coordinates" else list(rows)
     if view != "grid":
         lines += [f"{name}: {', '.join(map(str, sorted(cells))) or 'none'}" for name, cells in things.items()]
@@ -37,6 +39,7 @@ def show(view: View, rows: Iterable[str], things: dict[str, Iterable[Cell]]) -> 
 
 
 def legend(view: View, size: int, symbols: str, colours: str) -> str:
+    """Return the part of the instruction that explains this view."""
     coordinates = f"Positions are (row, column), from (0, 0) at the top left to ({size - 1}, {size - 1})."
     return {"grid": symbols, "coordinates": coordinates, "both": f"{symbols} {coordinates}", "image": colours}[view]
 

@@ -1,4 +1,4 @@
-"""What `search` and `webshop` share: an index of texts, and actions of the form `verb[argument]`."""
+"""The keyword index that `search` and `webshop` share. Importing it needs the `search` extra."""
 
 import re
 import unicodedata
@@ -7,9 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastragen.errors import missing_extra
-
-LONGEST_COMMAND = 2000
-
 
 try:
     import bm25s
@@ -42,9 +39,3 @@ class Index:
 def content_words(text: str) -> list[str]:
     text = unicodedata.normalize("NFC", text)  # an accent that is a character of its own would split its word
     return [word for word in re.findall(r"\w+", text.casefold()) if word not in _STOPWORDS]
-
-
-def parse_command(action: str) -> tuple[str, str]:
-    """Split an action into its verb, in lower case, and its argument. Both are empty if it has another form."""
-    found = re.fullmatch(r"(\w+)\s*\[(.*)\]", action.strip(), re.S) if len(action) <= LONGEST_COMMAND else None
-    return (found[1].lower(), found[2].strip()) if found and found[2].strip() else ("", "")

@@ -1,4 +1,4 @@
-"""Answer a question by searching a corpus."""
+"""The task `search`: answer a question by searching passages, laid out as in HotpotQA, MuSiQue, SQuAD or a corpus."""
 
 import re
 import string
@@ -12,12 +12,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from fastragen.config.schema import Integer, Name, Positive
-from fastragen.data.cells import unpacked
+from fastragen.data.cells import Cells, is_blank, unpacked
 from fastragen.data.images.cells import refuse_images
-from fastragen.data.passages import context_passages, corpus_passages
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table, read_table
-from fastragen.envs.keyword_search import parse_command
 from fastragen.envs.task.data import DataTask, digest_of, shared
 from fastragen.envs.task.http_client import Retries, Service, Url
 from fastragen.errors import UserError
@@ -26,6 +24,7 @@ INSTRUCTION = (
     "Answer the question, with the help of a search engine. In each turn, answer search[your query] to be shown "
     "passages, or finish[your final answer], in as few words as you can."
 )
+LONGEST_COMMAND = 2000
 LONGEST_RESULT = 4000
 LEAST_OVERLAP = 0.3
 
@@ -35,6 +34,8 @@ _LIST_AS_TEXT = re.compile(r"""\[\s*".*|\[('.*')?\]""", re.S)
 # pandas saves 1874 as 1874.0, and a spreadsheet may put a no-break space after the 1. Neither would match 1874.
 _SAVED_WHOLE_NUMBER = re.compile(r"(-?\d+(?:[\xa0\u202f]\d{3})*)(?:\.0)?")
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#(DIV/0|NULL|NUM|REF|VALUE)!|#NAME\?")
+
+_TEXT_NAMES = ("text", "contents", "content", "paragraph_text", "passage", "sentences")
 
 
 class Problem(NamedTuple):
@@ -109,7 +110,9 @@ class Search(DataTask[Problem]):
                 raise UserError(f"{error} Or give the passages with env.corpus, or a server with env.url.") from None
 
         def problem(row: Row) -> Problem:
-            return Problem(row.text(question), _answers(row, answer), context_passages(row, context) if context else ())
+            return Problem(
+                row.text(question), _answers(row, answer), _context_passages(row, context) if context else ()
+            )
 
         problems = table.each(problem)
         refuse_images(table, self.image_column, (problem.question for problem in problems))
@@ -123,7 +126,7 @@ class Search(DataTask[Problem]):
         if self.corpus is None:
             passages = sorted({passage for problem in (*self.train, *self.val) for passage in problem.passages})
         else:
-            passages = corpus_passages(read_table(self.corpus, skip_bad_rows=self.skip_bad_rows))
+            passages = _corpus_passages(read_table(self.corpus, skip_bad_rows=self.skip_bad_rows))
             digest = digest_of([digest, *passages])
         if not any(map(content_words, passages)):
             raise UserError(f"{self.corpus or self.data} has no passage with a word to search for.")
@@ -149,6 +152,12 @@ class Search(DataTask[Problem]):
         return retrieve
 
 
+def parse_command(action: str) -> tuple[str, str]:
+    """Split an action into its verb, in lower case, and its argument. Both are empty if it has another form."""
+    found = re.fullmatch(r"(\w+)\s*\[(.*)\]", action.strip(), re.S) if len(action) <= LONGEST_COMMAND else None
+    return (found[1].lower(), found[2].strip()) if found and found[2].strip() else ("", "")
+
+
 def _show(passages: list[str]) -> str:
     """Format the passages that a search found.
 
@@ -165,10 +174,7 @@ def _show(passages: list[str]) -> str:
 
 
 def _words(answer: str) -> list[str]:
-    """Split an answer into words, normalized as in HotpotQA.
-
-    One that this would erase, like The The, stays as it is.
-    """
+    """Split an answer into words, normalized as in HotpotQA. One that would vanish, like "The The", is kept."""
     answer = unicodedata.normalize("NFC", answer).lower()  # macOS stores an accent as a character of its own
     return re.sub(r"\b(a|an|the)\b", " ", answer.translate(_NO_PUNCTUATION)).split() or answer.split()
 
@@ -193,3 +199,64 @@ def _answers(row: Row, column: str) -> tuple[str, ...]:
         raise row.error(f"{column!r} holds the spreadsheet error {answers[0]}.")
     numbers = filter(None, map(_SAVED_WHOLE_NUMBER.fullmatch, answers))
     return tuple(dict.fromkeys([*answers, *("".join(number[1].split()) for number in numbers)]))
+
+
+def _corpus_passages(table: Table) -> list[str]:
+    """Return one passage for each row."""
+    column = table.find(*_TEXT_NAMES)
+    if column is None:
+        raise UserError(f"{table.source} needs a column 'text' or 'contents'. It has: {table.listing()}.")
+
+    def passage(row: Row) -> str:
+        title = None if is_blank(row.cells.get("title")) else row.text("title")
+        sentences = unpacked(row.cells.get(column))
+        return _passage(title, sentences if sentences and _is_text_list(sentences) else row.text(column))
+
+    return table.each(passage)
+
+
+def _context_passages(row: Row, column: str) -> tuple[str, ...]:
+    """Return the passages that come with one question."""
+    context = row.cells.get(column)
+    if isinstance(context, str) and not context.lstrip().startswith(("[", "{")):
+        return (row.text(column),)
+    context = row.nested(column)
+    try:
+        return tuple(_passage(title, text) for title, text in _pairs(context))
+    except (TypeError, ValueError):
+        raise row.error(
+            f"{column!r} must list passages, as [title, [sentences]] pairs, objects with a title and a text, or texts, "
+            f"not {context!r:.60}."
+        ) from None
+
+
+def _pairs(context: Any) -> list[tuple[Any, Any]]:
+    """Return each passage's title and text."""
+    if not isinstance(context, dict):
+        return [_pair(entry) for entry in context]
+    titles, texts = _pair(context)
+    if isinstance(titles, list) and isinstance(texts, list):  # the Hub stores a list of objects as parallel lists
+        return list(zip(titles, texts, strict=True))
+    return [(titles, texts)]
+
+
+def _pair(entry: Any) -> tuple[Any, Any]:
+    if isinstance(entry, str):
+        return None, entry
+    if isinstance(entry, dict):
+        cells = Cells(entry)
+        return cells.get("title"), next((cells[name] for name in _TEXT_NAMES if cells.get(name) is not None), None)
+    title, text = entry
+    return title, text
+
+
+def _passage(title: Any, text: Any) -> str:
+    if _is_text_list(text):
+        text = " ".join(sentence.strip() for sentence in text)
+    if not isinstance(text, str) or isinstance(title, list | dict):
+        raise TypeError
+    return text if is_blank(title) else f"{title}: {text}"
+
+
+def _is_text_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)

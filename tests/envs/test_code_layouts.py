@@ -9,8 +9,8 @@ import zlib
 
 import pytest
 
-from fastragen.envs.code.cases import Case
-from fastragen.envs.code.names import usual_imports
+from fastragen.envs.code.judge import usual_imports
+from fastragen.envs.code.problems import Pair
 from fastragen.envs.code.task import Code
 from tests.support.code import task
 from tests.support.helpers import start
@@ -37,7 +37,7 @@ def packed(value):
     ],
 )
 def test_the_ways_to_store_a_functions_tests(row, tmp_path):
-    assert task(tmp_path, {"question": "Add one."} | row).problem.tests == [Case("go", [4], [5])]
+    assert task(tmp_path, {"question": "Add one."} | row).problem.tests == [Pair("go", [4], [5])]
 
 
 def test_code_contests_three_kinds_of_tests_all_count(tmp_path):
@@ -47,7 +47,7 @@ def test_code_contests_three_kinds_of_tests_all_count(tmp_path):
         "private_tests": {"input": [], "output": []},
         "generated_tests": {"input": ["3\n", "40\n"], "output": ["6\n", "80\n"]},
     }
-    cases = [Case(None, "0\n", "0\n"), Case(None, "3\n", "6\n"), Case(None, "40\n", "80\n")]
+    cases = [Pair(None, "0\n", "0\n"), Pair(None, "3\n", "6\n"), Pair(None, "40\n", "80\n")]
     assert task(tmp_path, row).problem.tests == cases
     assert (
         task(tmp_path, row, val=row | {"description": "Other."}, tests_column="generated_tests").problem.tests

@@ -9,8 +9,7 @@ from textwrap import dedent, indent
 import pytest
 
 from fastragen.envs.code import replies
-from fastragen.envs.code.cases import Case
-from fastragen.envs.code.problems import Problem
+from fastragen.envs.code.problems import Pair, Problem
 from fastragen.envs.code.replies import program_in
 from fastragen.envs.code.script import Assertions
 from fastragen.envs.code.task import Code
@@ -22,9 +21,9 @@ needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="bubblewra
 
 STUB = 'def triple(x):\n    """Three times x."""'
 HUMAN_EVAL = {"prompt": STUB, "entry_point": "triple", "test": "def check(f):\n    assert f(2) == 6\n"}
-READS = Problem("?", "", [Case(None, "2", "6")])
+READS = Problem("?", "", [Pair(None, "2", "6")])
 DEFINES = Problem("?", STUB, Assertions("", ["triple"], []), STUB)
-METHOD = Problem("?", "", [Case("triple", [2], [6])], "class Solution:\n    def triple(self, x: int) -> int:")
+METHOD = Problem("?", "", [Pair("triple", [2], [6])], "class Solution:\n    def triple(self, x: int) -> int:")
 PROGRAM = "def triple(x):\n    return 3 * x\nresult = triple(int(input()))\nprint(result)"
 DRAFT = "```python\ndef triple(x):\n    return x\nprint(triple(int(input())))\n```"
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from math_verify import verify
 
-from fastragen.envs.math.answers import is_right
+from fastragen.envs.math.judge import is_right
 from fastragen.rollout.runtime.time_limits import EnvCalls
 from tests.support import math_fuzz
 from tests.support.tiers import exhaustive_case

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from fastragen.envs.math.answers import is_right
 from fastragen.envs.math.final_answer import final_answer
+from fastragen.envs.math.judge import is_right
 from fastragen.rollout.runtime.time_limits import EnvCalls
 from tests.support.helpers import write_rows
 from tests.support.math_answers import LOOPS, as_validation, first_reward

@@ -1,12 +1,9 @@
-"""Decide which names the submission supplies, and which the checker or the usual imports do."""
+"""Decide which of the names in a test script the submission supplies, and which the checker does."""
 
 import ast
 import builtins
-import importlib
 import re
 import sys
-from collections.abc import Collection
-from functools import cache
 
 # Tests use these without importing them. Taken from the submission, they would show it the expected value.
 _STANDARD = {
@@ -19,16 +16,24 @@ _STANDARD = {
     "math": "inf isclose isinf isnan nan pi",
 }
 _IMPORTS = {name: f"from {module} import {name}" for module, names in _STANDARD.items() for name in names.split()}
-# LiveCodeBench's judge imports these modules for every solution, and all their names. A later one hides an earlier.
-_USUAL_MODULES = (
-    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
-    *("itertools", "functools", "operator", "io", "sys", "json"),
-)
 
 
 def names_in(tree: ast.AST, use: type) -> set[str]:
     """Return the names that a tree reads, for `ast.Load`, or assigns, for `ast.Store`."""
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+def defined_in(tree: ast.Module) -> set[str]:
+    """Return the names that are given a value anywhere in the tree."""
+    names = names_in(tree, ast.Store)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+    return names
 
 
 def classes_asked_for(question: str, solution: str) -> set[str]:
@@ -56,19 +61,6 @@ def divide_names(tests: ast.Module, entry: str, solution: str) -> tuple[list[str
     return sorted(wanted), "".join(f"{imports[name]}\n" for name in sorted(unknown - wanted))
 
 
-def defined_in(tree: ast.Module) -> set[str]:
-    """Return the names that are given a value anywhere in the tree."""
-    names = names_in(tree, ast.Store)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
-            names.add(node.name)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.arg):
-            names.add(node.arg)
-    return names
-
-
 def _defined_classes(tests: ast.Module) -> set[str]:
     return {node.name for node in tests.body if isinstance(node, ast.ClassDef)}
 
@@ -82,26 +74,3 @@ def _imports_of(solution: str) -> dict[str, str]:
                 statement = f"import {' '.join(words)}"
                 imports[words[-1]] = f"from {module} {statement}" if module else statement
     return imports
-
-
-def usual_imports(code: str, asked_for: Collection[str]) -> str:
-    """Return those of the usual imports that the code mentions. Importing them all would slow every test.
-
-    What is asked for is left out, such as `gcd`, unless the code makes it a method of `Solution`.
-    """
-    words = set(re.findall(r"\w+", code))
-    needed = words if "Solution" in words else words.difference(asked_for)
-    return "".join(f"{statement}\n" for name, statement in _usual_statements().items() if name in needed)
-
-
-@cache
-def _usual_statements() -> dict[str, str]:
-    statements = {}
-    for name in ("typing", *_USUAL_MODULES):  # typing's `Counter` and `OrderedDict` are only aliases
-        module = importlib.import_module(name)
-        public = getattr(module, "__all__", None) or [item for item in vars(module) if not item.startswith("_")]
-        # This process may have set more of sys's names, such as `ps1`, than the sandbox has.
-        for item in ("argv", "maxsize", "setrecursionlimit", "stderr", "stdin", "stdout") if name == "sys" else public:
-            statements[item] = f"from {name} import {item}"
-    statements |= {name: f"import {name}" for name in ("typing", *_USUAL_MODULES)}
-    return {name: statement for name, statement in statements.items() if name not in vars(builtins)}

@@ -22,6 +22,7 @@ from fastragen.errors import UserError
 
 Kind = Literal["bubblewrap", "subprocess"]
 LARGEST_OUTPUT = 2**24
+TIMED_OUT = "time limit exceeded"
 
 _PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 _GUEST = Path(__file__).with_name("guest")
@@ -93,6 +94,7 @@ class Sandbox:
             return read_back(printed), failure
 
     def verify(self) -> None:
+        """Raise an error that says what to install or set, unless code can run in this sandbox."""
         try:
             printed, failure = self.run("program", ["print(6 * 7)"])
         except (OSError, RuntimeError) as error:
@@ -107,9 +109,6 @@ class Sandbox:
             "Install it (`apt install bubblewrap`), and allow user namespaces. Or set env.sandbox=subprocess, "
             "which lets the code read and change your files, and use the network."
         )
-
-
-TIMED_OUT = "time limit exceeded"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
-"""Turn tests that are Python into the steps that the checker runs."""
+"""Turn a test script into the checker's steps: find the tests that a runner would, and which statements count."""
 
 import ast
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, TypeGuard
 
-from fastragen.envs.code.collect import calls_of_tests, without_runner
 from fastragen.envs.code.names import classes_asked_for, divide_names, names_in
 from fastragen.envs.code.operators import mark_operators
+
+_MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 class Assertions(NamedTuple):
@@ -14,14 +16,18 @@ class Assertions(NamedTuple):
     steps: list[tuple[str, bool]]  # each statement, and whether it counts as a test
 
 
+class CannotRun(ValueError):
+    """The tests hold one that the checker cannot run. Leaving it out would reward solutions that fail it."""
+
+
 def read_script(script: str, question: str, stub: str, entry: str, solution: str) -> Assertions:
     """Read assertions at the top level, in test functions or in HumanEval's `check(candidate)`.
 
     `solution` is the reference, if any.
     """
     tests = ast.parse(script)
-    tests.body = without_runner(tests.body)
-    collected = calls_of_tests(tests)
+    tests.body = _without_runner(tests.body)
+    collected = _calls_of_tests(tests)
     tests.body += collected
     classes = classes_asked_for(question, solution)
     checks = [node for node in tests.body if isinstance(node, ast.FunctionDef) and node.name == "check"]
@@ -89,7 +95,7 @@ def _within_reach(statement: ast.stmt, affected: set[str], made_from: dict[str, 
 
 
 def _only_passes_on(statement: ast.stmt, supplied: set[str]) -> bool:
-    """Whether this is as `f(helper)` or `x = helper`, which check nothing, and not as `helper(f)`."""
+    """Whether a statement only hands a helper on, as `f(helper)` and `x = helper` do, and so checks nothing."""
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return bool(supplied & names_in(statement.value.func, ast.Load))
     return isinstance(statement, ast.Assign)
@@ -100,3 +106,46 @@ def _is_check(node: ast.AST) -> bool:
     return isinstance(node, ast.Assert | ast.Raise) or (
         isinstance(node, ast.Attribute) and node.attr.startswith("assert")
     )
+
+
+def _without_runner(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Drop what only a test file needs: its `__main__` guard, `unittest.main()` and its import of the solution."""
+    kept = []
+    for node in statements:
+        if isinstance(node, ast.If) and ast.unparse(node.test) in _MAIN_GUARDS:
+            kept += _without_runner(node.body)
+        elif isinstance(node, ast.ImportFrom) and node.module == "solution":  # as in KodCode
+            kept += ast.parse("\n".join(f"{own.asname} = {own.name}" for own in node.names if own.asname)).body
+        elif not (isinstance(node, ast.Expr) and ast.unparse(node).startswith("unittest.main(")):
+            kept.append(node)
+    return kept
+
+
+def _calls_of_tests(tests: ast.Module) -> list[ast.stmt]:
+    """Return a call for each `test` function and `TestCase` method that the tests define and do not run themselves."""
+    used = names_in(tests, ast.Load)
+    calls: list[str] = []
+    for node in tests.body:
+        if isinstance(node, ast.ClassDef):
+            calls += _calls_of_methods(node, node.name in used)
+        elif _is_test(node) and node.name not in used:
+            if isinstance(node, ast.AsyncFunctionDef) or len(node.args.args) > len(node.args.defaults):
+                raise CannotRun(f"{node.name} needs pytest to run")
+            calls.append(f"{node.name}()")
+    return ast.parse("\n".join(calls)).body
+
+
+def _calls_of_methods(case: ast.ClassDef, is_used: bool) -> Iterator[str]:
+    is_case = any(ast.unparse(base).endswith("TestCase") for base in case.bases)
+    for method in filter(_is_test, case.body):
+        if is_case:  # `debug` runs the set-up too, and lets a failure through
+            yield f"__import__('unittest').TestSuite([{case.name}({method.name!r})]).debug()"
+        elif not is_used:
+            raise CannotRun(f"{case.name}.{method.name} is not in a direct subclass of unittest.TestCase")
+
+
+def _is_test(node: ast.stmt) -> TypeGuard[ast.FunctionDef | ast.AsyncFunctionDef]:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or not node.name.startswith("test"):
+        return False
+    marks = " ".join(map(ast.unparse, node.decorator_list))
+    return "skip" not in marks and "expectedFailure" not in marks

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from fastragen.envs.math.tokens import SCALES
+from fastragen.envs.math.tokens import SCALES, is_short_word, is_word
 from fastragen.envs.math.units import unit_named
-from fastragen.envs.math.words import is_short_word, is_word
 
 _END_OF_REASONING = re.compile(r"(?<!`)</think>|</think>(?!`)")  # between backticks, the tag is only mentioned
 _BOX_OR_BRACE = re.compile(
@@ -99,7 +98,10 @@ def _filled_in(text: str, spans: list[_Span]) -> list[_Span]:
 
 
 def _last_items(text: str, spans: list[_Span], fewest: int) -> str:
-    """Return what the last box or tag holds. Those right before it make a list, which is wrong for a single result."""
+    """Return what the last box or tag holds, as a list with those directly before it, and of at least `fewest` items.
+
+    So several guesses in a row are wrong for a single result.
+    """
     names: dict[str, str] = {}  # the "x =" before each content, last first
     following = spans[-1]
     for span in reversed(spans):
@@ -178,7 +180,7 @@ def _values(sentence: str) -> Iterator[str]:
 
 
 def _ends_a_value(word: re.Match[str]) -> bool:
-    """A word does, unless it is a unit, a subscript, a second guess after "or", or a product such as the end of 2at."""
+    """Whether a word ends a value. A unit, a subscript, a word after "or" and a product such as 2at do not."""
     before = word.string[max(word.start() - 4, 0) : word.start()]
     after = word.string[word.end() : word.end() + 2].lstrip()
     is_unit = word[0] != "in" and unit_named(word[0]) and re.search(r"\d {0,3}$", before)

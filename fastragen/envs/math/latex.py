@@ -68,7 +68,7 @@ class _Writer:
         return "-" if negative else ""
 
     def denominator(self) -> str:
-        """Letters that follow without a space belong to it, as in t/RC."""
+        """Read a denominator, with the letters that follow it without a space, as in t/RC."""
         factors = [self.signs() + self.factor()]
         while self.tokens and not self.tokens[0].spaced and (_LETTER.fullmatch(self.peek()) or self.peek() == r"\pi"):
             factors.append(self.factor())
@@ -98,7 +98,7 @@ class _Writer:
         return latex
 
     def argument(self) -> str:
-        """One token or bracket, without what follows it."""
+        """Read one token or bracket as an argument."""
         if self.peek() in (r"\frac", r"\sqrt"):
             return self.atom()
         token = self.take()
@@ -140,7 +140,7 @@ class _Writer:
         return _exact_number(text)
 
     def variable(self, name: str) -> str:
-        """A letter with its accent, subscript and primes. Called with one argument, as in u(t), it is one too."""
+        """Read a letter with its accent, subscript and primes. A call such as u(t) counts as one variable too."""
         if name in _ACCENTS:
             name += written([self.take()])
         if self.peek() == "_":
@@ -189,7 +189,7 @@ class _Writer:
         return _power(latex, scripts["^"]) if "^" in scripts else latex
 
     def function_argument(self) -> str:
-        """A bracket, or else the factors up to the next operator or function, as in sin 2x cos x."""
+        """Read a bracket, or else the factors up to the next operator or function, as in sin 2x cos x."""
         outer = self.in_function
         self.in_function = True
         if self.peek() in ("(", "{", "["):

@@ -156,7 +156,7 @@ def _read_matrix(tokens: Sequence[Token], variables: frozenset[str] | None) -> S
 
 
 def _read_time_or_ratio(tokens: Sequence[Token], variables: frozenset[str] | None) -> Shape:
-    """Read 3:4 as a fraction, but keep the parts of what may be a time, as 4:30 is not 2:15."""
+    """Read a ratio such as 3:4 as a fraction. A time is not a ratio, so it keeps its parts: 4:30 is not 2:15."""
     parts = split(tokens, ":")
     clock = _CLOCK.fullmatch(written(tokens))
     if clock and clock[2] == "00":

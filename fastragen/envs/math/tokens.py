@@ -1,11 +1,17 @@
-"""Split an answer into numbers, letters, commands and signs, nested by their brackets."""
+"""Split an answer into numbers, letters, commands and signs, nested by their brackets, and tell words from products."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fastragen.envs.math.spelling import GREEK
-from fastragen.envs.math.words import CALLED_FUNCTIONS, FUNCTIONS, INFINITY
+
+FUNCTIONS = "(?:arc|a)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|cbrt|exp|log|ln"
+CALLED_FUNCTIONS = "abs|floor|ceil|min|max|gcd|lcm|binom"  # functions only before a bracket, and otherwise words
+INFINITY = "[iI]nf(?:inity)?|oo"
+
+_SHORT_WORDS = {"is", "it", "in", "of", "on", "to", "so", "we", "he", "be", "no", "at", "as", "by", "an", "if", "up"}
+_NOT_WORDS = re.compile(rf"[a-z]?(?:{FUNCTIONS})[xyz]?|{CALLED_FUNCTIONS}|{INFINITY}|{GREEK}|pi[rixyz]|and")
 
 _DIGITS = r"(?:[0-9]*\.[0-9]*\\overline\{[0-9]+\}|(?:[0-9]+(?:\.(?!\.)[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
 _THOUSANDS = re.compile(r"(?<![0-9],)[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]+)?(?!,?[0-9])")
@@ -92,6 +98,24 @@ def split(tokens: Sequence[Token], separators: Collection[str]) -> list[list[Tok
         else:
             parts[-1].append(token)
     return parts
+
+
+def is_word(letters: str, variables: frozenset[str]) -> bool:
+    """Whether a run of letters reads as a word, like "eggs", and not as a product, like "abc", "mgh" or "nRT"."""
+    if not letters.isascii():
+        return True
+    if len(letters) < 3 or set(letters) <= variables or _NOT_WORDS.fullmatch(letters):
+        return False
+    if not letters[1:].islower():
+        return re.fullmatch(r"[A-Z]{2,}s|[a-z][A-Z][a-z]{3,}", letters) is not None  # DVDs, iPhones
+    lower = letters.lower()
+    in_order = list(lower) == sorted(lower)
+    return bool(re.search("[eiou]", lower)) or (bool(re.search("[ay]", lower)) and not in_order)
+
+
+def is_short_word(letters: str, variables: frozenset[str]) -> bool:
+    """Whether two letters are a common word, and not two of the result's variables."""
+    return letters.lower() in _SHORT_WORDS and not set(letters) <= variables
 
 
 def _closes(text: str, opening: str) -> bool:

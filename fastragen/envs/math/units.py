@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from fastragen.envs.math.tokens import Token, flatten, written
-from fastragen.envs.math.words import is_short_word, is_word
+from fastragen.envs.math.tokens import Token, flatten, is_short_word, is_word, written
 
 # Each line holds the spellings of one unit, in the singular.
 _SPELLINGS = """

@@ -11,11 +11,18 @@ from functools import lru_cache
 import sympy
 
 from fastragen.envs.math.latex import to_latex
-from fastragen.envs.math.magnitude import quick_to_simplify, too_large, too_long_to_parse
-from fastragen.envs.math.numeric import POINTS, are_close, sign_matters, size, value_at
-from fastragen.envs.math.tokens import Token, Unreadable, written
+from fastragen.envs.math.numeric import (
+    POINTS,
+    are_close,
+    quick_to_simplify,
+    sign_matters,
+    size,
+    too_large,
+    too_long_to_parse,
+    value_at,
+)
+from fastragen.envs.math.tokens import Token, Unreadable, is_word, written
 from fastragen.envs.math.units import split_units, units_conflict
-from fastragen.envs.math.words import is_word
 from fastragen.errors import missing_extra
 
 try:

@@ -128,6 +128,7 @@ def _searchable(item: Product) -> str:
 
 
 def _goals(item: Product, note: dict[str, Any]) -> list[Goal]:
+    """Return a goal for each choice of a product's options. Its price cap is 10 to 40 dollars above the price."""
     if not note.get("instruction"):
         return []
     cap = 10.0 * (item.price // 10 + random.Random(item.asin).randint(2, 4))

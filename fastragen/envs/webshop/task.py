@@ -6,14 +6,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from fastragen.errors import UserError, missing_extra
+
+if not (find_spec("bm25s") and find_spec("rapidfuzz")):
+    raise missing_extra("The webshop task", "webshop")
+
 from rapidfuzz import fuzz, utils
 
 from fastragen.config.schema import Name
-from fastragen.envs.keyword_search import content_words, parse_command
+from fastragen.envs.keyword_search import content_words
+from fastragen.envs.search import parse_command
 from fastragen.envs.task.data import Share, digest_of, shared
 from fastragen.envs.task.splits import Split, divide, is_validation
 from fastragen.envs.webshop.catalogue import Catalogue, Goal, Product
-from fastragen.errors import UserError, missing_extra
 
 INSTRUCTION = (
     "You are in an online shop. Buy the product that best meets the request. Your answer is one of the page's actions: "
@@ -23,10 +28,6 @@ RESULTS = 50
 PER_PAGE = 10
 
 Links = dict[str, Callable[[], None]]
-
-
-if not (find_spec("bm25s") and find_spec("rapidfuzz")):
-    raise missing_extra("The webshop task", "webshop")
 
 
 class WebShop:
@@ -113,17 +114,8 @@ class WebShop:
         self.score = score(self.goal, item, chosen)
 
 
-def _load(files: list[Path], val_share: float) -> tuple[Catalogue, Split[Goal]]:
-    if missing := [path for path in files if not path.is_file()]:
-        raise UserError(
-            f"There is no file {missing[0]}. env.data is a folder with WebShop's product and instruction files, "
-            "which `./setup.sh -d small` of https://github.com/princeton-nlp/WebShop downloads."
-        )
-    catalogue = Catalogue(*files)
-    return catalogue, divide(str(files[1]), catalogue.goals, val_share)
-
-
 def score(goal: Goal, bought: Product, chosen: dict[str, str]) -> float:
+    """Return the share of the goal's attributes, options and price cap that a purchase meets, times its `_likeness`."""
     texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
     attributes = sum(
         _matches(attribute, bought.attributes) or any(attribute.lower() in text for text in texts)
@@ -141,10 +133,20 @@ def _matches(wanted: str, offered: Iterable[str]) -> bool:
 
 
 def _likeness(wanted: Product, bought: Product) -> float:
-    """Whether it is the right type of thing. Content words stand in for the original's nouns, which need spaCy."""
+    """Rate from 0 to 1 whether a product is of the right type. Content words replace the original's spaCy nouns."""
     words = {word for word in content_words(wanted.title) if word.isalpha() and len(word) > 1}
     overlap = len(words & set(content_words(bought.title))) / len(words) if words else 0.2
     if overlap < 0.1:
         return 0.1 if overlap else 0.0
     related = wanted.query == bought.query or len(wanted.categories & bought.categories) >= 2
     return 1.0 if related or overlap > 0.2 else 0.5
+
+
+def _load(files: list[Path], val_share: float) -> tuple[Catalogue, Split[Goal]]:
+    if missing := [path for path in files if not path.is_file()]:
+        raise UserError(
+            f"There is no file {missing[0]}. env.data is a folder with WebShop's product and instruction files, "
+            "which `./setup.sh -d small` of https://github.com/princeton-nlp/WebShop downloads."
+        )
+    catalogue = Catalogue(*files)
+    return catalogue, divide(str(files[1]), catalogue.goals, val_share)

@@ -11,13 +11,16 @@ from fastragen.engines.protocol import Completion, Request
 from fastragen.episode import PROMPT_END, Episode, ToolCall
 from fastragen.errors import UserError
 from fastragen.rollout.endpoint.history import Exchange, History
-from fastragen.rollout.endpoint.protocol import Answer, Call, Query, Refusal, Session
+from fastragen.rollout.endpoint.protocol import Answer, Query, Refusal
+from fastragen.rollout.endpoint.session import Call, Session
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.protocol import Brief, Reply, Tokens
 from fastragen.rollout.replies import Sampled, Sampler
 
 
 class Answerer:
+    """Turns one episode's calls into requests to the engine, and the sampled tokens into answers."""
+
     def __init__(
         self,
         episode: Episode,
@@ -81,7 +84,7 @@ class Answerer:
         )
 
     def _has_ended(self, query: Query, prompt: list[int], earlier: Tokens, sampled: Tokens) -> bool:
-        """A reply ends at one of the agent's stop texts, outside its reasoning, or when its episode does."""
+        """Whether to stop sampling: the episode is over, or the reply has a stop text outside its reasoning."""
         if not self.session.is_open:
             return True
         if not query.stop:
@@ -124,7 +127,7 @@ class Answerer:
         )
 
     def _read(self, prompt_end: Tokens, tokens: Tokens, query: Query) -> Reply:
-        """If a call cannot be read, the agent is given the reply as text, as by an inference server."""
+        """Parse a reply. If a tool call in it cannot be read, it all stays text, as from an inference server."""
         reply = self.chat.parse(prompt_end, tokens, Brief(tools=query.tools))
         if any(call.failure for call in reply.calls):
             as_text = self.chat.parse(prompt_end, tokens, Brief())

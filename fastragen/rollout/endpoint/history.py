@@ -16,7 +16,8 @@ import numpy as np
 from fastragen.data.messages import Message, Messages, as_text
 from fastragen.episode import Episode, ToolCall
 from fastragen.model.forest import common_prefix
-from fastragen.rollout.endpoint.protocol import Call, Query
+from fastragen.rollout.endpoint.protocol import Query
+from fastragen.rollout.endpoint.session import Call
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.protocol import Brief, Reply
 from fastragen.rollout.replies import Sampled
@@ -27,7 +28,7 @@ class Exchange:
     call: Call
     number: int  # from 1, in the order of arrival
     prompt: list[int]
-    shared: int  # how many of those an earlier call had, in its prompt or its reply
+    shared: int  # how many of the prompt's tokens an earlier call had, in its prompt or its reply
     sampled: Sampled | None = None
     reply: Reply | None = None
     sampled_content: str = ""  # with any stop text, which the reply's own lacks
@@ -38,9 +39,7 @@ class History:
         self.chat = chat
         self.exchanges: list[Exchange] = []
         self._by_conversation: dict[int, list[Exchange]] = defaultdict(list)  # by the hash of the messages and reply
-        self._awaited: dict[
-            str, tuple[ToolCall, float]
-        ] = {}  # by id, the tool calls with no result yet, and their time
+        self._awaited: dict[str, tuple[ToolCall, float]] = {}  # by id, each call with no result yet, and its time
         self._sequences: list[bytes] = []  # the token ids so far, sorted, without those that a later sequence continues
 
     def prompt_for(self, query: Query) -> list[int]:
@@ -89,7 +88,10 @@ class History:
         return None
 
     def _add_sequence(self, tokens: list[int]) -> int:
-        """Return how many of the tokens an earlier sequence begins with. No other shares more than its neighbours."""
+        """Record a sequence, and return the longest start that it shares with an earlier one.
+
+        The sequences are sorted, so only its two neighbours need comparing.
+        """
         new = array("q", tokens).tobytes()
         place = bisect_left(self._sequences, new)
         neighbours = self._sequences[max(place - 1, 0) : place + 1]
@@ -126,7 +128,7 @@ def _is_continued(exchange: Exchange, query: Query) -> bool:
 
 
 def _says_the_same(message: Message, reply: Reply, content: str) -> bool:
-    """Most clients do not send the reasoning back, and that is no change. Other reasoning is one."""
+    """Whether a message repeats a reply. It may leave out the reasoning, as most clients do, but not change it."""
     functions = [call["function"] for call in message.get("tool_calls", ())]
     made = [{"name": call.name, "arguments": call.arguments} for call in reply.calls if call.failure != "malformed"]
     return (
@@ -138,7 +140,7 @@ def _says_the_same(message: Message, reply: Reply, content: str) -> bool:
 
 
 def _for_the_template(message: Message) -> Message:
-    """Give the reasoning under each name that a template may read. gpt-oss takes it or the text, beside a call."""
+    """Copy the reasoning to each key that a template may read. gpt-oss refuses `thinking` beside text and a call."""
     if "reasoning_content" not in message:
         return message
     has_both = message["content"] and message.get("tool_calls")

@@ -11,7 +11,8 @@ from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import AGENT_ERROR, Episode
 from fastragen.errors import UserError
 from fastragen.rollout.endpoint.answering import Answerer
-from fastragen.rollout.endpoint.protocol import MODEL, Call, Session
+from fastragen.rollout.endpoint.protocol import MODEL
+from fastragen.rollout.endpoint.session import Call, Session
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.play import Ending, Player, Playing, functions_need_an_answer
@@ -121,7 +122,10 @@ class AgentPlayer(Player):
 
 
 def _answer_calls(session: Session, answerer: Answerer) -> Generator[Spawn | Wait, Any, Future[Any] | None]:
-    """Return the agent's end, or None if it hangs. The time in which it waits for the model does not count."""
+    """Answer calls until the agent ends, and return its future, or None if it hangs.
+
+    The time limit does not run while the agent waits for the model.
+    """
 
     def answer(call: Call) -> Coroutine:
         yield from answerer.answer(call)

@@ -1,16 +1,12 @@
-"""A call to the model and its answer, whichever API carries them, and an episode's place at the endpoint."""
+"""A request to the model and its answer, in one form for both of OpenAI's APIs, and the checks that both need."""
 
-import secrets
-import threading
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fastragen.data.messages import Messages, read_conversation
-from fastragen.rollout.runtime.scheduler import Inbox
 
 MODEL = "fastragen"  # not the model's own name, in which some clients would take a slash for a provider's prefix
 
@@ -46,9 +42,9 @@ class Answer:
     calls: list[dict[str, str]]  # each one's `id`, `name` and `arguments`, which are JSON
     is_cut_off: bool
     prompt_tokens: int
-    shared_tokens: int  # of those
+    shared_tokens: int  # the prompt's tokens that an earlier call had too
     reply_tokens: int
-    reasoning_tokens: int  # of those
+    reasoning_tokens: int  # a part of the reply's tokens
 
 
 class Body(BaseModel):
@@ -63,6 +59,7 @@ class Body(BaseModel):
     parallel_tool_calls: bool | None = None
 
     def notices(self) -> dict[str, str]:
+        """Return each option of the request that is not followed, with the reason."""
         given = [name for name, value in (self.model_extra or {}).items() if value not in (None, [], {})]
         found = {
             name: "training sets the sampling, or else the log-probs would be wrong. See rollout.temperature"
@@ -168,56 +165,3 @@ def _plain_messages(listed: list[dict[str, Any]], param: str) -> Messages:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"The messages cannot be read: {error}.", param=param) from None
     return messages
-
-
-@dataclass(eq=False)
-class Call:
-    query: Query
-    answer: Future[Answer] = field(default_factory=Future)
-    listeners: int = 0  # the connections that wait for the answer
-    is_delivered: bool = False  # only then has the agent seen the reply, and only then is it a turn
-
-
-class Session:
-    def __init__(self, max_calls: int) -> None:
-        self.key = f"sk-{secrets.token_urlsafe(32)}"
-        self.max_calls = max_calls
-        self.inbox = Inbox()  # it gets each new call
-        self.reader = MessageReader()
-        self.has_hit_the_limit = False
-        self.is_open = True
-        self._calls: list[Call] = []
-        self._by_fingerprint: dict[bytes, list[Call]] = {}
-        self._lock = threading.Lock()
-
-    def call_for(self, query: Query, fingerprint: bytes, is_a_retry: bool) -> Call:
-        """Return a new call, or the earlier one if the client has lost its answer and asks again."""
-        with self._lock:
-            if not self.is_open:
-                raise unknown_key()
-            same = self._by_fingerprint.get(fingerprint, [])
-            lost = [call for call in same if not call.listeners and not call.is_delivered]
-            if lost or (same and is_a_retry):
-                return (lost or same)[-1]
-            if len(self._calls) == self.max_calls:
-                self.has_hit_the_limit = True
-                # Not 429, which clients would retry.
-                raise Refusal(
-                    f"This episode has made its {self.max_calls} calls (rollout.max_turns).", "call_limit_exceeded"
-                )
-            self._calls.append(Call(query))
-            self._by_fingerprint[fingerprint] = [*same, self._calls[-1]]
-            self.inbox.post(self._calls[-1])
-            return self._calls[-1]
-
-    def close(self) -> None:
-        """End the key, and refuse the calls that still wait. Only the rollout's thread may answer calls, or do this."""
-        with self._lock:
-            self.is_open = False
-        for call in self._calls:
-            if not call.answer.done():
-                call.answer.set_exception(unknown_key())
-
-
-def unknown_key() -> Refusal:
-    return Refusal("The API key is not that of an episode in progress.", "invalid_api_key", status=401)

@@ -61,7 +61,7 @@ class Response:
 
 
 def _as_messages(items: list[Item]) -> list[dict[str, Any]]:
-    """One reply comes back as several items, its reasoning, text and calls, which are put together again."""
+    """Turn input items into chat messages. A reply's reasoning, text and calls are joined into one message."""
     messages: list[dict[str, Any]] = []
     for item in items:
         kind = item.get("type", "message")

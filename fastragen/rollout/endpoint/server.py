@@ -15,8 +15,9 @@ from aiohttp.http import HttpProcessingError
 
 from fastragen.errors import UserError
 from fastragen.rollout.endpoint.chat_completions import ChatCompletion
-from fastragen.rollout.endpoint.protocol import MODEL, Answer, Refusal, Session, unknown_key
+from fastragen.rollout.endpoint.protocol import MODEL, Answer, Refusal
 from fastragen.rollout.endpoint.responses import Response
+from fastragen.rollout.endpoint.session import Session, unknown_key
 
 LARGEST_REQUEST = 2**24
 _SESSION = web.RequestKey("session", Session)

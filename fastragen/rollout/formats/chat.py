@@ -69,6 +69,7 @@ class ChatFormat:
         return self.template.with_images(self._between(last_token, observation), observation)
 
     def _between(self, last_token: int, observation: Observation) -> list[int]:
+        """Return the tokens from a reply's end to the next reply's start, without repeating its end token."""
         template = self.template
         messages = list(map(self._escaped, as_messages(observation)))
         are_results = messages[0]["role"] == "tool"
@@ -173,15 +174,16 @@ class ChatFormat:
         return {"reasoning_content": ""} | message if is_mention else message
 
     def _escaped(self, message: Message) -> Message:
-        """Keep a user's or a tool's words as text.
+        """Return a message whose control tokens are plain text where they must be.
 
-        An instruction or an example may use the markers of reasoning and calls, but cannot end its turn either.
+        In a user's or a tool's message, all are. In a system or assistant message they stay real tokens, so that an
+        example can show reasoning or a call, except for those that open or end a turn.
         """
         controls = self._turn_tokens if message["role"] in ("system", "developer", "assistant") else None
         return _each_text(message, lambda text: self.template.escape(text, controls))
 
     def _as_a_reply(self, text: str, *also_as_text: str) -> str:
-        """Keep a written reply from ending its turn. Other markers in it are their real tokens, as a model's are."""
+        """Escape the tokens that would open or end a turn in a written reply. Other markers stay real tokens."""
         endings = {self.template.decode([token]) for token in self.end_tokens}
         controls = (self._turn_tokens | endings | set(also_as_text)) & self.template.control_ids.keys()
         return self.template.escape(text, frozenset(controls))
@@ -210,7 +212,7 @@ class ChatFormat:
         return [] if span is None or span.is_closed else self.template.continuation(self.markers.closing)
 
     def _unmarked(self, text: str, first_call: int) -> slice:
-        """Without markers, the reasoning is all that comes before the first call, but for a channel's header."""
+        """Return the reasoning of a reply without markers: all before the first call, less any channel's header."""
         header = re.match(self.markers.framing, text[:first_call])
         return slice(header.end() if header else 0, first_call)
 

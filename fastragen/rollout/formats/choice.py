@@ -18,7 +18,7 @@ Format = TypeVar("Format", bound=ReplyFormat)
 
 
 class Formats:
-    """Each format is made on first use, so a chat template has to suit only those that the run needs."""
+    """A run's reply formats. Each is made on first use, so the chat template has to suit only those that are used."""
 
     def __init__(self, tokenizer: Any, config: RolloutConfig, images: ImageProcessor | None = None) -> None:
         self.images = images
@@ -63,7 +63,7 @@ class Formats:
         return self.chat
 
     def add_end_tokens(self, tokens: set[int]) -> None:
-        """Have replies also end at those that the model's config lists."""
+        """Make replies also end at these tokens, which the model's config lists."""
         self._model_end_tokens |= tokens
         for reply_format in self._made:
             reply_format.add_end_tokens(tokens)

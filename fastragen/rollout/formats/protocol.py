@@ -13,7 +13,7 @@ Tokens = Sequence[int]
 
 @dataclass(frozen=True)
 class Brief:
-    """What holds throughout an episode."""
+    """What stays the same throughout an episode: its instruction, its limit on actions and its tools."""
 
     instruction: str = ""
     max_actions: int = 1

@@ -33,93 +33,11 @@ _TAIL_TOKENS = 16
 _ANSWER = re.compile(r"(?<!`)<answer>(.*?)</answer>|(?<![ `])<answer>(.*)", re.S)
 
 
-def tag_template(
-    tokenizer: Any,
-    end_tokens: Iterable[int] = (),
-    think: bool = True,
-    options: Mapping[str, Any] | None = None,
-    images: ImageProcessor | None = None,
-) -> "TagTemplate":
-    """Return the template whose prompts end in <think>, or in <answer> if there is to be no reasoning."""
-    options = dict(options or {})
-    if not think:
-        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": False} | options, think, images)
-    template = TagTemplate(tokenizer, end_tokens, options, think, images)
-    # Only if it is needed: in a template with other markers, it would ask for reasoning in those.
-    if END_THINK in template.generation_prompt:
-        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": True} | options, think, images)
-    return template
-
-
-class TagTemplate(ChatTemplate):
-    def __init__(
-        self,
-        tokenizer: Any,
-        end_tokens: Iterable[int],
-        options: Mapping[str, Any],
-        think: bool,
-        images: ImageProcessor | None,
-    ) -> None:
-        super().__init__(tokenizer, options, TAGS, images)
-        open_reply = _open_reasoning if think else _open_answer
-        ending = open_reply(self.generation_prompt, self._rest_of_header())
-        self._unwanted_ending, self._wanted_ending = _without_common_start(self.generation_prompt, ending)
-        # A model's config does not always list the template's end-of-turn token.
-        end_of_turn = self.control_at_start(self.after_reply([said("user", "?")]))
-        candidates = *end_tokens, tokenizer.eos_token_id, self.control_ids.get(end_of_turn or "")
-        self.end_tokens = frozenset(token for token in candidates if token is not None)
-
-    def opening(self, instruction: str, observation: str) -> list[int]:
-        """The first prompt, up to where the model takes over."""
-        messages = [said("system", self.escape(instruction)), said("user", self.escape(observation))]
-        return self.encode(self._with_reply_opened(self.render(messages)))
-
-    def between(self, last_token: int, observation: str) -> list[int]:
-        """What follows a reply that ended in `last_token`: the end of its turn, then the next prompt."""
-        text = self._with_reply_opened(self.after_reply([said("user", self.escape(observation))]))
-        ending = self.decode([last_token]) if last_token in self.end_tokens else ""
-        if ending and text.lstrip().startswith(ending):
-            return self.behind(ending, text.lstrip().removeprefix(ending))
-        return self.continuation(text)
-
-    def reply(self, text: str) -> list[int]:
-        """Encode a reply that someone wrote. The tags in it count, and other control tokens stay text."""
-        parts = re.split(f"({'|'.join(TAGS)})", text)
-        return self.continuation("".join(part if part in TAGS else self.escape(part) for part in parts))
-
-    def _with_reply_opened(self, prompt: str) -> str:
-        return prompt.removesuffix(self._unwanted_ending) + self._wanted_ending
-
-    def _rest_of_header(self) -> str:
-        """What the template puts between its generation prompt and an assistant's text, such as a channel's name."""
-        messages = [said("user", QUESTION), said("assistant", REPLY), said("user", "?")]
-        header = self.after(QUESTION, messages).partition(REPLY)[0]
-        return header.removeprefix(self.generation_prompt) if header.startswith(self.generation_prompt) else ""
-
-
-def _open_reasoning(generation_prompt: str, rest_of_header: str) -> str:
-    if generation_prompt.rstrip().endswith(THINK):
-        return generation_prompt
-    return _EMPTY_REASONING.sub("", generation_prompt + rest_of_header) + THINK
-
-
-def _open_answer(generation_prompt: str, rest_of_header: str) -> str:
-    header = generation_prompt + rest_of_header
-    if header.rstrip().endswith(THINK):
-        return header + END_THINK + ANSWER
-    return header + ANSWER
-
-
-def _without_common_start(first: str, second: str) -> tuple[str, str]:
-    shared = max(length for length in range(len(first) + 1) if first[:length] == second[:length])
-    return first[shared:], second[shared:]
-
-
 class TagFormat:
     name = "tags"
     keeps_reasoning_apart = False
 
-    def __init__(self, template: TagTemplate, config: RolloutConfig) -> None:
+    def __init__(self, template: "TagTemplate", config: RolloutConfig) -> None:
         """Work out a reply's stages from the config. `template` comes from `tag_template`."""
         self.template = template
         self.think = config.think
@@ -201,14 +119,68 @@ class TagFormat:
         return self.template.continuation(missing_text(self.template.decode(reply)))
 
 
-def _only_text(observation: Observation) -> str:
-    messages = as_messages(observation)
-    if [message["role"] for message in messages] != ["user"]:
-        raise UserError(
-            "With rollout.format=tags, a task's messages must be one of the user's, after any system message, and not "
-            f"{', '.join(message['role'] for message in messages):.100}. Set rollout.format=chat."
-        )
-    return messages[0]["content"]
+def tag_template(
+    tokenizer: Any,
+    end_tokens: Iterable[int] = (),
+    think: bool = True,
+    options: Mapping[str, Any] | None = None,
+    images: ImageProcessor | None = None,
+) -> "TagTemplate":
+    """Return the template whose prompts end in <think>, or in <answer> if there is to be no reasoning."""
+    options = dict(options or {})
+    if not think:
+        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": False} | options, think, images)
+    template = TagTemplate(tokenizer, end_tokens, options, think, images)
+    # Only if it is needed: in a template with other markers, it would ask for reasoning in those.
+    if END_THINK in template.generation_prompt:
+        return TagTemplate(tokenizer, end_tokens, {"enable_thinking": True} | options, think, images)
+    return template
+
+
+class TagTemplate(ChatTemplate):
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: Iterable[int],
+        options: Mapping[str, Any],
+        think: bool,
+        images: ImageProcessor | None,
+    ) -> None:
+        super().__init__(tokenizer, options, TAGS, images)
+        open_reply = _open_reasoning if think else _open_answer
+        ending = open_reply(self.generation_prompt, self._rest_of_header())
+        self._unwanted_ending, self._wanted_ending = _without_common_start(self.generation_prompt, ending)
+        # A model's config does not always list the template's end-of-turn token.
+        end_of_turn = self.control_at_start(self.after_reply([said("user", "?")]))
+        candidates = *end_tokens, tokenizer.eos_token_id, self.control_ids.get(end_of_turn or "")
+        self.end_tokens = frozenset(token for token in candidates if token is not None)
+
+    def opening(self, instruction: str, observation: str) -> list[int]:
+        """The first prompt, up to where the model takes over."""
+        messages = [said("system", self.escape(instruction)), said("user", self.escape(observation))]
+        return self.encode(self._with_reply_opened(self.render(messages)))
+
+    def between(self, last_token: int, observation: str) -> list[int]:
+        """What follows a reply that ended in `last_token`: the end of its turn, then the next prompt."""
+        text = self._with_reply_opened(self.after_reply([said("user", self.escape(observation))]))
+        ending = self.decode([last_token]) if last_token in self.end_tokens else ""
+        if ending and text.lstrip().startswith(ending):
+            return self.behind(ending, text.lstrip().removeprefix(ending))
+        return self.continuation(text)
+
+    def reply(self, text: str) -> list[int]:
+        """Encode a reply that someone wrote. The tags in it count, and other control tokens stay text."""
+        parts = re.split(f"({'|'.join(TAGS)})", text)
+        return self.continuation("".join(part if part in TAGS else self.escape(part) for part in parts))
+
+    def _with_reply_opened(self, prompt: str) -> str:
+        return prompt.removesuffix(self._unwanted_ending) + self._wanted_ending
+
+    def _rest_of_header(self) -> str:
+        """What the template puts between its generation prompt and an assistant's text, such as a channel's name."""
+        messages = [said("user", QUESTION), said("assistant", REPLY), said("user", "?")]
+        header = self.after(QUESTION, messages).partition(REPLY)[0]
+        return header.removeprefix(self.generation_prompt) if header.startswith(self.generation_prompt) else ""
 
 
 def system_prompt(instruction: str, max_actions: int, think: bool = True) -> str:
@@ -231,12 +203,6 @@ def parse_actions(reply: str, max_actions: int) -> list[str]:
     return [part.strip() for part in parts if part.strip()][:max_actions]
 
 
-def _answer_in(reply: str) -> str | None:
-    """The text between the first answer tags after the reasoning, or None if they are not both there."""
-    answer, closed, _ = reply.partition(END_THINK)[2].partition(ANSWER)[2].partition(END_ANSWER)
-    return answer if closed else None
-
-
 def to_open_answer(reply: str) -> str:
     """The text that takes a cut-off reply into its answer."""
     if END_THINK not in reply:
@@ -249,12 +215,6 @@ def to_close_answer(reply: str) -> str:
     return _rest_of(END_ANSWER, reply)
 
 
-def _rest_of(tag: str, text: str) -> str:
-    """The tag, less any start of it that `text` already ends in."""
-    written = max(length for length in range(len(tag)) if text.endswith(tag[:length]))
-    return tag[written:]
-
-
 def reasoning_length(tokens: Tokens, decode: Callable[[Tokens], str]) -> int:
     """How many tokens come wholly before the reasoning's end. A tag may span tokens, and share one with its text."""
     reply = decode(tokens)
@@ -262,3 +222,43 @@ def reasoning_length(tokens: Tokens, decode: Callable[[Tokens], str]) -> int:
         if tag in reply:
             return tokens_to_reach(reply[: reply.index(tag) + 1], tokens, decode) - 1
     return len(tokens)
+
+
+def _answer_in(reply: str) -> str | None:
+    """The text between the first answer tags after the reasoning, or None if they are not both there."""
+    answer, closed, _ = reply.partition(END_THINK)[2].partition(ANSWER)[2].partition(END_ANSWER)
+    return answer if closed else None
+
+
+def _rest_of(tag: str, text: str) -> str:
+    """The tag, less any start of it that `text` already ends in."""
+    written = max(length for length in range(len(tag)) if text.endswith(tag[:length]))
+    return tag[written:]
+
+
+def _only_text(observation: Observation) -> str:
+    messages = as_messages(observation)
+    if [message["role"] for message in messages] != ["user"]:
+        raise UserError(
+            "With rollout.format=tags, a task's messages must be one of the user's, after any system message, and not "
+            f"{', '.join(message['role'] for message in messages):.100}. Set rollout.format=chat."
+        )
+    return messages[0]["content"]
+
+
+def _open_reasoning(generation_prompt: str, rest_of_header: str) -> str:
+    if generation_prompt.rstrip().endswith(THINK):
+        return generation_prompt
+    return _EMPTY_REASONING.sub("", generation_prompt + rest_of_header) + THINK
+
+
+def _open_answer(generation_prompt: str, rest_of_header: str) -> str:
+    header = generation_prompt + rest_of_header
+    if header.rstrip().endswith(THINK):
+        return header + END_THINK + ANSWER
+    return header + ANSWER
+
+
+def _without_common_start(first: str, second: str) -> tuple[str, str]:
+    shared = max(length for length in range(len(first) + 1) if first[:length] == second[:length])
+    return first[shared:], second[shared:]

@@ -34,6 +34,21 @@ QUESTION = "\ufdd2"
 _IMAGE_PART = {"type": "image"}
 
 
+class TemplateFailure(UserError):
+    """The model's chat template cannot render a conversation."""
+
+
+def said(role: str, text: str) -> Message:
+    """Return a chat message."""
+    return {"role": role, "content": text}
+
+
+def template_source(tokenizer: Any) -> str:
+    """Return the text of the tokenizer's chat template, or of all of them if it has one for tools."""
+    source = tokenizer.chat_template or _PLAIN_TEMPLATE
+    return "\n".join(source.values()) if isinstance(source, dict) else source
+
+
 def encode_continuation(encode: Callable[[str], list[int]], text: str) -> list[int]:
     """Encode from the middle of a sequence, without the space that SentencePiece puts before a new text."""
     anchor = encode("0")
@@ -42,6 +57,8 @@ def encode_continuation(encode: Callable[[str], list[int]], text: str) -> list[i
 
 
 class Encoder:
+    """Encodes and decodes text, and can escape control tokens in it, so that they are encoded as plain text."""
+
     def __init__(self, tokenizer: Any, markup: str) -> None:
         """The control tokens are the special ones, and any other added token that occurs in `markup`."""
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -112,36 +129,6 @@ class Encoder:
         remove = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [remove, *filter(None, [spec["normalizer"]])]}
         return Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
-
-
-@cache
-def _start_of_any(controls: frozenset[str]) -> re.Pattern[str]:
-    """Match the first character of any of these texts. The group holds the longest one that starts there."""
-    longest_first = sorted(controls, key=lambda control: (-len(control), control))
-    any_control = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter never matches
-    return re.compile(f"(?=({any_control})).", re.S)
-
-
-class TemplateFailure(UserError):
-    pass
-
-
-def said(role: str, text: str) -> Message:
-    return {"role": role, "content": text}
-
-
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
-
-def _is_instruction(message: Message) -> bool:
-    return message["role"] in ("system", "developer")
-
-
-def template_source(tokenizer: Any) -> str:
-    """Return the text of the tokenizer's chat template, or of all of them if it has one for tools."""
-    source = tokenizer.chat_template or _PLAIN_TEMPLATE
-    return "\n".join(source.values()) if isinstance(source, dict) else source
 
 
 class ChatTemplate(Encoder):
@@ -267,3 +254,19 @@ class ChatTemplate(Encoder):
             return QUESTION in self._render(messages, (), opens_reply=True)
         except TemplateFailure:  # how Gemma's template says that it has no system role
             return False
+
+
+@cache
+def _start_of_any(controls: frozenset[str]) -> re.Pattern[str]:
+    """Match the first character of any of these texts. The group holds the longest one that starts there."""
+    longest_first = sorted(controls, key=lambda control: (-len(control), control))
+    any_control = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter never matches
+    return re.compile(f"(?=({any_control})).", re.S)
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _is_instruction(message: Message) -> bool:
+    return message["role"] in ("system", "developer")

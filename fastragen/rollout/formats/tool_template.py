@@ -20,6 +20,8 @@ _CALL = ToolCall(_NAME, {"text": _VALUE})
 
 
 class ToolTemplate:
+    """A chat template's way with tools: its syntax for calls, and the text between calls and the next reply."""
+
     def __init__(self, template: ChatTemplate, syntax: str) -> None:
         """Recognize the syntax, unless it is named. A template that cannot show tools or results is refused."""
         self.template = template
@@ -28,7 +30,7 @@ class ToolTemplate:
                 "The model's chat template leaves out tools, so the model would not know of them. Take a model that "
                 "was trained to call tools, or give this one such a template with model.chat_template."
             )
-        self._arguments_are_text = False
+        self._arguments_are_text = False  # for the trial on the next line
         self._arguments_are_text = not self._can_write([_CALL])
         self._writes_calls = self._can_write([_CALL])
         self.takes_several_calls = self._can_write([_CALL, _CALL])

@@ -61,34 +61,6 @@ def gemma_arguments(body: str) -> Any:
     return value
 
 
-def _literal(text: str) -> Any:
-    """Return the number, truth value, null, list or object that a text spells, or else the text."""
-    if (word := text.strip().lower()) in _WORDS:
-        return _WORDS[word]
-    with suppress(ValueError):
-        return int(text)
-    with suppress(ValueError):
-        return float(text) if math.isfinite(float(text)) else text
-    with suppress(ValueError, TypeError, RecursionError):  # Python's notation has more than JSON, such as sets
-        return json.loads(json.dumps(unpacked(text), allow_nan=False))
-    return text
-
-
-def _python_container(text: str) -> Any:
-    """Return the list or object that a text spells in Python's notation, however it is spaced, or else the text."""
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
-            value = ast.literal_eval(text.strip())
-        if isinstance(value, list | dict):
-            return json.loads(json.dumps(value, allow_nan=False))
-    return text
-
-
-def _type_of(value: Any) -> type:
-    """JSON has one type for all numbers."""
-    return float if type(value) is int else type(value)
-
-
 class _Allowed:
     """Finds the types that a schema allows. What it leaves open, or says in an unknown way, allows them all."""
 
@@ -138,6 +110,34 @@ class _Allowed:
         return self._of_references[reference, key]
 
 
+def _literal(text: str) -> Any:
+    """Return the number, truth value, null, list or object that a text spells, or else the text."""
+    if (word := text.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text) if math.isfinite(float(text)) else text
+    with suppress(ValueError, TypeError, RecursionError):  # Python's notation has more than JSON, such as sets
+        return json.loads(json.dumps(unpacked(text), allow_nan=False))
+    return text
+
+
+def _python_container(text: str) -> Any:
+    """Return the list or object that a text spells in Python's notation, however it is spaced, or else the text."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            value = ast.literal_eval(text.strip())
+        if isinstance(value, list | dict):
+            return json.loads(json.dumps(value, allow_nan=False))
+    return text
+
+
+def _type_of(value: Any) -> type:
+    """Return a value's type, with `float` for integers too, as JSON has one type for all numbers."""
+    return float if type(value) is int else type(value)
+
+
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
@@ -172,7 +172,7 @@ def _gemma_container(body: str, at: int) -> tuple[Any, int]:
 
 
 def _gemma_key(body: str, at: int) -> tuple[str, int]:
-    """A bare key runs to the last colon before its value. The template quotes the keys in a tool's schema."""
+    """Return the key that starts here, and where its value starts. A bare key runs to the last colon before that."""
     if body.startswith(('<|"|>', '"'), at):
         key, at = _gemma_value(body, at)
         return key, _past_mark(":", body, at)

@@ -1,4 +1,8 @@
-"""Judge an answer against the expected result, value by value."""
+"""Decide whether a reply's answer is the expected result.
+
+`final_answer` finds the answer. It is respelled (`spelling`), split (`tokens`) and read into groups (`shapes`).
+Shapes are compared here, equations and intervals in `relations`, and single values in `values`.
+"""
 
 import re
 import threading
@@ -7,11 +11,17 @@ from functools import lru_cache
 
 import sympy
 
-from fastragen.envs.math.equations import are_multiples, conclusion, is_definition, stated_value, without_asked_side
 from fastragen.envs.math.final_answer import Answer, final_answer
 from fastragen.envs.math.latex import variable_name
-from fastragen.envs.math.magnitude import LONGEST_ANSWER, too_long
-from fastragen.envs.math.regions import same_region
+from fastragen.envs.math.numeric import LONGEST_ANSWER, too_long
+from fastragen.envs.math.relations import (
+    are_multiples,
+    conclusion,
+    is_definition,
+    same_region,
+    stated_value,
+    without_asked_side,
+)
 from fastragen.envs.math.shapes import (
     ELLIPSIS,
     INTERSECTION,
@@ -26,9 +36,8 @@ from fastragen.envs.math.shapes import (
     values_in,
 )
 from fastragen.envs.math.spelling import respell
-from fastragen.envs.math.tokens import Unreadable, tokenize
+from fastragen.envs.math.tokens import Unreadable, is_word, tokenize
 from fastragen.envs.math.values import Value, constant, same_value
-from fastragen.envs.math.words import as_text, is_word, split_choice
 
 # sympy keeps its working precision in a global, and math-verify's parser its tables, so threads take turns.
 _judging = threading.Lock()
@@ -70,24 +79,28 @@ def _is_number(text: str) -> bool:
 
 
 def _same_answer(expected: str, stated: str, question: str) -> bool:
-    """An answer that is too long or too large to compare is right only if it is written as expected."""
+    """Compare one reading of an answer with the result. Either may be a choice with its value, as in "(B) 12".
+
+    A text that is too long to compare is right only if it is written exactly as expected.
+    """
     if stated == expected or len(stated) > LONGEST_ANSWER:
         return stated == expected
-    expected_choice = None if len(expected) > LONGEST_ANSWER else split_choice(expected)
-    stated_choice = split_choice(stated)
+    expected_choice = None if len(expected) > LONGEST_ANSWER else _split_choice(expected)
+    stated_choice = _split_choice(stated)
     if expected_choice and stated_choice:
         return all(map(_states, expected_choice, stated_choice))
     if stated_choice:
         letter, value = stated_choice
-        is_letter = _is_text(expected) and len(as_text(expected) or "") == 1
+        is_letter = _is_text(expected) and len(_as_text(expected) or "") == 1
         return _states(expected, letter if is_letter else value)
     readings = dict.fromkeys([stated, without_asked_side(stated, question)])
     return any(_states(result, reading) for result in expected_choice or [expected] for reading in readings)
 
 
 def _states(expected: str, stated: str) -> bool:
+    """Compare two texts as words if the expected one is words, and otherwise as mathematics."""
     if _is_text(expected):
-        return as_text(expected) == as_text(stated)
+        return _as_text(expected) == _as_text(stated)
     with _judging:
         result = _read_expected(expected)
         if isinstance(result, Group) and re.fullmatch(rf"\d+(?:,\d+){{{len(result.items) - 1}}}", stated):
@@ -98,7 +111,7 @@ def _states(expected: str, stated: str) -> bool:
 
 def _is_text(result: str) -> bool:
     """Whether a result is words or a choice. As products of letters, "east" would equal "seat", and ABC CAB."""
-    text = None if len(result) > LONGEST_ANSWER else as_text(result)
+    text = None if len(result) > LONGEST_ANSWER else _as_text(result)
     if text is None:
         return False
     if len(text) == 1:
@@ -109,6 +122,24 @@ def _is_text(result: str) -> bool:
     if "\\text" in result or text == "no" or (len(letters) == 1 and letters[0].isupper()):
         return True
     return any(is_word(word.lower(), frozenset()) for word in letters)
+
+
+def _as_text(result: str) -> str | None:
+    """Return a result that is only words, or a choice such as (C), in a form to compare. Otherwise None."""
+    text = " ".join(re.sub(r"\\(?:text|style)\b|[{}]", "", respell(result)).split())
+    text = re.sub(r"(?i)^(?:(?:it|(?:.*, |\w+ )?the .*) is |it's )?(?:option |choice )?", "", text).removesuffix(".")
+    text = re.sub(r",? (?:because|since) .*", "", text)
+    if choice := re.fullmatch(r"\(?([A-Za-z])\)?", text):
+        return choice[1].casefold()
+    return text.casefold() if re.fullmatch(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*", text) else None
+
+
+def _split_choice(result: str) -> tuple[str, str] | None:
+    """Return the letter and the value of a choice that gives both, as in "(B) 12" or "B. 12"."""
+    both = re.fullmatch(r"(?:\\text ?\{ ?)?\(?([A-E])[).:](?: ?\} ?| )(?![+*/^]|- )(.+)", respell(result))
+    if both is None or re.search(r"\b[A-E]\)|^(?:or|and)\b", both[2]):
+        return None
+    return both[1], both[2]
 
 
 @lru_cache(maxsize=1024)
