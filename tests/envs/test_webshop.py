@@ -100,7 +100,7 @@ def test_fields_in_any_letter_case_and_lists_as_text(tmp_path):
 def test_bad_files(tmp_path):
     with pytest.raises(UserError, match=r"items_shuffle_1000\.json.*princeton-nlp/WebShop"):
         WebShop(str(tmp_path))
-    with pytest.raises(UserError, match=r"line 2: .*pricing"):
+    with pytest.raises(UserError, match=r"row 1: .*pricing"):
         shop(tmp_path, [product("A1", TITLE, pricing="19,99 €")])
 
 
