@@ -9,8 +9,7 @@ from textwrap import dedent, indent
 import pytest
 
 from fastragen.envs.code import replies
-from fastragen.envs.code.cases import Case
-from fastragen.envs.code.problems import Problem
+from fastragen.envs.code.problems import Pair, Problem
 from fastragen.envs.code.replies import program_in
 from fastragen.envs.code.script import Assertions
 from fastragen.envs.code.task import Code
@@ -22,9 +21,9 @@ needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="bubblewra
 
 STUB = 'def triple(x):\n    """Three times x."""'
 HUMAN_EVAL = {"prompt": STUB, "entry_point": "triple", "test": "def check(f):\n    assert f(2) == 6\n"}
-READS = Problem("?", "", [Case(None, "2", "6")])
+READS = Problem("?", "", [Pair(None, "2", "6")])
 DEFINES = Problem("?", STUB, Assertions("", ["triple"], []), STUB)
-METHOD = Problem("?", "", [Case("triple", [2], [6])], "class Solution:\n    def triple(self, x: int) -> int:")
+METHOD = Problem("?", "", [Pair("triple", [2], [6])], "class Solution:\n    def triple(self, x: int) -> int:")
 PROGRAM = "def triple(x):\n    return 3 * x\nresult = triple(int(input()))\nprint(result)"
 DRAFT = "```python\ndef triple(x):\n    return x\nprint(triple(int(input())))\n```"
 
@@ -193,3 +192,11 @@ def test_real_solutions_come_through_unchanged(data):
         for reply in (whole, body, body.strip(), *(form.format(code, row["entry_point"]) for code in (whole, body))):
             assert same(program_in(reply, problem), whole), (row["task_id"], reply)
     assert not rows
+
+
+@needs_bubblewrap
+@pytest.mark.slow
+@pytest.mark.parametrize(("imported", "name"), [("triple", "triple"), ("*", "triple"), ("triple as f", "f")])
+def test_tests_may_import_the_solution(imported, name, tmp_path):
+    row = {"question": "?", "test": f"from solution import {imported}\ndef test_it():\n    assert {name}(2) == 6"}
+    assert [task(tmp_path, row).step(f"def triple(x): return {n} * x")[1] for n in (3, 2)] == [1, 0]

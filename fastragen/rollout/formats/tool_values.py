@@ -1,8 +1,10 @@
 """Arguments in the syntaxes that write them without JSON, in which a value's type has to be worked out."""
 
+import ast
 import json
 import math
 import re
+import warnings
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -35,7 +37,12 @@ _SPACE = re.compile(r"\s*")
 def typed_value(text: str, key: str, parameters: Any) -> Any:
     """Return the value of an argument that was written without quotes, given the JSON schema of all the tool's."""
     allowed = _Allowed(parameters, text).for_argument(key)
-    if allowed == {str} or isinstance(value := _literal(text), str):
+    if allowed == {str}:
+        return text
+    value = _literal(text)
+    if isinstance(value, str) and str not in allowed:
+        value = _python_container(text)
+    if isinstance(value, str):
         return text
     kind = _type_of(value)
     if str not in allowed:
@@ -52,24 +59,6 @@ def gemma_arguments(body: str) -> Any:
     if end < len(body):
         raise ValueError(f"{body[end:]!r:.40} follows its arguments")
     return value
-
-
-def _literal(text: str) -> Any:
-    """Return the number, truth value, null, list or object that a text spells, or else the text."""
-    if (word := text.strip().lower()) in _WORDS:
-        return _WORDS[word]
-    with suppress(ValueError):
-        return int(text)
-    with suppress(ValueError):
-        return float(text) if math.isfinite(float(text)) else text
-    with suppress(ValueError, TypeError, RecursionError):  # Python's notation has more than JSON, such as sets
-        return json.loads(json.dumps(unpacked(text), allow_nan=False))
-    return text
-
-
-def _type_of(value: Any) -> type:
-    """JSON has one type for all numbers."""
-    return float if type(value) is int else type(value)
 
 
 class _Allowed:
@@ -121,6 +110,34 @@ class _Allowed:
         return self._of_references[reference, key]
 
 
+def _literal(text: str) -> Any:
+    """Return the number, truth value, null, list or object that a text spells, or else the text."""
+    if (word := text.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text) if math.isfinite(float(text)) else text
+    with suppress(ValueError, TypeError, RecursionError):  # Python's notation has more than JSON, such as sets
+        return json.loads(json.dumps(unpacked(text), allow_nan=False))
+    return text
+
+
+def _python_container(text: str) -> Any:
+    """Return the list or object that a text spells in Python's notation, however it is spaced, or else the text."""
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            value = ast.literal_eval(text.strip())
+        if isinstance(value, list | dict):
+            return json.loads(json.dumps(value, allow_nan=False))
+    return text
+
+
+def _type_of(value: Any) -> type:
+    """Return a value's type, with `float` for integers too, as JSON has one type for all numbers."""
+    return float if type(value) is int else type(value)
+
+
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
@@ -155,7 +172,7 @@ def _gemma_container(body: str, at: int) -> tuple[Any, int]:
 
 
 def _gemma_key(body: str, at: int) -> tuple[str, int]:
-    """A bare key runs to the last colon before its value. The template quotes the keys in a tool's schema."""
+    """Return the key that starts here, and where its value starts. A bare key runs to the last colon before that."""
     if body.startswith(('<|"|>', '"'), at):
         key, at = _gemma_value(body, at)
         return key, _past_mark(":", body, at)
