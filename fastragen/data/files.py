@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ logger = logging.getLogger(__name__)
 FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 DELIMITERS = {".csv": ",", ".tsv": "\t"}  # unless the file's content shows another
 
-_JSON_LAYOUTS = "The file must hold one list of rows, or one row on each line, as `jq -c .` writes them."
+_DECODER = json.JSONDecoder()
+_NEXT_VALUE = re.compile(r"[^\s\ufeff,]")
+_JSON_LAYOUTS = "The file must hold one list of rows, or one row on each line."
 
 
 def format_of(path: Path) -> str:
@@ -55,12 +58,12 @@ def _json_rows(path: Path, is_log: bool) -> Iterator[Row]:
         return
     for number, line in itertools.chain([first], lines):
         try:
-            yield Row(str(path), f"line {number}", _parsed(line, f"{path}, line {number},"))
+            yield from (Row(str(path), f"line {number}", cells) for cells in _parsed(line, f"{path}, line {number},"))
         except json.JSONDecodeError as error:
             problem = f"{path}, line {number}, is not valid JSON: {error.msg}."
             # A line that was written to its end and has a fault within it is a bad row, which must not be lost.
             is_unfinished = not line.endswith("\n") or error.pos >= len(line.rstrip())
-            if error.msg == "Extra data" or not is_unfinished or next(lines, None):
+            if not is_unfinished or next(lines, None):
                 raise UserError(f"{problem} {_JSON_LAYOUTS}") from None
             if not is_log:
                 raise UserError(f"{problem} The file seems cut off. Copy it again, or mend its end.") from None
@@ -69,20 +72,27 @@ def _json_rows(path: Path, is_log: bool) -> Iterator[Row]:
 
 def _document_rows(path: Path) -> Iterator[Row]:
     try:
-        document = _parsed(read_text(path), str(path))
+        values = _parsed(read_text(path), str(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. {_JSON_LAYOUTS}") from None
-    for number, cells in enumerate(document if isinstance(document, list) else [document], 1):
+    rows = (cells for value in values for cells in (value if isinstance(value, list) else [value]))
+    for number, cells in enumerate(rows, 1):
         yield Row(str(path), f"row {number}", cells)
 
 
-def _parsed(text: str, place: str) -> Any:
+def _parsed(text: str, place: str) -> list[Any]:
+    """Return the JSON values that follow one another in a text, as `jq` writes them and as joined files hold them."""
+    values = []
+    end = 0
     try:
-        return json.loads(text)
+        while start := _NEXT_VALUE.search(text, end):
+            value, end = _DECODER.raw_decode(text, start.start())
+            values.append(value)
     except json.JSONDecodeError:
         raise
     except (RecursionError, ValueError):
         raise UserError(f"{place} is nested too deeply or holds too long a number.") from None
+    return values
 
 
 def _parquet_rows(path: Path, limit: int | None) -> Iterator[Row]:
