@@ -99,7 +99,17 @@ class Stripping(Signed):
         return super().step(action.strip())
 
 
-@pytest.mark.parametrize("name", [Signed, Stripping])
+class Delegating:
+    reset = Signed.reset
+
+    def step(self, action):
+        return "", 0, True, False, self._info(action)
+
+    def _info(self, action):
+        return {"success": True} if action == "5" else {}
+
+
+@pytest.mark.parametrize("name", [Signed, Stripping, Delegating])
 def test_a_class_that_reports_only_its_wins_still_decides(name):
     env = {"name": name, "reward": lambda answer, row: 1}
     assert [e.success for e in play_chat(EachItsOwn(RIGHT, WRONG), env, groups=(0, 0), format="chat")] == [True, False]

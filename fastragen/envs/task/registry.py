@@ -160,12 +160,17 @@ def _names_a_function(option: Any) -> bool:
 
 
 def _names_success(env: Env) -> bool:
-    """Whether the code of `step`, or of one that it overrides, has the key "success".
+    """Whether the code of `step`, or of a method that it calls or overrides, has the key "success".
 
     Many tasks set it only on a win, so a lost episode would not show that the task decides success.
     """
-    steps = [env.step, *(vars(kind)["step"] for kind in type(env).__mro__ if "step" in vars(kind))]
-    codes = filter(None, (getattr(inspect.unwrap(step), "__code__", None) for step in steps))
+    codes = []
+    names = ["step"]
+    for name in names:
+        methods = (inspect.unwrap(vars(kind)[name]) for kind in type(env).__mro__ if name in vars(kind))
+        for code in (method.__code__ for method in methods if inspect.isfunction(method)):
+            codes.append(code)
+            names += [called for called in code.co_names if called not in names]
     return any("success" in (own if isinstance(own, tuple) else [own]) for code in codes for own in code.co_consts)
 
 
