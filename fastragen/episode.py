@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
@@ -115,6 +116,11 @@ class Episode:
 
     def _sampled_between(self, start: int, end: int) -> list[int]:
         return self.sampled[bisect_left(self.sampled, start) : bisect_left(self.sampled, end)]
+
+
+def has_images(tokens: Iterable[int]) -> bool:
+    """Whether any of these tokens is a part of an image. Only those have negative ids."""
+    return min(tokens, default=0) < 0
 
 
 def by_group(episodes: list[Episode]) -> dict[int, list[Episode]]:

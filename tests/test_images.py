@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import re
 import select
 import socket
 import subprocess
 import sys
+import threading
 
 import openai
 import pytest
@@ -24,8 +26,9 @@ from fastragen.envs.task.tools import tool_of
 from fastragen.errors import RunError, UserError
 from fastragen.model.io.loading import inspect_model
 from fastragen.startup import assembly
+from fastragen.trainer import Trainer
 from fastragen.vision.processor import ImageProcessor
-from tests.support.chat import END, TEMPLATE, call, play_chat
+from tests.support.chat import END, TEMPLATE, add, call, play_chat
 from tests.support.helpers import ROOT, read_lines, write_rows
 from tests.support.jobs import results, run
 from tests.support.tiers import exhaustive_case, slow_case
@@ -355,6 +358,56 @@ def test_a_built_in_task_is_imitated_from_its_drawings(seeing, name):
     row = fastragen.sft(config).metrics[-1]
     assert row["images/distinct"] >= 2
     assert (row["train/success"], row["train/updates"], row["val/failed_episodes"]) == (1, 1, 0)
+
+
+def length_of(completions, **_):
+    return [len(str(completion)) for completion in completions]
+
+
+@pytest.mark.parametrize("case", ["tags", *map(slow_case, ["chat", "tools", "agent", "sft", "qwen3_5", "qwen3_vl"])])
+def test_a_run_on_text_enters_no_image_code_once_it_has_started(make_config, tmp_path_factory, monkeypatch, case):
+    rows = [{"prompt": [{"role": "user", "content": f"Q{n}"}], "answer": "5"} for n in range(20)]
+    data = write_rows(tmp_path_factory.mktemp("text"), rows)
+    chat = {"model": {"chat_template": str(TEMPLATE)}, "rollout": {"format": "chat", "think_budget": None}}
+    changes = {
+        "chat": chat,
+        "tools": chat | {"env": {"name": "dataset", "data": str(data), "tools": [add], "reward": length_of}},
+        "agent": chat | {"env": {"name": "agent", "run": "tests.test_agent_training:chatting"}},
+        "sft": {"env": {"name": "frozen_lake"}},
+        "qwen3_5": {"env": {"name": "sokoban"}},
+    }.get(case, {})
+    if case.startswith("qwen"):  # these can see
+        changes["model"] = {"name": vision_folder(tmp_path_factory, case)}
+    every_part = {"train": {"steps": 1}, "collapse": {"every": 1}, "eval": {"every": 1, "episodes": 2}}
+    entered = set()
+    untraced = Trainer.run
+
+    def note(frame, *_):
+        entered.add(frame.f_code)
+
+    def traced(trainer):
+        threading.settrace(note)
+        sys.settrace(note)
+        try:
+            return untraced(trainer)
+        finally:
+            sys.settrace(None)
+            threading.settrace(None)
+
+    monkeypatch.setattr(Trainer, "run", traced)
+    (fastragen.sft if case == "sft" else fastragen.train)(make_config(**every_part | changes))
+    names = {f"{code.co_filename.removeprefix(str(ROOT))}:{code.co_name}" for code in entered}
+    assert "/fastragen/model/scoring.py:sweep" in names
+    assert not {name for name in names if re.match(r"/fastragen/.*\b(vision|images)\b.*:", name)}
+
+
+def test_a_tools_result_without_images_enters_no_image_code(monkeypatch):
+    def look_up() -> dict:
+        """Find a record."""
+        return {"name": "a", "sizes": [1, 2.5, None]}
+
+    monkeypatch.delattr("fastragen.data.messages.is_pil_image")
+    assert json.loads(tool_of(look_up, True).run({}, 10)[0].text) == look_up()
 
 
 @pytest.mark.slow

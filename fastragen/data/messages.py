@@ -3,13 +3,13 @@
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
-from fastragen.data.images.pictures import Picture, filled, is_pil_image, joined, picture_of, pictures_in
+from fastragen.data.images.pictures import Illustrated, Picture, filled, illustrate, is_pil_image, picture_of
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -107,8 +107,22 @@ def as_text(observation: Observation) -> str:
     return joined((message["content"] for message in reversed(latest)), "\n")
 
 
+def joined(items: Iterable[str | Picture], separator: str = "") -> str:
+    """Join texts as `str.join` does, but keep any images in or among them."""
+    parts: list[Any] = list(items)
+    if any(isinstance(part, Illustrated | Picture) for part in parts):
+        return illustrate(parts, separator)
+    return separator.join(parts)
+
+
+def is_image(value: Any) -> bool:
+    """Whether a task or a tool has returned a PIL image. Nothing that JSON can hold is one."""
+    return not isinstance(value, str | int | float | dict | list | None) and is_pil_image(value)
+
+
 def pictures_of(observation: Observation) -> list[Picture]:
-    return [picture for message in as_messages(observation) for picture in pictures_in(message["content"])]
+    texts = [message["content"] for message in as_messages(observation)]
+    return [picture for text in texts if isinstance(text, Illustrated) for picture in text.pictures]
 
 
 def with_pictures(messages: Messages, pictures: Sequence[Picture]) -> Messages:
@@ -128,7 +142,7 @@ def with_pictures(messages: Messages, pictures: Sequence[Picture]) -> Messages:
 def illustrated(value: Any, name: str) -> str | None:
     """Read a PIL image, or a list of texts, images or a message's parts. Return None if `value` holds no image."""
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(is_pil_image(item) or _is_image_part(item) for item in items):
+    if not any(is_image(item) or _is_image_part(item) for item in items):
         return None
     return joined(_part(item, partial(picture_of, name=name)) for item in items)
 
@@ -208,7 +222,7 @@ def _messages(message: Message, read_image: ReadImage) -> Messages:
 
 
 def _part(part: Any, read_image: ReadImage) -> str | Picture:
-    if is_pil_image(part):
+    if is_image(part):
         return read_image(part)
     if _is_image_part(part):
         source = next(filter(None, map(part.get, ("image", "image_url", "url", "path", "source", "value"))), None)

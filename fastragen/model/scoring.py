@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fastragen.distributed.world import World
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.costs import Costs
-from fastragen.model.decoder import Decoder
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.devices import upload
 from fastragen.model.forest import Forest, Indices, Target, crossed_forest, forest_of
 from fastragen.model.hf.anatomy import decoder_layers
@@ -134,10 +134,12 @@ class Scorer:
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
         rounds = in_step(own, self.world.gather(fill_counts(own)))
         trunk = Trunk(longest_trunk([piece for _, piece in rounds]))
-        features = None if self.encoder is None else self.encoder.features
+        # All ranks have the same forest, so they agree on whether the encoder takes part.
+        encoder = self.encoder if (forest.tokens < 0).any() else None
+        features = None if encoder is None else encoder.features
         gradients = None
-        if self.encoder is not None and self.encoder.is_trained and torch.is_grad_enabled():
-            gradients = FeatureGradients(self.encoder)
+        if encoder is not None and encoder.is_trained and torch.is_grad_enabled():
+            gradients = FeatureGradients(encoder)
             features = gradients.features
         with self.decoder.engaged():
             for number, (fills, piece) in enumerate(rounds, 1):
@@ -178,7 +180,10 @@ class Scorer:
             return self.decoder.padded_states(piece.tokens, piece.depths)
         layout = PieceLayout(piece, trunk, device, self.backend, self.decoder.flash)
         wanted = upload(np.unique(piece.scores.rows), device)
-        inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
+        if features is None:
+            inputs = Inputs(upload(piece.tokens, device), upload(piece.depths, device))
+        else:
+            inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
         return self.decoder.hidden_states(inputs, layout, wanted)
 
     def _score(

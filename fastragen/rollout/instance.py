@@ -5,8 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from fastragen.data.images.pictures import joined
-from fastragen.data.messages import Observation, as_text
+from fastragen.data.messages import Observation, as_text, joined
 from fastragen.envs.task.awaiting import awaited
 from fastragen.envs.task.protocol import LoadedTask, checked_reset, checked_step
 from fastragen.envs.task.rewards import as_number

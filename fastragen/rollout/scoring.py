@@ -9,7 +9,7 @@ from fastragen.data.images.patches import plain_ids
 from fastragen.data.messages import Message, Messages
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.rewards import Reward, Score, TrainerState, Transcript
-from fastragen.episode import DECIMALS, Episode, Turn, by_group
+from fastragen.episode import DECIMALS, Episode, Turn, by_group, has_images
 from fastragen.rollout.formats.protocol import ReplyFormat
 from fastragen.rollout.play import Ending
 from fastragen.rollout.runtime.failures import Failure
@@ -123,7 +123,8 @@ class Scorecard:
         tokens = episode.tokens[episode.turns[0].start :]
         if episode.turns[-1].context:  # later prompts would repeat the task
             tokens = [token for turn in episode.turns for token in episode.tokens[turn.start : turn.end]]
-        tokens = plain_ids(tokens)
+        if has_images(tokens):
+            tokens = plain_ids(tokens)
         text = _text(tokens, self.reply_format)
         completion = _completion(episode, self.reply_format)
         return Transcript(ending.row, ending.answer, text, tokens, ending.prompt, completion, ending.environment)

@@ -7,15 +7,16 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
 from fastragen.config.loading import dump_config
 from fastragen.config.schema import Config
-from fastragen.data.images.pictures import Picture
-from fastragen.data.images.saved import as_saved
+from fastragen.data.images.pictures import Illustrated, Picture
+from fastragen.data.images.saved import name_images
 from fastragen.data.text import read_text
-from fastragen.episode import ROLLOUTS_VERSION, Episode
+from fastragen.episode import ROLLOUTS_VERSION, Episode, has_images
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.redaction import without_secrets
 from fastragen.run import resuming
@@ -221,10 +222,22 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
             file.parent.mkdir(exist_ok=True)
             write_atomically(file, picture.file())
 
+    def as_saved(episode: Episode) -> dict[str, Any]:
+        saved = asdict(replace(episode, tokens=[])) | {"tokens": episode.tokens}
+        if _holds_images(episode):
+            name_images(saved, keep)
+        return saved
+
     path.parent.mkdir(exist_ok=True)
     header = {"version": ROLLOUTS_VERSION, "step": step, "split": split}
-    rows = (header | {"return": e.total_reward} | as_saved(e, keep) | _safe_notes(e) for e in episodes)
+    rows = (header | {"return": e.total_reward} | as_saved(e) | _safe_notes(e) for e in episodes)
     write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _holds_images(episode: Episode) -> bool:
+    texts = [message["content"] for message in episode.messages]
+    texts += [text for turn in episode.turns for text in (turn.observation, *(call.result for call in turn.calls))]
+    return any(isinstance(text, Illustrated) for text in texts) or has_images(episode.tokens)
 
 
 def _safe_notes(episode: Episode) -> dict[str, dict[str, str]]:

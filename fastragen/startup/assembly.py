@@ -24,7 +24,7 @@ from fastragen.engines.native.engine import NativeEngine
 from fastragen.engines.protocol import Engine
 from fastragen.engines.vllm.engine import VllmEngine
 from fastragen.engines.vllm.weights import weights_for_vllm
-from fastragen.episode import Episode, Turn
+from fastragen.episode import Episode, Turn, has_images
 from fastragen.errors import UserError
 from fastragen.model import lora
 from fastragen.model.hf.anatomy import unfreeze_towers
@@ -65,7 +65,9 @@ class Parts:
 
     def metrics(self, episodes: list[Episode], world: World) -> dict[str, float]:
         """Return what these have counted since the last step, beyond tokens and time. All ranks must call this."""
-        return {} if self.encoders is None else count_images(self.encoders, episodes, world)
+        if self.encoders is None or not any(has_images(episode.tokens) for episode in episodes):
+            return {}
+        return count_images(self.encoders, episodes, world)
 
 
 def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Parts:

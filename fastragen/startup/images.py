@@ -65,8 +65,7 @@ def make_encoders(
 
 
 def count_images(encoders: Encoders, episodes: list[Episode], world: World) -> dict[str, float]:
-    if not (shown := {image for episode in episodes for _, image in images_in(episode.tokens)}):
-        return {}
+    shown = {image for episode in episodes for _, image in images_in(episode.tokens)}
     encoded = sum(world.gather(sum(encoder.take_count() for encoder in set(encoders))))
     return {"images/distinct": len(shown), "images/encoded": encoded}
 

@@ -36,8 +36,14 @@ def added_lags(tokens: Indices) -> Indices:
     return added
 
 
+def lags_along(sequence: Indices) -> Indices:
+    """Return the lag of each token of a sequence, and then that of a token which would follow it."""
+    return np.concatenate([[0], added_lags(sequence).cumsum()])
+
+
 def lags_of(piece: Piece) -> Indices:
-    from_trunk = np.concatenate([[0], added_lags(piece.before).cumsum()])[np.minimum.accumulate(piece.depths)]
+    """Return the lag of each of a piece's tokens."""
+    from_trunk = lags_along(piece.before)[np.minimum.accumulate(piece.depths)]
     # A token's descendants are the rows after it, up to its end.
     added = added_lags(piece.tokens)
     changes = np.concatenate([[0], added])
@@ -56,12 +62,11 @@ def rotary_positions(tokens: Indices, starts: Indices) -> Indices:
     return positions
 
 
-def inputs_of(tokens: Indices, starts: Indices, features: Features | None, device: torch.device) -> Inputs:
+def inputs_of(tokens: Indices, starts: Indices, features: Features, device: torch.device) -> Inputs:
     """`starts` has each token's depth less its lag."""
     positions = upload(rotary_positions(tokens, starts), device)
     if not (found := list(patches_in(tokens))):
         return Inputs(upload(tokens, device), positions)
-    assert features is not None, "only a model that has an encoder is given images"
     rows = np.concatenate([own for _, own, _ in found])
     order = rows.argsort()
     parts = [features(image).to(device).index_select(0, upload(numbers, device)) for image, _, numbers in found]

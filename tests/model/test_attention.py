@@ -124,7 +124,7 @@ def test_half_precision_and_other_head_sizes(backend, dtype, heads, size, limit)
 def test_rectangles_and_the_rest_hold_each_visible_pair_once(token_sequences, uncached, budget, window, shortest_side):
     slots = {}
     segments = [
-        Segment(list(tokens[-count:]), np.array(path), 0, 0)
+        Segment(list(tokens[-count:]), np.array(path), 0, np.zeros(1, np.int64))
         for tokens, count in zip(token_sequences, uncached, strict=False)
         for path in [[slots.setdefault(tuple(tokens[: end + 1]), len(slots)) for end in range(len(tokens))]]
     ]
@@ -189,7 +189,7 @@ def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float6
     cache = torch.full((2, 2 * len(paths) + 1, 2, 8), torch.nan, dtype=dtype)
     cache[0, slots], cache[1, slots] = key, value
     segments = [
-        Segment(list(tokens[-count:]), slots[paths_by_prefix[tuple(tokens)]], 0, 0)
+        Segment(list(tokens[-count:]), slots[paths_by_prefix[tuple(tokens)]], 0, np.zeros(1, np.int64))
         for tokens, count in zip(token_sequences, uncached, strict=False)
     ]
     for chunk in chunks_of(segments, 50, CPU):

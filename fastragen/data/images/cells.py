@@ -13,12 +13,11 @@ from fastragen.data.images.pictures import (
     Picture,
     is_bare_base64,
     is_pil_image,
-    joined,
     parts_of,
     picture_of,
     unwrapped,
 )
-from fastragen.data.messages import Messages, Observation, as_messages, pictures_of, with_pictures
+from fastragen.data.messages import Messages, Observation, as_messages, joined, pictures_of, with_pictures
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.errors import UserError

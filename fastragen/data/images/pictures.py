@@ -1,4 +1,7 @@
-"""Images, and text that has images in it. Pillow is imported only once there is one."""
+"""Images, and text that has images in it. Pillow is imported only once there is one.
+
+Text without images is a plain `str`, which `data/messages.py` handles without calling this module.
+"""
 
 import base64
 import hashlib
@@ -83,7 +86,7 @@ class Picture:
 
 
 class Illustrated(str):
-    """Text with images. As a string it has `PLACE` for each, and string methods drop them: use `joined`."""
+    """Text with images. As a string it has `PLACE` for each, and string methods drop them: use `messages.joined`."""
 
     parts: tuple[str | Picture, ...]
 
@@ -104,16 +107,19 @@ class Illustrated(str):
     def __hash__(self) -> int:
         return hash(self.parts)
 
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
+
+    def with_text_changed(self, change: Callable[[str], str]) -> str:
+        return illustrate(change(part) if isinstance(part, str) else part for part in self.parts)
+
 
 def parts_of(text: str) -> tuple[str | Picture, ...]:
     return text.parts if isinstance(text, Illustrated) else (text,)
 
 
-def pictures_in(text: str) -> list[Picture]:
-    return [part for part in parts_of(text) if isinstance(part, Picture)]
-
-
-def joined(items: Iterable[str | Picture], separator: str = "") -> str:
+def illustrate(items: Iterable[str | Picture], separator: str = "") -> str:
     """Join texts and images. Without an image, the result is a plain string."""
     flat: list[str | Picture] = []
     for item in items:
@@ -125,21 +131,17 @@ def joined(items: Iterable[str | Picture], separator: str = "") -> str:
     return Illustrated(tuple(parts)) if any(isinstance(part, Picture) for part in parts) else "".join(map(str, parts))
 
 
-def with_text_changed(text: str, change: Callable[[str], str]) -> str:
-    return joined(change(part) if isinstance(part, str) else part for part in parts_of(text))
-
-
 def filled(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str] | None:
     """Put the pictures, in order, at each `PLACE` and each image without data. Return None if there is none."""
     empty = Picture(None, "")
-    with_places = [with_text_changed(text, lambda part: _with_places(part, empty)) for text in texts]
-    places = sum(pictures_in(text).count(empty) for text in with_places)
+    with_places = [illustrate(_with_places(part, empty) for part in parts_of(text)) for text in texts]
+    places = sum(parts_of(text).count(empty) for text in with_places)
     if not places:
         return None
     if places != len(pictures):
         raise ValueError(f"the text has {places} places for an image, but there are {len(pictures)} images")
     left = iter(pictures)
-    return [joined(next(left) if part == empty else part for part in parts_of(text)) for text in with_places]
+    return [illustrate(next(left) if part == empty else part for part in parts_of(text)) for text in with_places]
 
 
 def pixel_keys(pictures: Iterable[Picture]) -> dict[Picture, str]:
@@ -223,9 +225,11 @@ def _source_of(value: Any, folder: Path | None) -> bytes | Path | None:
     return folder / Path(path).expanduser()
 
 
-def _with_places(text: str, empty: Picture) -> str:
-    first, *rest = text.split(PLACE)
-    return joined([first, *(joined([empty, after]) for after in rest)])
+def _with_places(part: str | Picture, empty: Picture) -> str | Picture:
+    if isinstance(part, Picture):
+        return part
+    first, *rest = part.split(PLACE)
+    return illustrate([first, *(illustrate([empty, after]) for after in rest)])
 
 
 def _open(file: bytes) -> Any:

@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from fastragen.data.images.patches import images_in, plain_ids, shown
-from fastragen.data.images.pictures import Illustrated, Picture, joined
-from fastragen.episode import Episode
+from fastragen.data.images.pictures import Illustrated, Picture, illustrate
 from fastragen.errors import ImageError
 
 FOLDER = "images"
 _FILE = re.compile(rf"{FOLDER}/([0-9a-f]{{32}})\.[a-z]+")
 
 
-def as_saved(episode: Episode, keep: Callable[[str, Picture], None]) -> dict[str, Any]:
-    """Return an episode as JSON can hold it. `keep` is given each of its images, with the name to save it under."""
+def name_images(saved: dict[str, Any], keep: Callable[[str, Picture], None]) -> None:
+    """In an episode's fields, replace each image by a file's name. `keep` is given the name and the image to save."""
 
     def file_of(picture: Picture) -> str | None:
         try:
@@ -26,26 +24,25 @@ def as_saved(episode: Episode, keep: Callable[[str, Picture], None]) -> dict[str
         keep(name, picture)
         return name
 
-    saved = asdict(replace(episode, tokens=[])) | {"tokens": plain_ids(episode.tokens)}
     for holder, key in _texts_of(saved):
         if isinstance(text := holder[key], Illustrated):
             holder["parts"] = [part if isinstance(part, str) else {"image": file_of(part)} for part in text.parts]
-    if found := images_in(episode.tokens):
+    if found := images_in(saved["tokens"]):
+        saved["tokens"] = plain_ids(saved["tokens"])
         saved["images"] = [
             {"file": file_of(image.picture), "start": start, "count": image.count, "grid": image.grid}
             for start, image in found
         ]
-    return saved
 
 
 def with_images(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Undo what `as_saved` did to the tokens and the texts. No image is read yet."""
+    """Undo what `name_images` did to the tokens and the texts. No image is read yet."""
     episode = dict(saved)
     episode["messages"] = [dict(message) for message in episode.get("messages", ())]
     episode["turns"] = [turn | {"calls": list(map(dict, turn.get("calls", ())))} for turn in episode["turns"]]
     for holder, key in _texts_of(episode):
         if parts := holder.pop("parts", None):
-            holder[key] = joined(
+            holder[key] = illustrate(
                 part if isinstance(part, str) else saved_picture(part["image"], folder) for part in parts
             )
     if images := episode.pop("images", None):

@@ -19,11 +19,12 @@ from fastragen.engines.native.padded_runner import Cohorts
 from fastragen.engines.native.sampling import Running, sample
 from fastragen.engines.native.sharing_runner import SharedPrefixes
 from fastragen.engines.protocol import Completion, Reentrant, Request, Sampling, finish_reason
+from fastragen.episode import has_images
 from fastragen.errors import RunError
 from fastragen.model.decoder import Decoder
 from fastragen.model.devices import upload
 from fastragen.vision.encoder import ImageEncoder
-from fastragen.vision.inputs import added_lags
+from fastragen.vision.inputs import lags_along
 
 
 class NativeEngine:
@@ -78,8 +79,8 @@ class NativeEngine:
                 self._runner.clear()
 
     def submit(self, key: int, request: Request) -> None:
-        lag = 0 if self.encoder is None else int(added_lags(np.array(request.prompt)).sum())
-        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lag)
+        lags = lags_along(np.array(request.prompt)) if has_images(request.prompt) else np.zeros(1, np.int64)
+        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lags)
 
     def step(self) -> list[tuple[int, Completion]]:
         if not self._running:

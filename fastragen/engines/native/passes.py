@@ -17,14 +17,13 @@ from fastragen.model.devices import upload
 from fastragen.model.forest import ForestBuilder, Indices, sorted_overlaps
 from fastragen.model.recurrence.protocol import Recurrence, Steps
 from fastragen.model.recurrence.tree import TreeRecurrence
-from fastragen.vision.inputs import added_lags
 
 
 class Segment(NamedTuple):
     tokens: list[int]  # the end of a sequence, which has to run
     path: Indices  # the slots of the whole sequence
     known: int  # how many of its first tokens have keys. A recurrent layer may need some of them to run again.
-    lag: int  # of the rotary positions after its end
+    all_lags: Indices  # of the whole sequence: see `Running.lags`
 
     @property
     def start(self) -> int:
@@ -32,8 +31,8 @@ class Segment(NamedTuple):
 
     @property
     def lags(self) -> Indices:
-        """Of each of its tokens."""
-        return self.lag - added_lags(np.array(self.tokens))[::-1].cumsum()[::-1]
+        """The lag of each of its own tokens."""
+        return self.all_lags.take(np.arange(self.start, len(self.path)), mode="clip")
 
 
 class Chunk(NamedTuple):
@@ -184,6 +183,6 @@ def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int,
     paths = [segment.path for segment in segments]
     lengths = np.array([len(path) for path in paths])
     tokens = [segment.tokens[0] for segment in segments]
-    positions = lengths - 1 - [segment.lag for segment in segments]
+    positions = lengths - 1 - [segment.all_lags[-1] for segment in segments]
     rows = np.array([tokens, positions, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
     return np.concatenate(paths, dtype=np.int32), rows

@@ -18,7 +18,7 @@ class Running:
     request: Request
     rng: random.Random
     tokens: list[int]
-    lag: int = 0  # of the rotary positions after its prompt
+    lags: Indices  # how far images hold back each token's rotary position. The last holds for all later tokens.
     logprobs: list[float] = field(default_factory=list)
     path: Indices = field(default_factory=lambda: NOTHING)  # the slots of the tokens that are cached
 

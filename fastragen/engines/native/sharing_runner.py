@@ -94,7 +94,7 @@ class SharedPrefixes:
             # Hidden states are not cached, so the last token always runs.
             known = min(len(cached), len(sequence.tokens) - 1)
             start = self.cache.states.covered(cached[:known]) if self._decoder.has_states else known
-            segment = Segment(sequence.tokens[start:], sequence.path, known, sequence.lag)
+            segment = Segment(sequence.tokens[start:], sequence.path, known, sequence.lags)
             segments.setdefault(int(sequence.path[-1]), segment)
         return list(segments.values())
 
@@ -117,8 +117,12 @@ class SharedPrefixes:
         """Run a chunk, outside a graph. Returns the hidden states of its last rows."""
         layout = PrefillLayout(self.cache, chunk, unwritten, self._backend, self._decoder.flash)
         starts = chunk.visibility.query_depths - chunk.lags
-        inputs = inputs_of(chunk.tokens, starts, self._features, self._decoder.device)
-        last = upload(chunk.last_rows, self._decoder.device)
+        device = self._decoder.device
+        if self._features is not None and (chunk.tokens < 0).any():
+            inputs = inputs_of(chunk.tokens, starts, self._features, device)
+        else:
+            inputs = Inputs(upload(chunk.tokens, device), upload(starts, device))
+        last = upload(chunk.last_rows, device)
         return self._decoder.hidden_states(inputs, layout, last if len(last) < len(starts) else None)[last]
 
     def _decode(self, segments: list[Segment], unwritten: set[int]) -> Tensor:

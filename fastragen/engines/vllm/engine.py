@@ -17,14 +17,22 @@ from transformers import PreTrainedConfig
 from fastragen.config.schema import Config
 from fastragen.distributed.world import World
 from fastragen.engines.protocol import Completion, Reentrant, Request, finish_reason
-from fastragen.engines.vllm.images import Prompt, clear_deep_features, keeping_deep_features, options_for_images
+from fastragen.engines.vllm.images import (
+    ImagePrompt,
+    clear_deep_features,
+    has_deep_features,
+    keeping_deep_features,
+    options_for_images,
+)
 from fastragen.engines.vllm.weights import load_gpt_oss_stacks, reload_sinks_in_place, takes_stacks
+from fastragen.episode import has_images
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.vision.encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
 
 Weights = Callable[[bool], Iterator[tuple[str, Tensor]]]  # given whether experts are to stay stacked
+Prompt = list[int] | ImagePrompt
 Orders = tuple[list[str], list[tuple[str, Prompt, dict[str, Any]]]]  # requests to abort, and requests to add
 # These modules hold only constants, and vLLM would warn at every sync that they got no weights.
 _NOTHING_TO_LOAD = re.compile(r"(RotaryEmbedding|Gemma4Model|Gemma4SelfDecoderLayers): Failed to load weights")
@@ -78,6 +86,7 @@ class VllmEngine:
         torch.set_num_threads(self._trainer_threads)
         self.context = min(world.gather(self.llm.llm_engine.model_config.max_model_len))
         (self._takes_stacks,) = self.llm.llm_engine.apply_model(takes_stacks)
+        (self._has_deep_features,) = self.llm.llm_engine.apply_model(has_deep_features)
         self.loaded = Reentrant(self._loaded)
         self._tp_group = None
         if config.rollout.tensor_parallel > 1:
@@ -94,7 +103,8 @@ class VllmEngine:
         with _keeping_the_memory_limit(self.device):
             self._wake("weights")
             self._sync_weights()
-            self.llm.llm_engine.apply_model(clear_deep_features)
+            if self._has_deep_features:
+                self.llm.llm_engine.apply_model(clear_deep_features)
             self._empty_prefix_cache()
             self._wake("kv_cache")
             yield
@@ -132,7 +142,10 @@ class VllmEngine:
             "seed": request.seed,
             "stop_token_ids": sorted(request.end_tokens),
         }
-        self._orders[1].append((name, Prompt.of(request.prompt, self.encoder), options))
+        prompt: Prompt = request.prompt
+        if self.encoder is not None and has_images(request.prompt):
+            prompt = ImagePrompt.of(request.prompt, self.encoder)
+        self._orders[1].append((name, prompt, options))
 
     def step(self) -> list[tuple[int, Completion]]:
         finished = []
@@ -200,7 +213,11 @@ class VllmEngine:
         engine.abort_request(aborts)
         for name, prompt, options in additions:
             fixed = {"logprobs": 0, "detokenize": False, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
-            engine.add_request(name, prompt.for_engine(engine.model_config), SamplingParams(**options, **fixed))
+            if isinstance(prompt, ImagePrompt):
+                processed = prompt.for_engine(engine.model_config)
+            else:
+                processed = {"type": "token", "prompt_token_ids": prompt}
+            engine.add_request(name, processed, SamplingParams(**options, **fixed))
         return engine.step()
 
 

@@ -23,23 +23,21 @@ class Image(NamedTuple):
     grid: tuple[int, int] | None
 
 
-class Prompt(NamedTuple):
-    """It can be sent to the other ranks of an engine."""
+class ImagePrompt(NamedTuple):
+    """A prompt with its images' features, in a form that can be sent to the other ranks of an engine."""
 
     ids: list[int]
     images: list[Image]
 
     @classmethod
-    def of(cls, tokens: list[int], encoder: ImageEncoder | None) -> "Prompt":
-        if encoder is None or not (found := images_in(tokens)):
-            return cls(tokens, [])
+    def of(cls, tokens: list[int], encoder: ImageEncoder) -> "ImagePrompt":
         ends = [
             at + 1
             for at, token in enumerate(tokens)
             if isinstance(token, Patch) and token.number == token.image.count - 1
         ]
         images = []
-        for (start, image), end in zip(found, ends, strict=True):
+        for (start, image), end in zip(images_in(tokens), ends, strict=True):
             is_patch = [isinstance(token, Patch) for token in tokens[start:end]]
             images.append(Image(f"{image.key}/{encoder.version}", start, is_patch, encoder.features(image), image.grid))
         return cls(plain_ids(tokens), images)
@@ -48,8 +46,6 @@ class Prompt(NamedTuple):
         """Return what vLLM's own processing would have made of it."""
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
-        if not self.images:
-            return {"type": "token", "prompt_token_ids": self.ids}
         places = [
             PlaceholderRange(
                 image.start, len(image.is_patch), None if all(image.is_patch) else torch.tensor(image.is_patch)
@@ -85,10 +81,14 @@ def keeping_deep_features(model_type: str | None) -> Iterator[None]:
         yield
 
 
+def has_deep_features(model: Any) -> bool:
+    return len(getattr(model, "deepstack_input_embeds", ())) > 0
+
+
 @torch.inference_mode()
 def clear_deep_features(model: Any) -> None:
     """vLLM counts on these being zero between passes, but they lie in the memory that it gives up to sleep."""
-    for level in getattr(model, "deepstack_input_embeds", ()):
+    for level in model.deepstack_input_embeds:
         level.zero_()
 
 

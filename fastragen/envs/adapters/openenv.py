@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from fastragen.config.schema import Name
-from fastragen.data.images.pictures import joined, picture_of
+from fastragen.data.images.pictures import picture_of
+from fastragen.data.messages import joined
 from fastragen.envs.task.data import shared
 from fastragen.envs.task.http_client import LARGEST_REPLY, Service, Url
 from fastragen.envs.task.splits import is_validation

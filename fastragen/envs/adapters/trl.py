@@ -16,8 +16,7 @@ import numpy as np
 from fastragen.config.objects import copy_containers, name_of
 from fastragen.config.schema import Importable, Name
 from fastragen.data.images.cells import ImageCells
-from fastragen.data.images.pictures import joined
-from fastragen.data.messages import Messages, as_messages, illustrated, pictures_of
+from fastragen.data.messages import Messages, as_messages, illustrated, joined, pictures_of
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.envs.dataset import ImageColumn, Problem, Step

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from fastragen.config.objects import name_of
-from fastragen.data.images.pictures import is_pil_image, joined, picture_of
-from fastragen.data.messages import illustrated
+from fastragen.data.images.pictures import picture_of
+from fastragen.data.messages import illustrated, is_image, joined
 from fastragen.envs.task.awaiting import TookTooLong, awaited
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError, first_line
@@ -131,7 +131,7 @@ def _as_output(result: Any) -> Output:
     if isinstance(result, BaseModel):
         return Output(result.model_dump_json())
     items = result if isinstance(result, list | tuple) else [result]
-    if _has_pixels(items) and all(isinstance(item, str) or is_pil_image(item) or _is_a_part(item) for item in items):
+    if _has_pixels(items) and all(isinstance(item, str) or is_image(item) or _is_a_part(item) for item in items):
         return Output(illustrated(items, _IMAGE_NAME) or "")
     if _has_pixels(items):
         return Output(_json_with_images(result))
@@ -143,7 +143,7 @@ def _as_output(result: Any) -> Output:
 def _has_pixels(value: Any) -> bool:
     """Only real ones count: a search may well return records that say {"type": "image", "url": …}."""
     members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return is_pil_image(value) or any(map(_has_pixels, members))
+    return is_image(value) or any(map(_has_pixels, members))
 
 
 def _is_a_part(item: Any) -> bool:
@@ -156,7 +156,7 @@ def _json_with_images(result: Any) -> str:
     pictures = []
 
     def write(value: Any) -> str:
-        if not is_pil_image(value):
+        if not is_image(value):
             return str(value)
         pictures.append(picture_of(value, _IMAGE_NAME))
         return marker

@@ -63,8 +63,8 @@ class Answerer:
         try:
             if query.tools:
                 _ = self.chat.tools  # refuses a template without them
-            if self.chat.template.images is not None:
-                self.chat.template.images.check_count(len(pictures_of(query.messages)))
+            if self.chat.template.images is not None and (pictures := pictures_of(query.messages)):
+                self.chat.template.images.check_count(len(pictures))
             # This only spares encoding a huge request. JSON adds tokens of its own, so the bound is generous.
             as_json = json.dumps([query.messages, query.tools], ensure_ascii=False)
             if not self.chat.template.is_longer_than(as_json, 4 * context):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fastragen.config.schema import RolloutConfig
-from fastragen.data.images.pictures import pictures_in
+from fastragen.data.images.pictures import Illustrated
 from fastragen.data.messages import Observation, as_messages, opening_messages
 from fastragen.data.positions import tokens_to_reach
 from fastragen.episode import Turn
@@ -143,7 +143,7 @@ class TagFormat:
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
         messages = opening_messages(brief.instruction, observation)
         instruction = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        if pictures_in(instruction):
+        if isinstance(instruction, Illustrated):
             raise UserError("With rollout.format=tags, a system message cannot hold an image. Set rollout.format=chat.")
         tokens = self.template.opening(system_prompt(instruction, brief.max_actions, self.think), _only_text(messages))
         return self.template.with_images(tokens, observation)

@@ -11,8 +11,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from fastragen.data.images.patches import plain_ids
-from fastragen.data.images.pictures import Illustrated, joined, with_text_changed
-from fastragen.data.messages import Message, Messages, Observation, pictures_of
+from fastragen.data.images.pictures import Illustrated
+from fastragen.data.messages import Message, Messages, Observation, joined, pictures_of
+from fastragen.episode import has_images
 from fastragen.errors import UserError, first_line
 from fastragen.vision.processor import ImageProcessor
 
@@ -62,7 +63,7 @@ class Encoder:
             part = part.encode(errors="replace").decode()  # half a surrogate pair would crash the tokenizer
             return pattern.sub(lambda match: match[0] + _BREAK, part)
 
-        return with_text_changed(text, escape_part)
+        return text.with_text_changed(escape_part) if isinstance(text, Illustrated) else escape_part(text)
 
     def controls_in(self, text: str, ignoring: Collection[str] = ()) -> list[tuple[int, str]]:
         """Return the control tokens in a text, each with its position."""
@@ -101,7 +102,8 @@ class Encoder:
 
     def decode(self, tokens: Sequence[int], with_special: bool = True) -> str:
         """Return the text. Ids in a vocabulary's padding have none."""
-        return self.tokenizer.backend_tokenizer.decode(plain_ids(tokens), skip_special_tokens=not with_special)
+        ids = plain_ids(tokens) if has_images(tokens) else list(tokens)
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=not with_special)
 
     @cached_property
     def _break_remover(self) -> Tokenizer:

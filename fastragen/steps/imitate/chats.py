@@ -5,8 +5,7 @@ from typing import Any
 
 from fastragen.data.cells import is_blank
 from fastragen.data.images.cells import AddImages
-from fastragen.data.images.pictures import joined
-from fastragen.data.messages import Message, Messages, as_messages, read_tools, without_nulls
+from fastragen.data.messages import Message, Messages, as_messages, joined, read_tools, without_nulls
 from fastragen.data.rows import Row
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError
