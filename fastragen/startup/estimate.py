@@ -167,7 +167,11 @@ class Estimate:
 
     def activations(self, load: Load) -> int:
         """What a pass saves for its backward pass if nothing is recomputed."""
-        return self.shape.layers * self._layer(load.tokens)
+        shape = self.shape
+        # All layers share the rotary embedding's cosines and sines. A last MLP that leaves out rows saves its output.
+        once = 2 * max((layer.head_size for layer in shape.attention), default=0)
+        once += shape.width if shape.abilities.trims_last_mlp and not shape.visited_experts else 0
+        return shape.layers * self._layer(load.tokens) + load.tokens * once * self._size
 
     @property
     def _size(self) -> int:
@@ -303,7 +307,8 @@ class Estimate:
             shape.adapter_width,
         ]
         recurrent = sum(map(self._recurrence, shape.recurrences)) // shape.layers
-        return tokens * (norms + size * sum(widths) + recurrent)
+        log_sum_exps = 4 * sum(layer.heads for layer in shape.attention) // shape.layers
+        return tokens * (norms + size * sum(widths) + log_sum_exps + recurrent)
 
     def _recurrence(self, layer: RecurrenceSizes) -> int:
         """What a recurrent layer saves for each token."""

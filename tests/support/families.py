@@ -42,7 +42,7 @@ TEXT = {
     "llama": {},
     "mistral": {"sliding_window": 6},
     "mixtral": {"sliding_window": 6, "num_local_experts": 4},
-    "nemotron": {"intermediate_size": 128},  # four times its width, as in the published ones
+    "nemotron": {},
     "nemotron_h": {
         "layers_block_type": ["mamba", "attention", "mlp", "mamba"],
         "num_hidden_layers": 4,
