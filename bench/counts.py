@@ -24,7 +24,7 @@ from transformers import AutoConfig
 from bench.inductor import writing_triton
 from bench.paper import WORKLOAD, paper_trainer, reply_length
 from fastragen.engines.native.graphs import DecodeGraphs
-from fastragen.engines.native.sharing_runner import SharedPrefixes
+from fastragen.engines.native.sharing_runner import SharingRunner
 from fastragen.engines.protocol import Request, Sampling
 from fastragen.episode import Episode, Turn
 from fastragen.model.hf import fusion
@@ -151,7 +151,7 @@ def rollout(token_budget):
         trainer = paper_trainer(model, f"{folder}/run", ["rollout.engine=native", f"train.token_budget={token_budget}"])
     engine = trainer.parts.engine
     engine.cuda_graphs = True
-    step, prefill = engine.step, SharedPrefixes._prefill
+    step, prefill = engine.step, SharingRunner._prefill
 
     def counted_step():
         totals["steps"] += 1
@@ -171,7 +171,7 @@ def rollout(token_budget):
     engine.decoder.hidden_states = lambda inputs, *_: torch.zeros(len(inputs.ids), TINY["hidden_size"])
     with (
         patch.object(DecodeGraphs, "_checked_capture", capture),
-        patch.object(SharedPrefixes, "_prefill", counted_prefill),
+        patch.object(SharingRunner, "_prefill", counted_prefill),
     ):
         for number in (1, 2):  # the first also grows the cache
             totals.clear()

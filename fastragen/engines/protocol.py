@@ -1,4 +1,4 @@
-"""What the turn driver needs from an inference engine: token ids in, token ids and log-probs out."""
+"""What a rollout needs from an inference engine: token ids in, token ids and log-probs out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -1,1 +1,1 @@
-"""Loading a causal LM, and scoring forests of token sequences with it."""
+"""A causal LM: loading, sharding and saving it, and scoring forests of token sequences with it."""

@@ -1,18 +1,17 @@
 """A transformers causal LM, seen as a body that yields hidden states and a linear head that the kernels take over."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from fastragen.errors import UserError
 from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import Layout, forest_attention
+from fastragen.model.attention.routes import Layout
 from fastragen.model.cpu_linear import faster_linears
 from fastragen.model.devices import upload
 from fastragen.model.forest import Indices
@@ -20,24 +19,13 @@ from fastragen.model.hf.anatomy import (
     decoder_layers,
     expert_count,
     final_softcap,
-    first_set,
     language_model,
-    rope_types,
+    logit_scale,
+    unstretched_length,
 )
-from fastragen.model.hf.recurrent_layers import mixing_functions, shared_forwards
+from fastragen.model.hf.attention_layers import attending_through
+from fastragen.model.hf.recurrent_layers import mixing_functions, mixing_through
 from fastragen_kernels.devices import has_matrix_units
-
-_ATTENTION = "fastragen_forest"
-# By each module of the models that are engaged. Attention finds its layout here, because some layers drop the model's
-# keywords, and a thread's own state would not reach the threads in which a backward pass reruns layers.
-_decoders: dict[nn.Module, "Decoder"] = {}
-
-
-def _attend(module: nn.Module, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
-    return forest_attention(_decoders[module].layout, module, *arguments, **keywords)
-
-
-AttentionInterface.register(_ATTENTION, _attend)
 
 # The prompts that transformers' cache can take together.
 CacheUse = Literal["any prompts", "prompts of equal length", "single prompts"]
@@ -45,16 +33,16 @@ CacheUse = Literal["any prompts", "prompts of equal length", "single prompts"]
 
 @dataclass(frozen=True)
 class Abilities:
-    """The fast paths that give an architecture's own results."""
+    """The fast paths that the probe has found to give an architecture's own results."""
 
-    obstacle: str | None  # to sharing prefixes
-    # For one that shares:
+    obstacle: str | None  # why it cannot share prefixes, or None if it can
+    # For a model that shares prefixes:
     trims_last_mlp: bool = False  # whether the last layer's MLP can leave out rows
     can_fuse: bool = False
     can_capture: bool = False  # as a CUDA graph, on some GPU; `captures_on` says on which
     groups_matmuls: bool = False  # whether its experts go through PyTorch's `grouped_mm`
-    # For one that does not:
-    can_pad: bool = False  # behind a sequence
+    # For a model that cannot:
+    can_pad: bool = False  # whether padding behind a sequence leaves its results as they are
     cache: CacheUse | None = None
 
 
@@ -86,9 +74,7 @@ class Decoder:
         self.device: torch.device = device or model.get_input_embeddings().weight.device
         config = model.config.get_text_config()
         self.softcap = final_softcap(config)
-        self.logit_scale = (first_set(config, "logit_scale", "lm_head_multiplier") or 1) / (
-            first_set(config, "logits_scaling") or 1
-        )
+        self.logit_scale = logit_scale(config)
         self.shares_prefixes = abilities.obstacle is None
         self.has_states = self.shares_prefixes and any(map(mixing_functions, model.modules()))
         trims = abilities.trims_last_mlp and not expert_count(config)
@@ -120,13 +106,14 @@ class Decoder:
         try:
             for module in training:
                 module.training = False
-            with (
-                faster_linears(self.model, self.device, frozen),
-                self._sharing_keys(),
-                self._sharing_states(),
-                self._skipping_unwanted_rows(),
-                _without_cudnn(),
-            ):
+            with ExitStack() as stack:
+                stack.enter_context(faster_linears(self.model, self.device, frozen))
+                if self.shares_prefixes:
+                    stack.enter_context(attending_through(self.model, lambda: self.layout))
+                if self.has_states:
+                    stack.enter_context(mixing_through(self.model, lambda: self.layout.recurrence))
+                stack.enter_context(self._skipping_unwanted_rows())
+                stack.enter_context(_without_cudnn())
                 yield
         finally:
             self._layout = None
@@ -138,41 +125,6 @@ class Decoder:
         """The layout of the latest pass."""
         assert self._layout is not None, "an engaged model runs only through hidden_states"
         return self._layout
-
-    @contextmanager
-    def _sharing_keys(self) -> Iterator[None]:
-        """Make attention go through the layout."""
-        if not self.shares_prefixes:
-            yield
-            return
-        config = self.model.config.get_text_config()  # a vision encoder keeps its own attention
-        attention = config._attn_implementation
-        modules = list(self.model.modules())
-        outer = {module: _decoders[module] for module in modules if module in _decoders}
-        _decoders.update(dict.fromkeys(modules, self))
-        try:
-            config._attn_implementation = _ATTENTION
-            yield
-        finally:
-            config._attn_implementation = attention
-            for module in modules:
-                _decoders.pop(module, None)
-            _decoders.update(outer)
-
-    @contextmanager
-    def _sharing_states(self) -> Iterator[None]:
-        """Make recurrent layers mix through the layout."""
-        forwards = shared_forwards(self.model, lambda: self.layout.recurrence) if self.has_states else {}
-        before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
-        try:
-            for module, forward in forwards.items():
-                vars(module)["forward"] = forward
-            yield
-        finally:
-            for module in forwards:
-                del vars(module)["forward"]
-            for module, forward in before.items():
-                vars(module)["forward"] = forward
 
     @contextmanager
     def _skipping_unwanted_rows(self) -> Iterator[None]:
@@ -193,9 +145,9 @@ class Decoder:
                 yield
 
     def hidden_states(self, inputs: Inputs, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        """[T] -> [T, H], what the head would be given, for a model that shares prefixes.
+        """Return the head's input, [tokens, width], for a model that shares prefixes.
 
-        If the distinct rows that are `wanted` are given, the others are not meaningful.
+        If `wanted` lists some distinct rows, only those are meaningful.
         """
         self._layout = layout
         self._wanted = wanted
@@ -207,7 +159,7 @@ class Decoder:
 
     @contextmanager
     def _showing_images(self, inputs: Inputs) -> Iterator[None]:
-        """Put features in by their rows. The model itself would go by ids, and so by a placeholder that it sampled."""
+        """Put images' features in by row. The model would go by id, and so mistake a placeholder that it sampled."""
         rows = inputs.patch_rows
         features = inputs.features
         if rows is None or features is None:
@@ -227,7 +179,10 @@ class Decoder:
             yield
 
     def padded_states(self, tokens: Indices, depths: Indices) -> Tensor:
-        """The same for a model that does not, given whole sequences end to end. They must be of one `length_kind`."""
+        """Return the hidden states for a model that cannot share prefixes.
+
+        The tokens are whole sequences, end to end, which must be of one `length_kind`.
+        """
         longest = depths.max() + 1
         cells = ((depths == 0).cumsum() - 1) * longest + depths
         padded = np.zeros((cells[-1] // longest + 1, longest), np.int64)
@@ -241,8 +196,8 @@ class Decoder:
 
     def is_stretched(self, length: int) -> bool:
         """Whether a sequence is so long that LongRoPE turns all of its tokens by other angles."""
-        config = self.model.config.get_text_config()
-        return "longrope" in rope_types(config) and length > config.rope_parameters["original_max_position_embeddings"]
+        limit = unstretched_length(self.model.config.get_text_config())
+        return limit is not None and length > limit
 
     def forward(self, **inputs: Any) -> tuple[Tensor, Any]:
         """Return the head's input and the model's output.

@@ -1,4 +1,4 @@
-"""LoRA through peft, whose adapters are put into the model in place, and whole weights with those added in."""
+"""Add peft's LoRA adapters to a model in place, and gather its whole weights with any adapters merged in."""
 
 import re
 from collections.abc import Callable, Container, Iterator

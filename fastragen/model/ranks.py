@@ -53,13 +53,6 @@ class Prices:
         return self.of_tokens_at(forest.depths) + self.score * np.bincount(forest.scores.rows, minlength=len(forest))
 
 
-class _Deal(NamedTuple):
-    forest: Forest
-    bounds: list[int]  # the rows at which the busy ranks start, and then the forest's end
-    busiest: int  # that rank's cost
-    total: int
-
-
 def prices_of(decoder: Decoder) -> Prices:
     config = decoder.model.config.get_text_config()
     weights = sum(weights_used(layer, config) for layer in decoder_layers(decoder.model))
@@ -71,6 +64,21 @@ def prices_of(decoder: Decoder) -> Prices:
         for is_windowed in (False, True)
     )
     return Prices(weights, decoder.head.weight.numel(), key, windowed_key, first_set(config, "sliding_window") or 0)
+
+
+def rounds_in_lockstep(
+    forest: Forest, prices: Prices, token_budget: int, with_gradients: bool, world: World
+) -> list[Round | None]:
+    """Return one rank's rounds, with None for those in which it waits. All ranks must call this."""
+    # Without gradients a cut costs nothing anywhere, so the branches' lengths do not matter.
+    share = share_of(forest, prices, world.rank, world.size, token_budget if with_gradients else None)
+    cuts = world.gather(_cuts_of(share, prices, token_budget, with_gradients))
+    planner = _Planner(cuts, prices, token_budget, with_gradients)
+    _, stops = min(map(planner.plan, (None, *_STRATEGIES)), key=lambda plan: plan[0])
+    bounds = cuts[world.rank].rows[[own[world.rank] for own in stops]]
+    pieces = between(share, np.unique(bounds).tolist())
+    rounds = iter(backward_rounds(pieces, token_budget) if with_gradients else forward_rounds(pieces))
+    return [next(rounds) if length else None for length in np.diff(bounds if with_gradients else bounds[::-1])]
 
 
 def share_of(forest: Forest, prices: Prices, rank: int, ranks: int, token_budget: int | None = None) -> Forest:
@@ -90,6 +98,33 @@ def share_of(forest: Forest, prices: Prices, rank: int, ranks: int, token_budget
     return _in_hands(share, 1) if len(share) else share
 
 
+class _Deal(NamedTuple):
+    forest: Forest
+    bounds: list[int]  # the rows at which the busy ranks start, and then the forest's end
+    busiest: int  # that rank's cost
+    total: int
+
+
+def _deal(forest: Forest, prices: Prices, ranks: int) -> _Deal:
+    # Within a branch a cut gains nothing, as the later rank would compute the earlier part too.
+    places = _branch_bounds(forest)
+    starts = places[:-1]
+    spent = _running_sum(prices.of_rows(forest))[places]
+    prefixes = _running_sum(prices.of_tokens_at(np.arange(forest.depths.max())))[forest.depths[starts]]
+
+    def fill_up_to(limit: int) -> list[int]:
+        """Give each rank in turn as much as `limit` allows. Return indices into `places`."""
+        found = [0]
+        while len(found) <= ranks and (last := found[-1]) < len(starts):
+            farthest = int(spent.searchsorted(spent[last] - prefixes[last] + limit, "right")) - 1
+            found.append(max(last, farthest))
+        return found
+
+    least = bisect_left(range(int(spent[-1]) + 1), True, key=lambda limit: fill_up_to(limit)[-1] == len(starts))
+    found = fill_up_to(least)
+    return _Deal(forest, places[found].tolist(), least, spent[-1] + prefixes[found[:-1]].sum())
+
+
 def _range_of(deal: _Deal, rank: int) -> Forest:
     forest, bounds = deal.forest, deal.bounds
     start = bounds[min(rank, len(bounds) - 1)]
@@ -105,7 +140,10 @@ def _branch_bounds(forest: Forest) -> Indices:
 
 
 def _in_hands(forest: Forest, ranks: int) -> Forest:
-    """Reorder the leaves behind each fork into a hand for each rank that they will span, each from long to short."""
+    """Reorder the leaves behind each fork, so that the ranks which they span get about as many tokens each.
+
+    They are dealt like cards into one *hand* for each of those ranks, and each hand runs from long to short.
+    """
     bounds = _branch_bounds(forest)
     forks = _merged(forest.depths[bounds[:-1]], _SHORT_STEM * np.median(np.diff(bounds)))
     lengths = forest.depths[bounds[1:] - 1] + 1
@@ -161,31 +199,6 @@ def _reordered(forest: Forest, bounds: Indices, order: Indices, forks: Indices) 
     return builder.build()
 
 
-def _deal(forest: Forest, prices: Prices, ranks: int) -> _Deal:
-    # Within a branch a cut gains nothing, as the later rank would compute the earlier part too.
-    places = _branch_bounds(forest)
-    starts = places[:-1]
-    spent = running_sum(prices.of_rows(forest))[places]
-    prefixes = running_sum(prices.of_tokens_at(np.arange(forest.depths.max())))[forest.depths[starts]]
-
-    def fill_up_to(limit: int) -> list[int]:
-        """Give each rank in turn as much as `limit` allows. Return indices into `places`."""
-        found = [0]
-        while len(found) <= ranks and (last := found[-1]) < len(starts):
-            farthest = int(spent.searchsorted(spent[last] - prefixes[last] + limit, "right")) - 1
-            found.append(max(last, farthest))
-        return found
-
-    least = bisect_left(range(int(spent[-1]) + 1), True, key=lambda limit: fill_up_to(limit)[-1] == len(starts))
-    found = fill_up_to(least)
-    return _Deal(forest, places[found].tolist(), least, spent[-1] + prefixes[found[:-1]].sum())
-
-
-def running_sum(values: Indices) -> Indices:
-    """The sum of the values before each index, and then that of all."""
-    return np.concatenate([[0], values.cumsum()])
-
-
 class _Strategy(NamedTuple):
     """How a round is chosen: by its cost, plus the work that it leaves.
 
@@ -226,36 +239,21 @@ class _Reach(NamedTuple):
     left: Indices
 
 
-def rounds_in_lockstep(
-    forest: Forest, prices: Prices, token_budget: int, with_gradients: bool, world: World
-) -> list[Round | None]:
-    """Return one rank's rounds, with None for those in which it waits. All ranks must call this."""
-    # Without gradients a cut costs nothing anywhere, so the branches' lengths do not matter.
-    share = share_of(forest, prices, world.rank, world.size, token_budget if with_gradients else None)
-    cuts = world.gather(_cuts_of(share, prices, token_budget, with_gradients))
-    planner = _Planner(cuts, prices, token_budget, with_gradients)
-    _, stops = min(map(planner.plan, (None, *_STRATEGIES)), key=lambda plan: plan[0])
-    bounds = cuts[world.rank].rows[[own[world.rank] for own in stops]]
-    pieces = between(share, np.unique(bounds).tolist())
-    rounds = iter(backward_rounds(pieces, token_budget) if with_gradients else forward_rounds(pieces))
-    return [next(rounds) if length else None for length in np.diff(bounds if with_gradients else bounds[::-1])]
-
-
 def _cuts_of(share: Forest, prices: Prices, token_budget: int, with_gradients: bool) -> _Cuts:
     descendants = share.ends - np.arange(len(share))
     is_wanted = (np.diff(share.ends, prepend=0) != 0) | (descendants % max(1, token_budget // _CUTS_IN_A_PASS) == 0)
     if not with_gradients:
         rows = np.append(np.flatnonzero(is_wanted), len(share))
-        spent = running_sum(prices.of_rows(share))[rows]
+        spent = _running_sum(prices.of_rows(share))[rows]
         return _Cuts(rows, spent, np.zeros_like(rows), spent)
     # Cutting a subtree that fits in a piece would add to the fills.
     is_filled = descendants > token_budget
     rows = outside_fitting_subtrees(share, token_budget)
     rows = rows[np.append(is_wanted | ~is_filled, True)[rows]]
-    spent = _BACKWARD * running_sum(prices.of_rows(share))[rows]
+    spent = _BACKWARD * _running_sum(prices.of_rows(share))[rows]
     depths = np.append(share.depths, 0)[rows]
-    trunk = running_sum(prices.of_tokens_at(np.arange(depths.max())))[depths]
-    return _Cuts(rows, spent, trunk, spent + running_sum(prices.of_tokens_at(share.depths) * is_filled)[rows] - trunk)
+    trunk = _running_sum(prices.of_tokens_at(np.arange(depths.max())))[depths]
+    return _Cuts(rows, spent, trunk, spent + _running_sum(prices.of_tokens_at(share.depths) * is_filled)[rows] - trunk)
 
 
 class _Planner:
@@ -300,3 +298,8 @@ class _Planner:
 
     def _of_pass(self, work: Indices, factor: int) -> Indices:
         return np.maximum(work, factor * _LEAST_TOKENS * self._token) + factor * _EXTRA_TOKENS * self._token
+
+
+def _running_sum(values: Indices) -> Indices:
+    """The sum of the values before each index, and then that of all."""
+    return np.concatenate([[0], values.cumsum()])

@@ -38,7 +38,6 @@ from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
 if TYPE_CHECKING:
     from fastragen.model.sharding import ShardedModel
 
-
 Result = TypeVar("Result")
 
 
@@ -71,6 +70,9 @@ class HeadInputs:
         return {"bias": self.bias, "temperature": self.temperature, "softcap": self.softcap, "backend": self.backend}
 
 
+Head = Callable[[HeadInputs], Result]
+
+
 class Recomputation:
     """Wraps a model's layers. transformers' own switch works in training mode only, which also turns dropout on."""
 
@@ -88,9 +90,6 @@ class Recomputation:
         if self._is_on and torch.is_grad_enabled():
             return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
         return forward(*arguments, **keywords)
-
-
-Head = Callable[[HeadInputs], Result]
 
 
 class Scorer:
@@ -235,13 +234,6 @@ class Scorer:
         return self.world.sum(matrix)[rows][:, columns]
 
 
-def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
-    """Return `source[rows]`. The gradients of a row that is taken many times are summed in fp32."""
-    if source.requires_grad and source.element_size() < 4:
-        return source.float().index_select(0, rows).to(source.dtype)
-    return source.index_select(0, rows)
-
-
 def cross_score(
     model: Any,
     prompts: Sequence[Sequence[int]],
@@ -272,6 +264,13 @@ def cross_score(
 
 def context_of(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """Return `source[rows]`. The gradients of a row that is taken many times are summed in fp32."""
+    if source.requires_grad and source.element_size() < 4:
+        return source.float().index_select(0, rows).to(source.dtype)
+    return source.index_select(0, rows)
 
 
 def _token_arrays(name: str, sequences: Sequence[Sequence[int]], vocab: int) -> list[Indices]:

@@ -87,27 +87,9 @@ class ImageEncoder:
         self.version += 1
 
 
-def encode(model: Any, processed: Any, device: torch.device) -> Tensor:
-    """Return one image's [patches, 1 + n, width]: its embeddings, and what Qwen3-VL adds after its first n layers."""
-    find_features = model.base_model.get_image_features
-    names = inspect.signature(find_features).parameters
-    output = find_features(**{name: processed[name].to(device) for name in names if name in processed})
-    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-    return torch.stack([torch.cat(list(level)) if level[0].ndim == 2 else level for level in levels], 1)
-
-
-def load_towers(location: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """Return a model of which only the towers have weights."""
-    source = Pretrained(location)
-    model = source.empty(dtype).requires_grad_(False)
-    for name, parameter in tower_parameters(model).items():
-        weight = source.read(name).to(device, dtype, memory_format=torch.contiguous_format, copy=True)
-        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weight, False))
-    set_buffers(model, source.buffers(), device)
-    return model
-
-
 class FeatureGradients:
+    """Adds up the gradients of each image's features over a sweep, and then takes them through the encoder."""
+
     def __init__(self, encoder: ImageEncoder) -> None:
         self._encoder = encoder
         self._sums: dict[Shown, Tensor] = {}
@@ -136,3 +118,23 @@ class FeatureGradients:
 
     def _add(self, image: Shown, gradient: Tensor) -> None:
         self._sums[image] = gradient + self._sums.get(image, 0)
+
+
+def encode(model: Any, processed: Any, device: torch.device) -> Tensor:
+    """Return one image's [patches, 1 + n, width]: its embeddings, and what Qwen3-VL adds after its first n layers."""
+    find_features = model.base_model.get_image_features
+    names = inspect.signature(find_features).parameters
+    output = find_features(**{name: processed[name].to(device) for name in names if name in processed})
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return torch.stack([torch.cat(list(level)) if level[0].ndim == 2 else level for level in levels], 1)
+
+
+def load_towers(location: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """Return a model of which only the towers have weights."""
+    source = Pretrained(location)
+    model = source.empty(dtype).requires_grad_(False)
+    for name, parameter in tower_parameters(model).items():
+        weight = source.read(name).to(device, dtype, memory_format=torch.contiguous_format, copy=True)
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(weight, False))
+    set_buffers(model, source.buffers(), device)
+    return model

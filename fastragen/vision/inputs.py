@@ -19,6 +19,33 @@ from fastragen.model.pieces import Piece
 Features = Callable[[Shown], Tensor]
 
 
+def inputs_of(tokens: Indices, starts: Indices, features: Features, device: torch.device) -> Inputs:
+    """Return a pass's inputs. `starts` has each token's depth less its lag."""
+    positions = upload(rotary_positions(tokens, starts), device)
+    if not (found := list(patches_in(tokens))):
+        return Inputs(upload(tokens, device), positions)
+    rows = np.concatenate([own for _, own, _ in found])
+    order = rows.argsort()
+    parts = [features(image).to(device).index_select(0, upload(numbers, device)) for image, _, numbers in found]
+    ids = np.where(tokens < 0, found[0][0].placeholder, tokens)
+    return Inputs(upload(ids, device), positions, upload(rows[order], device), torch.cat(parts)[upload(order, device)])
+
+
+def lags_of(piece: Piece) -> Indices:
+    """Return the lag of each of a piece's tokens."""
+    from_trunk = lags_along(piece.before)[np.minimum.accumulate(piece.depths)]
+    # A token's descendants are the rows after it, up to its end.
+    added = added_lags(piece.tokens)
+    changes = np.concatenate([[0], added])
+    np.subtract.at(changes, piece.ends.clip(max=len(piece)), added)
+    return from_trunk + changes.cumsum()[:-1]
+
+
+def lags_along(sequence: Indices) -> Indices:
+    """Return the lag of each token of a sequence, and then that of a token which would follow it."""
+    return np.concatenate([[0], added_lags(sequence).cumsum()])
+
+
 def patches_in(tokens: Indices) -> Iterator[tuple[Shown, Indices, Indices]]:
     """Yield each image, the rows that hold its patches, and their numbers."""
     rows = np.flatnonzero(tokens < 0)
@@ -36,21 +63,6 @@ def added_lags(tokens: Indices) -> Indices:
     return added
 
 
-def lags_along(sequence: Indices) -> Indices:
-    """Return the lag of each token of a sequence, and then that of a token which would follow it."""
-    return np.concatenate([[0], added_lags(sequence).cumsum()])
-
-
-def lags_of(piece: Piece) -> Indices:
-    """Return the lag of each of a piece's tokens."""
-    from_trunk = lags_along(piece.before)[np.minimum.accumulate(piece.depths)]
-    # A token's descendants are the rows after it, up to its end.
-    added = added_lags(piece.tokens)
-    changes = np.concatenate([[0], added])
-    np.subtract.at(changes, piece.ends.clip(max=len(piece)), added)
-    return from_trunk + changes.cumsum()[:-1]
-
-
 def rotary_positions(tokens: Indices, starts: Indices) -> Indices:
     """[3, tokens] for time, row and column, given each token's depth less its lag. With no grid, they are all alike."""
     grids = [(image.grid, rows, numbers) for image, rows, numbers in patches_in(tokens) if image.grid is not None]
@@ -60,15 +72,3 @@ def rotary_positions(tokens: Indices, starts: Indices) -> Indices:
     for (_, columns), rows, numbers in grids:
         positions[1:, rows] += np.divmod(numbers, columns)
     return positions
-
-
-def inputs_of(tokens: Indices, starts: Indices, features: Features, device: torch.device) -> Inputs:
-    """`starts` has each token's depth less its lag."""
-    positions = upload(rotary_positions(tokens, starts), device)
-    if not (found := list(patches_in(tokens))):
-        return Inputs(upload(tokens, device), positions)
-    rows = np.concatenate([own for _, own, _ in found])
-    order = rows.argsort()
-    parts = [features(image).to(device).index_select(0, upload(numbers, device)) for image, _, numbers in found]
-    ids = np.where(tokens < 0, found[0][0].placeholder, tokens)
-    return Inputs(upload(ids, device), positions, upload(rows[order], device), torch.cat(parts)[upload(order, device)])

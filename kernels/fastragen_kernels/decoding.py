@@ -1,7 +1,7 @@
 """One decoding step, of attention over a KV cache or of a linear recurrence. Importing this needs Triton.
 
-All lengths are read from the device, so a CUDA graph that holds this launch serves any of them. A path is
-split among several programs, so that a few sequences still fill a GPU, and a second kernel merges their results.
+All lengths are read from the device, so a CUDA graph that holds these launches serves any of them. Attention splits
+a sequence's keys among several programs, so that a few sequences still fill a GPU, and a second kernel merges them.
 """
 
 import torch
@@ -15,6 +15,76 @@ from fastragen_kernels.triton_runtime import INTERPRETED, on_device_of
 _PROGRAMS = 16 if INTERPRETED else 512
 _MOST_SPLITS = 32
 _TILE_BYTES = 2**14
+
+
+@torch.library.custom_op("fastragen::decode_attention", mutates_args=())
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`query` is [B, heads, size], and the cache [slots, key heads, size].
+
+    Sequence b's keys are in the rows `slots[starts[b] : starts[b] + positions[b] + 1]`. `sinks` has a score for each
+    head, of a further key whose value is 0.
+    """
+    query = query.contiguous()
+    sequences, heads, size = query.shape
+    key_heads = key.shape[1]
+    group = heads // key_heads
+    splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, sequences * key_heads))
+    out = torch.empty_like(query)
+    parts = query.new_empty(sequences, heads, splits, size, dtype=torch.float32)
+    normalizers = parts.new_empty(sequences, heads, splits)
+    block_group, block_size = (max(16, triton.next_power_of_2(count)) for count in (group, size))
+    block_keys = min(128, max(16, _TILE_BYTES // (block_size * query.element_size())))
+    with on_device_of(query):
+        decode_attention_kernel[sequences, key_heads, splits](
+            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, parts, normalizers, scale),
+            *(window or 2**30, softcap, key_heads, group, size, block_group, block_size, block_keys),
+            num_warps=4,
+            num_stages=3,
+            enable_fp_fusion=True,
+        )
+        merge_splits_kernel[(sequences * heads,)](
+            parts, normalizers, sinks, out, splits, heads, size, block_size, _MOST_SPLITS, enable_fp_fusion=True
+        )
+    return out
+
+
+@torch.library.custom_op("fastragen::decode_recurrence", mutates_args=("states",))
+def decode_recurrence(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    rate: Tensor | None,
+    states: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    """Sequence b goes from `states[sources[b]]` to `states[targets[b]]`. No target may be a source.
+
+    `states` is fp32 [rows, heads, key size, value size], and the rows are int64. With a `rate`, this is the gated delta
+    rule on normalized queries and keys. Without, it is Mamba2's recurrence.
+    """
+    _, heads, key_size, value_size = states.shape
+    inputs = (None if tensor is None else tensor.contiguous() for tensor in (query, key, value, log_decay, rate))
+    out = value.new_empty(value.shape)
+    block_key = triton.next_power_of_2(key_size)
+    block_value = min(triton.next_power_of_2(value_size), max(8, 4096 // block_key))
+    with on_device_of(query):
+        decode_recurrence_kernel[len(query), heads, triton.cdiv(value_size, block_value)](
+            *inputs, states, sources, targets, out, heads, key_size, value_size, block_key, block_value, num_warps=4
+        )
+    return out
 
 
 # These two are rows of one small tensor, so how they are aligned changes with the batch.
@@ -106,48 +176,6 @@ def merge_splits_kernel(
     tl.store(out + own * SIZE + dims, result.to(out.dtype.element_ty), dims < SIZE)
 
 
-@torch.library.custom_op("fastragen::decode_attention", mutates_args=())
-def decode_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    slots: Tensor,
-    starts: Tensor,
-    positions: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """`query` is [B, heads, size], and the cache [slots, key heads, size].
-
-    Sequence b's keys are in the rows `slots[starts[b] : starts[b] + positions[b] + 1]`. `sinks` has a score for each
-    head, of a further key whose value is 0.
-    """
-    query = query.contiguous()
-    sequences, heads, size = query.shape
-    key_heads = key.shape[1]
-    group = heads // key_heads
-    splits = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, sequences * key_heads))
-    out = torch.empty_like(query)
-    parts = query.new_empty(sequences, heads, splits, size, dtype=torch.float32)
-    normalizers = parts.new_empty(sequences, heads, splits)
-    block_group, block_size = (max(16, triton.next_power_of_2(count)) for count in (group, size))
-    block_keys = min(128, max(16, _TILE_BYTES // (block_size * query.element_size())))
-    with on_device_of(query):
-        decode_attention_kernel[sequences, key_heads, splits](
-            *(query, key.contiguous(), value.contiguous(), slots, starts, positions, parts, normalizers, scale),
-            *(window or 2**30, softcap, key_heads, group, size, block_group, block_size, block_keys),
-            num_warps=4,
-            num_stages=3,
-            enable_fp_fusion=True,
-        )
-        merge_splits_kernel[(sequences * heads,)](
-            parts, normalizers, sinks, out, splits, heads, size, block_size, _MOST_SPLITS, enable_fp_fusion=True
-        )
-    return out
-
-
 # These two are rows of one small tensor, so how they are aligned changes with the batch.
 @triton.jit(do_not_specialize_on_alignment=["sources", "targets"])
 def decode_recurrence_kernel(
@@ -187,31 +215,3 @@ def decode_recurrence_kernel(
     tl.store(states + tl.load(targets + sequence) * (HEADS * KEY_SIZE * VALUE_SIZE) + cells, state, is_cell)
     result = tl.sum(state * q[:, None], 0)
     tl.store(out + own * VALUE_SIZE + columns, result.to(out.dtype.element_ty), columns < VALUE_SIZE)
-
-
-@torch.library.custom_op("fastragen::decode_recurrence", mutates_args=("states",))
-def decode_recurrence(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    rate: Tensor | None,
-    states: Tensor,
-    sources: Tensor,
-    targets: Tensor,
-) -> Tensor:
-    """Sequence b goes from `states[sources[b]]` to `states[targets[b]]`. No target may be a source.
-
-    `states` is fp32 [rows, heads, key size, value size], and the rows are int64. With a `rate`, this is the gated delta
-    rule on normalized queries and keys. Without, it is Mamba2's recurrence.
-    """
-    _, heads, key_size, value_size = states.shape
-    inputs = (None if tensor is None else tensor.contiguous() for tensor in (query, key, value, log_decay, rate))
-    out = value.new_empty(value.shape)
-    block_key = triton.next_power_of_2(key_size)
-    block_value = min(triton.next_power_of_2(value_size), max(8, 4096 // block_key))
-    with on_device_of(query):
-        decode_recurrence_kernel[len(query), heads, triton.cdiv(value_size, block_value)](
-            *inputs, states, sources, targets, out, heads, key_size, value_size, block_key, block_value, num_warps=4
-        )
-    return out

@@ -1,4 +1,4 @@
-"""The Triton back end. Imported on first use, so that the package works without Triton."""
+"""What every Triton launch needs: its device, and whether Triton is interpreted. Importing this needs Triton."""
 
 import torch
 import triton

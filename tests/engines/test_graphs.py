@@ -10,7 +10,7 @@ from fastragen.engines.native import cache as state_cache
 from fastragen.engines.native import graphs
 from fastragen.engines.native.cache import PrefixCache
 from fastragen.engines.native.engine import NativeEngine
-from fastragen.engines.native.sharing_runner import SharedPrefixes
+from fastragen.engines.native.sharing_runner import SharingRunner
 from fastragen.engines.protocol import Sampling
 from fastragen.errors import RunError
 from fastragen.model.hf.probe import abilities_of, captures_on, decoder_for
@@ -137,9 +137,9 @@ def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeyp
         plain = NativeEngine(decoder_for(model), 1000)
         (greedy,) = completions_of(plain, [request(PROMPT, temperature=0, max_tokens=12)])
     engine = engine_for(model)
-    prefill = SharedPrefixes._prefill
+    prefill = SharingRunner._prefill
     monkeypatch.setattr(
-        SharedPrefixes, "_prefill", lambda *given: passes.append(len(given[1].tokens)) or prefill(*given)
+        SharingRunner, "_prefill", lambda *given: passes.append(len(given[1].tokens)) or prefill(*given)
     )
     arrivals = {
         0: request(PROMPT, temperature=0, max_tokens=12),

@@ -15,13 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fastragen_kernels import decoding as decode
-from fastragen_kernels import decoding as recurrence
+from fastragen_kernels import decoding
 from fastragen_kernels.head.linear import Head
 from fastragen_kernels.head.triton_backend import linear as head
-from fastragen_kernels.head.triton_backend import logits, tiles
-from fastragen_kernels.head.triton_backend import statistics as rows
-from fastragen_kernels.head.triton_backend import statistics as segments
+from fastragen_kernels.head.triton_backend import logits, statistics, tiles
 from fastragen_kernels.tree import attention
 
 TOKEN_COUNTS = [1, 37, 4096]
@@ -105,7 +102,7 @@ def launch_everything(report):
             query, cache = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 2))
             places = torch.empty(3, 16, dtype=torch.long)
             sinks = torch.empty(heads, dtype=dtype) if has_sinks else None
-            decode.decode_attention(query, cache, cache, places[0].int(), *places[1:], 0.1, window, softcap, sinks)
+            decoding.decode_attention(query, cache, cache, places[0].int(), *places[1:], 0.1, window, softcap, sinks)
     for key_size, value_size, is_delta in RECURRENCES:
         report["case"] = f"states of {key_size} by {value_size}"
         for tokens in TOKEN_COUNTS:
@@ -113,9 +110,7 @@ def launch_everything(report):
             key, value = (torch.empty(tokens, 4, size, dtype=torch.bfloat16) for size in (key_size, value_size))
             gates, places = torch.empty(tokens, 4), torch.empty(2, tokens, dtype=torch.long)
             states = torch.empty(2, 4, key_size, value_size)
-            recurrence.decode_recurrence(
-                key, key, value, gates, gates.bfloat16() if is_delta else None, states, *places
-            )
+            decoding.decode_recurrence(key, key, value, gates, gates.bfloat16() if is_delta else None, states, *places)
     for dtype, heads, size, softcap in ATTENTION:
         report["case"] = f"{dtype}, heads of {size}"
         for tokens in TOKEN_COUNTS:
@@ -124,10 +119,10 @@ def launch_everything(report):
     report["case"] = "reductions"
     for tokens in TOKEN_COUNTS:
         report["tokens"] = tokens
-        segments.cell_sums(torch.empty(tokens), torch.arange(5))
-        segments.group_moments(torch.empty(tokens, dtype=torch.float64), torch.arange(5))
+        statistics.cell_sums(torch.empty(tokens), torch.arange(5))
+        statistics.group_moments(torch.empty(tokens, dtype=torch.float64), torch.arange(5))
         for dtype in (torch.float32, torch.float64):
-            rows.row_stats(torch.empty(tokens, tokens, dtype=dtype), torch.arange(tokens), torch.arange(tokens))
+            statistics.row_stats(torch.empty(tokens, tokens, dtype=dtype), torch.arange(tokens), torch.arange(tokens))
 
 
 def main(name):

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastragen.engines.native.passes import Segment, chunks_of
-from fastragen.model.attention import blocks as tails
-from fastragen.model.attention import torch_route
+from fastragen.model.attention import blocks, torch_route
 from fastragen.model.attention.flash import split_off_rectangles
 from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
@@ -208,7 +207,7 @@ def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float6
 )
 def test_decoding_beside_prompts_in_a_cache(token_sequences, uncached, window, stack_keys, sinks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tails, "_STACK_KEYS", stack_keys)
+        patch.setattr(blocks, "_STACK_KEYS", stack_keys)
         check_through_a_cache(token_sequences, uncached, Options(0.5, window, None, sinks))
 
 

@@ -14,7 +14,6 @@ from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import RunError, UserError
 from fastragen.model.forest import Target
 from fastragen.model.hf import fusion
-from fastragen.model.hf import fusion as compiled
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support.families import TEXT, make_model
@@ -45,8 +44,8 @@ FUSED = {
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the fused functions that ran compiled."""
-    names, original = set(), compiled.RowFunction.run
-    monkeypatch.setattr(compiled.RowFunction, "run", lambda *given: names.add(given[0].name) or original(*given))
+    names, original = set(), fusion.RowFunction.run
+    monkeypatch.setattr(fusion.RowFunction, "run", lambda *given: names.add(given[0].name) or original(*given))
     return names
 
 
@@ -169,7 +168,7 @@ def off_by_a_tenth(function):
 )
 @pytest.mark.usefixtures("fresh_graphs")
 def test_a_wrong_kernel_stops_the_start_and_names_the_key(make_config, monkeypatch, compile_function, message):
-    monkeypatch.setattr(compiled, "compile_function", compile_function)
+    monkeypatch.setattr(fusion, "compile_function", compile_function)
     with pytest.raises(RunError, match=f"(?s){message}.*train.fuse_layers=false"):
         make_trainer(make_config(train={"fuse_layers": True}))
 

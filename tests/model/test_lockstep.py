@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastragen.model import ranks as balance
 from fastragen.model import ranks as lockstep
 from fastragen.model.forest import Target, forest_of
 from fastragen.model.hf.probe import decoder_for
@@ -48,7 +47,7 @@ def at_a_small_scale():
         patch.setattr(lockstep, "_LEAST_TOKENS", 0)
         patch.setattr(lockstep, "_EXTRA_TOKENS", 0)
         patch.setattr(lockstep, "_CUTS_IN_A_PASS", 4)
-        patch.setattr(balance, "_SHORT_STEM", 0.3)
+        patch.setattr(lockstep, "_SHORT_STEM", 0.3)
         yield
 
 

@@ -12,7 +12,6 @@ from fastragen.model.forest import Target
 from fastragen.model.hf import probe
 from fastragen.model.hf.probe import abilities_of, decoder_for
 from fastragen.model.recurrence import tree
-from fastragen.model.recurrence import tree as runs
 from fastragen.model.scoring import Scorer
 from tests.support import scoring
 from tests.support.families import LONGROPE, RECURRENT, make_model
@@ -58,10 +57,12 @@ def test_a_model_whose_tokens_mix_outside_attention_fails_the_probe_and_is_score
     [*((name, "plan_windows") for name in RECURRENT), ("nemotron_h", "plan_scan"), ("qwen3_5_text", "plan_scan")],
 )
 def test_a_leak_between_branches_is_caught_by_the_comparison_and_by_the_probe(model_type, planner, monkeypatch):
+    plan = getattr(tree, planner)
+
     def leaking(parents, *arguments, **keywords):
         """Each branch goes on from the row before it, as in transformers' own functions."""
         rows = torch.arange(len(parents)).numpy()
-        return getattr(runs, planner)((parents < 0) * parents + (parents >= 0) * (rows - 1), *arguments, **keywords)
+        return plan((parents < 0) * parents + (parents >= 0) * (rows - 1), *arguments, **keywords)
 
     model = make_model(model_type)
     share_regardless(monkeypatch)

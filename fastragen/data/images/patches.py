@@ -22,7 +22,7 @@ Grid = tuple[int, int]  # rows and columns of patches
 
 @dataclass(frozen=True, eq=False)
 class Shown:
-    """A picture as one model's processor divides it. `shown` makes these."""
+    """A picture as one model's processor divides it. Make one only through `shown`."""
 
     picture: Picture
     placeholder: int  # the model's own id for a patch

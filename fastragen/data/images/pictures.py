@@ -115,8 +115,18 @@ class Illustrated(str):
         return illustrate(change(part) if isinstance(part, str) else part for part in self.parts)
 
 
-def parts_of(text: str) -> tuple[str | Picture, ...]:
-    return text.parts if isinstance(text, Illustrated) else (text,)
+def picture_of(value: Any, name: str, folder: Path | None = None) -> Picture:
+    """Take a PIL image, a file's bytes, a data URL, a `Path`, or the `bytes` and `path` that Hub data sets have.
+
+    Text names a file only if a `folder` is given, so that no request or server can have one read. Nothing is fetched.
+    """
+    if isinstance(value := unwrapped(value), Picture):
+        return value
+    written = posixpath.normpath(value[:1000].strip().replace("\\", "/")) if isinstance(value, str) else ""
+    try:
+        return Picture(_source_of(value, folder), name, written=written)
+    except Exception as error:  # PIL reads a file only when its pixels are needed, which is now
+        return Picture(None, name, _cause(error), written=written)
 
 
 def illustrate(items: Iterable[str | Picture], separator: str = "") -> str:
@@ -129,6 +139,10 @@ def illustrate(items: Iterable[str | Picture], separator: str = "") -> str:
         members = list(run)
         parts += ["".join(map(str, members))] if is_text else members
     return Illustrated(tuple(parts)) if any(isinstance(part, Picture) for part in parts) else "".join(map(str, parts))
+
+
+def parts_of(text: str) -> tuple[str | Picture, ...]:
+    return text.parts if isinstance(text, Illustrated) else (text,)
 
 
 def filled(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str] | None:
@@ -163,36 +177,9 @@ def files_digest(pictures: Iterable[Picture]) -> str | None:
     return hashlib.sha256(repr(files).encode()).hexdigest() if named else None
 
 
-def _file_hash(picture: Picture) -> str:
-    try:
-        return hashlib.sha256(picture.file()).hexdigest()
-    except ImageError:
-        return ""
-
-
-def _on_threads(read: Callable[[Picture], str], pictures: Sequence[Picture]) -> list[str]:
-    """Reading, decoding and hashing all let other threads run."""
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(read, pictures))
-
-
 def is_pil_image(value: Any) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and isinstance(value, module.Image)
-
-
-def picture_of(value: Any, name: str, folder: Path | None = None) -> Picture:
-    """Take a PIL image, a file's bytes, a data URL, a `Path`, or the `bytes` and `path` that Hub data sets have.
-
-    Text names a file only if a `folder` is given, so that no request or server can have one read. Nothing is fetched.
-    """
-    if isinstance(value := unwrapped(value), Picture):
-        return value
-    written = posixpath.normpath(value[:1000].strip().replace("\\", "/")) if isinstance(value, str) else ""
-    try:
-        return Picture(_source_of(value, folder), name, written=written)
-    except Exception as error:  # PIL reads a file only when its pixels are needed, which is now
-        return Picture(None, name, _cause(error), written=written)
 
 
 def unwrapped(value: Any) -> Any:
@@ -205,6 +192,19 @@ def unwrapped(value: Any) -> Any:
 def is_bare_base64(text: str) -> bool:
     """Whether it begins as a PNG, JPEG, WebP or GIF file does in base64."""
     return len(text) > 60 and text.startswith(("iVBORw0KGgo", "/9j/", "UklGR", "R0lGOD"))
+
+
+def _file_hash(picture: Picture) -> str:
+    try:
+        return hashlib.sha256(picture.file()).hexdigest()
+    except ImageError:
+        return ""
+
+
+def _on_threads(read: Callable[[Picture], str], pictures: Sequence[Picture]) -> list[str]:
+    """Reading, decoding and hashing all let other threads run."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(read, pictures))
 
 
 def _source_of(value: Any, folder: Path | None) -> bytes | Path | None:

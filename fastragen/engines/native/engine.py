@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from fastragen.engines.native.cache import PrefixCache
-from fastragen.engines.native.padded_runner import Cohorts
+from fastragen.engines.native.padded_runner import PaddedRunner
 from fastragen.engines.native.sampling import Running, sample
-from fastragen.engines.native.sharing_runner import SharedPrefixes
+from fastragen.engines.native.sharing_runner import SharingRunner
 from fastragen.engines.protocol import Completion, Reentrant, Request, Sampling, finish_reason
 from fastragen.episode import has_images
 from fastragen.errors import RunError
@@ -52,20 +52,20 @@ class NativeEngine:
     @contextmanager
     def _loaded(self) -> Iterator[None]:
         """The runner's cache and graphs last only as long as these weights."""
-        self._runner: SharedPrefixes | Cohorts
+        self._runner: SharingRunner | PaddedRunner
         if self.decoder.shares_prefixes:
             cache = PrefixCache(reserve=self._slots_needed)
             features = None if self.encoder is None else self.encoder.features
-            self._runner = SharedPrefixes(
+            self._runner = SharingRunner(
                 self.decoder, cache, self.token_budget, self.backend, self.cuda_graphs, features
             )
         else:
-            self._runner = Cohorts(self.decoder, self.token_budget)
+            self._runner = PaddedRunner(self.decoder, self.token_budget)
         try:
             with self.weights(), self.decoder.engaged(frozen=True):
                 yield
         finally:
-            if isinstance(self._runner, SharedPrefixes):
+            if isinstance(self._runner, SharingRunner):
                 self._slots_needed = self._runner.cache.allocated
             del self._runner
 

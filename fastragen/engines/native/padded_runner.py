@@ -13,7 +13,7 @@ from fastragen.model.devices import upload
 from fastragen.model.hf.cached_batch import CachedBatch
 
 
-class Cohorts:
+class PaddedRunner:
     def __init__(self, decoder: Decoder, token_budget: int) -> None:
         self._decoder = decoder
         self._token_budget = token_budget

@@ -20,6 +20,8 @@ from fastragen.model.recurrence.tree import TreeRecurrence
 
 
 class Segment(NamedTuple):
+    """What a step has to compute of one sequence."""
+
     tokens: list[int]  # the end of a sequence, which has to run
     path: Indices  # the slots of the whole sequence
     known: int  # how many of its first tokens have keys. A recurrent layer may need some of them to run again.
@@ -36,6 +38,8 @@ class Segment(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """The tokens of one prefill pass, from any segments."""
+
     tokens: Indices
     lags: Indices
     slots: Indices
@@ -82,8 +86,85 @@ def chunks_of(segments: Sequence[Segment], token_budget: int, device: torch.devi
         )
 
 
-def prefill_recurrence(cache: StateCache, chunk: Chunk, unwritten: set[int], backend: str) -> TreeRecurrence:
-    """The pass writes the states of those of its slots that are `unwritten`."""
+class PrefillLayout:
+    """The layout of a chunk. Recurrent layers store their states at those of its slots that are `unwritten`."""
+
+    def __init__(
+        self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str, flash: Flash | None
+    ) -> None:
+        self.cache = cache
+        self.chunk = chunk
+        self.unwritten = unwritten
+        self.backend = backend
+        self.flash = flash
+        self.slots = upload(chunk.slots, chunk.visibility.device)
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        return _prefill_recurrence(self.cache.states, self.chunk, self.unwritten, self.backend)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        keys, values = self.cache.write(layer, self.slots, key, value)
+        route = choose_route(self.backend, query.device, query.dtype, self.flash)
+        return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
+
+
+@dataclass
+class DecodeLayout:
+    """One token for each sequence, described by tensors alone, so that a CUDA graph can be replayed with others."""
+
+    cache: PrefixCache
+    paths: Tensor  # the sequences' slots, end to end
+    starts: Tensor  # of each sequence among those
+    depths: Tensor
+    sources: Tensor  # the rows of the recurrent states that they read
+    targets: Tensor  # and write
+
+    def __post_init__(self) -> None:
+        self._slots = self.paths[self.starts + self.depths].long()
+        self.recurrence = _DecodeRecurrence(self.cache.states, self.sources, self.targets)
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        from fastragen_kernels.decoding import decode_attention
+
+        keys, values = self.cache.write(layer, self._slots, key, value)
+        return decode_attention(query, keys, values, self.paths, self.starts, self.depths, *options)
+
+
+def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Indices]:
+    """Return a `DecodeLayout`'s paths, and as the rows of one array the `Inputs` and its other fields."""
+    paths = [segment.path for segment in segments]
+    lengths = np.array([len(path) for path in paths])
+    tokens = [segment.tokens[0] for segment in segments]
+    positions = lengths - 1 - [segment.all_lags[-1] for segment in segments]
+    rows = np.array([tokens, positions, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
+    return np.concatenate(paths, dtype=np.int32), rows
+
+
+@dataclass(frozen=True)
+class _DecodeRecurrence:
+    """One token for each sequence, which takes it from the row in `sources` to that in `targets`."""
+
+    cache: StateCache
+    sources: Tensor
+    targets: Tensor
+
+    def convolve(self, layer: nn.Module, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        pool = self.cache.pool((layer, "convolution"), inputs.new_empty(0, weight.shape[1] - 1, len(weight)))
+        windows = torch.cat([pool.index_select(0, self.sources), inputs[:, None]], 1)
+        pool.index_copy_(0, self.targets, windows[:, 1:])
+        output = (windows.float() * weight.T).sum(1)
+        return (output if bias is None else output + bias).to(weight.dtype)
+
+    def scan(self, layer: nn.Module, steps: Steps) -> Tensor:
+        from fastragen_kernels.decoding import decode_recurrence
+
+        pool = self.cache.pool((layer, "scan"), steps.value.new_empty(0, *steps.state_shape, dtype=torch.float32))
+        return decode_recurrence(*steps, pool, self.sources, self.targets)
+
+
+def _prefill_recurrence(cache: StateCache, chunk: Chunk, unwritten: set[int], backend: str) -> TreeRecurrence:
+    """Return a recurrence that writes the states of those of the chunk's slots that are `unwritten`."""
     device = chunk.visibility.device
     parents = chunk.parent_rows.copy()
     starts, numbers = np.unique(chunk.parent_slots[parents < 0], return_inverse=True)
@@ -109,80 +190,3 @@ class _CachedStates:
     def write(self, name: Hashable, states: Tensor, output: Tensor) -> Tensor:
         self.cache.pool(name, states).index_copy_(0, self.targets, states)
         return output
-
-
-@dataclass(frozen=True)
-class DecodeRecurrence:
-    """One token for each sequence, which takes it from the row in `sources` to that in `targets`."""
-
-    cache: StateCache
-    sources: Tensor
-    targets: Tensor
-
-    def convolve(self, layer: nn.Module, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        pool = self.cache.pool((layer, "convolution"), inputs.new_empty(0, weight.shape[1] - 1, len(weight)))
-        windows = torch.cat([pool.index_select(0, self.sources), inputs[:, None]], 1)
-        pool.index_copy_(0, self.targets, windows[:, 1:])
-        output = (windows.float() * weight.T).sum(1)
-        return (output if bias is None else output + bias).to(weight.dtype)
-
-    def scan(self, layer: nn.Module, steps: Steps) -> Tensor:
-        from fastragen_kernels.decoding import decode_recurrence
-
-        pool = self.cache.pool((layer, "scan"), steps.value.new_empty(0, *steps.state_shape, dtype=torch.float32))
-        return decode_recurrence(*steps, pool, self.sources, self.targets)
-
-
-class PrefillLayout:
-    """Any tokens of any sequences. Recurrent layers keep their states at the slots that are `unwritten`."""
-
-    def __init__(
-        self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str, flash: Flash | None
-    ) -> None:
-        self.cache = cache
-        self.chunk = chunk
-        self.unwritten = unwritten
-        self.backend = backend
-        self.flash = flash
-        self.slots = upload(chunk.slots, chunk.visibility.device)
-
-    @cached_property
-    def recurrence(self) -> Recurrence:
-        return prefill_recurrence(self.cache.states, self.chunk, self.unwritten, self.backend)
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        keys, values = self.cache.write(layer, self.slots, key, value)
-        route = choose_route(self.backend, query.device, query.dtype, self.flash)
-        return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
-
-
-@dataclass
-class DecodeLayout:
-    """One token for each sequence, described by tensors alone, so that a CUDA graph can be replayed with others."""
-
-    cache: PrefixCache
-    paths: Tensor  # the sequences' slots, end to end
-    starts: Tensor  # of each sequence among those
-    depths: Tensor
-    sources: Tensor  # the rows of the recurrent states that they read
-    targets: Tensor  # and write
-
-    def __post_init__(self) -> None:
-        self._slots = self.paths[self.starts + self.depths].long()
-        self.recurrence = DecodeRecurrence(self.cache.states, self.sources, self.targets)
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        from fastragen_kernels.decoding import decode_attention
-
-        keys, values = self.cache.write(layer, self._slots, key, value)
-        return decode_attention(query, keys, values, self.paths, self.starts, self.depths, *options)
-
-
-def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Indices]:
-    """Return a `DecodeLayout`'s paths, and as the rows of one array the `Inputs` and its other fields."""
-    paths = [segment.path for segment in segments]
-    lengths = np.array([len(path) for path in paths])
-    tokens = [segment.tokens[0] for segment in segments]
-    positions = lengths - 1 - [segment.all_lags[-1] for segment in segments]
-    rows = np.array([tokens, positions, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
-    return np.concatenate(paths, dtype=np.int32), rows

@@ -81,6 +81,6 @@ def _nucleus(probs: Tensor, top_p: float) -> Tensor:
 
 
 def _nucleus_by_sorting(probs: Tensor, top_p: float) -> Tensor:
-    """The same tokens as `_nucleus`, without asking the device which rows are done."""
+    """Keep the same tokens as `_nucleus`, without asking the device which rows are done."""
     ranked, tokens = probs.sort(descending=True)
     return torch.zeros_like(probs, dtype=torch.bool).scatter_(1, tokens, ranked.cumsum(1) - ranked < top_p)

@@ -22,7 +22,7 @@ _LONGEST_WAIT = 16  # decoding steps
 _PROMPT_TAIL = 8
 
 
-class SharedPrefixes:
+class SharingRunner:
     def __init__(
         self,
         decoder: Decoder,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastragen.model.hf.anatomy import towers
-from fastragen.model.io.conversion import CheckpointNames
+from fastragen.model.hf.conversion import CheckpointNames
 from fastragen.model.lora import plain_weights
 
 # Their checkpoints hold stacks, so transformers has no name for one expert. These are the names that vLLM takes.
@@ -29,39 +29,18 @@ _GPT_OSS_NAMES = {
 }
 
 
-def is_stack(name: str) -> bool:
-    """Whether this weight of a transformers model holds all of a layer's experts."""
-    return name.rpartition(".")[0].endswith(".experts")
+def weights_for_vllm(
+    model: Any, device: torch.device, dtype: torch.dtype, stacked: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the language model's weights one at a time, with any adapters added in.
 
-
-def as_stacks(names: CheckpointNames, name: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yield views of the `stack`, one for each projection in it, named as those of the first expert.
-
-    A stack that is laid out in an unknown way is given as the model's checkpoint has it.
+    A mixture's experts stay `stacked` if vLLM takes them so. If the weights are sharded, all ranks must read them.
     """
-    module, _, parameter = name.rpartition(".")
-    if names.model_type == "gpt_oss":
-        yield f"{module}.0.{_GPT_OSS_NAMES[parameter]}", stack
-        return
-    first_expert = names.convert({name: stack[:1]})
-    if list(first_expert) == [name] and names.model_type in _PUBLISHED_STACKED:
-        keys = [f"{module}.0.{projection}.weight" for projection in _PROJECTIONS[parameter]]
-        yield from zip(keys, stack.chunk(len(keys), dim=1), strict=True)
-    elif stack.ndim == 3 and _are_rows_of(stack[0], list(first_expert.values())):
-        yield from zip(first_expert, stack.chunk(len(first_expert), dim=1), strict=True)
-    else:
-        yield from names.convert({name: stack}).items()
-
-
-def one_by_one(names: CheckpointNames, name: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yield the experts in a form that vLLM deals out itself, for a model that does not take stacks."""
-    if names.model_type != "gpt_oss":
-        yield from names.convert({name: stack}).items()
-        return
-    # Given the checkpoint's stacks, vLLM would copy them into a placeholder, and lose them.
-    module, _, parameter = name.rpartition(".")
-    for index, expert in enumerate(stack):
-        yield f"{module}.{index}.{_GPT_OSS_NAMES[parameter]}", expert
+    names = CheckpointNames(model)
+    experts = as_stacks if stacked else one_by_one
+    for group in names.groups(plain_weights(model, device, dtype, _names_outside_towers(model))):
+        (name, tensor), *others = group.items()
+        yield from experts(names, name, tensor) if is_stack(name) and not others else names.convert(group).items()
 
 
 def takes_stacks(vllm_model: nn.Module) -> bool:
@@ -113,32 +92,53 @@ def load_gpt_oss_stacks() -> Any:
     return weight_loader
 
 
-def _are_rows_of(matrix: Tensor, parts: list[Tensor]) -> bool:
-    """Whether `parts` are the equal runs of rows that make up the `matrix`, in order."""
-    runs = matrix.chunk(len(parts))
-    return len(runs) == len(parts) and all(map(torch.equal, runs, parts))
-
-
-def weights_for_vllm(
-    model: Any, device: torch.device, dtype: torch.dtype, stacked: bool
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the language model's weights one at a time, with any adapters added in.
-
-    A mixture's experts stay `stacked` if vLLM takes them so. If the weights are sharded, all ranks must read them.
-    """
-    names = CheckpointNames(model)
-    experts = as_stacks if stacked else one_by_one
-    for group in names.groups(plain_weights(model, device, dtype, _names_outside_towers(model))):
-        (name, tensor), *others = group.items()
-        yield from experts(names, name, tensor) if is_stack(name) and not others else names.convert(group).items()
-
-
 def reload_sinks_in_place() -> None:
     """Tell vLLM to make no placeholder for attention sinks, as 0.32 has no weight loader for them."""
     from vllm.model_executor.model_loader.reload import meta
 
     meta.SKIP_TENSORS.add("sinks")
     meta.SKIP_LOAD_TENSORS.add("sinks")
+
+
+def is_stack(name: str) -> bool:
+    """Whether this weight of a transformers model holds all of a layer's experts."""
+    return name.rpartition(".")[0].endswith(".experts")
+
+
+def as_stacks(names: CheckpointNames, name: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield views of the `stack`, one for each projection in it, named as those of the first expert.
+
+    A stack that is laid out in an unknown way is given as the model's checkpoint has it.
+    """
+    module, _, parameter = name.rpartition(".")
+    if names.model_type == "gpt_oss":
+        yield f"{module}.0.{_GPT_OSS_NAMES[parameter]}", stack
+        return
+    first_expert = names.convert({name: stack[:1]})
+    if list(first_expert) == [name] and names.model_type in _PUBLISHED_STACKED:
+        keys = [f"{module}.0.{projection}.weight" for projection in _PROJECTIONS[parameter]]
+        yield from zip(keys, stack.chunk(len(keys), dim=1), strict=True)
+    elif stack.ndim == 3 and _are_rows_of(stack[0], list(first_expert.values())):
+        yield from zip(first_expert, stack.chunk(len(first_expert), dim=1), strict=True)
+    else:
+        yield from names.convert({name: stack}).items()
+
+
+def one_by_one(names: CheckpointNames, name: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yield the experts in a form that vLLM deals out itself, for a model that does not take stacks."""
+    if names.model_type != "gpt_oss":
+        yield from names.convert({name: stack}).items()
+        return
+    # Given the checkpoint's stacks, vLLM would copy them into a placeholder, and lose them.
+    module, _, parameter = name.rpartition(".")
+    for index, expert in enumerate(stack):
+        yield f"{module}.{index}.{_GPT_OSS_NAMES[parameter]}", expert
+
+
+def _are_rows_of(matrix: Tensor, parts: list[Tensor]) -> bool:
+    """Whether `parts` are the equal runs of rows that make up the `matrix`, in order."""
+    runs = matrix.chunk(len(parts))
+    return len(runs) == len(parts) and all(map(torch.equal, runs, parts))
 
 
 def _names_outside_towers(model: Any) -> set[str]:

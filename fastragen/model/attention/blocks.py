@@ -41,6 +41,17 @@ class Limits(NamedTuple):
     holds_scores: bool
 
 
+class Stack(NamedTuple):
+    queries: Tensor
+    rows: Tensor  # [queries, keys], of the source
+    mask: Tensor  # likewise, to add to the scores
+
+
+class Tails(NamedTuple):
+    stacks: list[Stack]
+    rest: Visibility  # of the keys that are in no stack
+
+
 def plan_blocks(visibility: Visibility, window: int | None, limits: Limits, dtype: torch.dtype) -> list[Block]:
     blocks: list[Block] = []
     if not len(visibility.first):
@@ -54,28 +65,36 @@ def plan_blocks(visibility: Visibility, window: int | None, limits: Limits, dtyp
     return blocks
 
 
-def _joined_runs(visibility: Visibility, call_cost: int) -> Iterator[tuple[slice, slice]]:
-    """Yield ranges of keys in order, each after the range of the queries that see any of them."""
+def plan_tails(visibility: Visibility, window: int | None, dtype: torch.dtype) -> Tails | None:
+    """Return None if nothing is worth stacking. Only a cache's keys are stacked, so there is no backward pass."""
+    if visibility.key_rows is None:
+        return None
+    first = visibility.first
+    is_lone = visibility.stop - first == 1
+    lengths = np.bincount(first[is_lone], minlength=len(visibility.query_depths))
+    # A single key is the end of a prompt's triangle, and a long tail is worth a call.
+    is_stacked = (lengths > 1) & (lengths <= _STACK_KEYS // 2)
+    if is_stacked.sum() < 2:
+        return None
 
-    def cost(queries: slice, keys: slice) -> int:
-        return (queries.stop - queries.start + _KEY_COST) * (keys.stop - keys.start)
-
-    (queries, keys), *others = runs_of(visibility)
-    spent: float = cost(queries, keys)
-    for next_queries, next_keys in others:
-        joint_queries = slice(min(queries.start, next_queries.start), max(queries.stop, next_queries.stop))
-        joint_keys = slice(keys.start, next_keys.stop)
-        joint_cost = _MASK_COST * cost(joint_queries, joint_keys)
-        if joint_cost < spent + call_cost + cost(next_queries, next_keys):
-            queries = joint_queries
-            keys = joint_keys
-            spent = joint_cost
-        else:
-            yield queries, keys
-            queries = next_queries
-            keys = next_keys
-            spent = cost(queries, keys)
-    yield queries, keys
+    in_tail = is_lone & is_stacked[first]
+    tail_keys = np.flatnonzero(in_tail)  # in a forest's order, these are sorted by their query
+    waiting = np.flatnonzero(is_stacked)
+    waiting = waiting[np.argsort(-lengths[waiting], kind="stable")]
+    stacks = []
+    while len(waiting):
+        width = lengths[waiting[0]]
+        queries, waiting = np.split(waiting, [_STACK_KEYS // width])
+        columns = np.arange(width)
+        # Padding repeats the last key, since other rows of a cache may hold NaN, which no mask would hide.
+        places = first[tail_keys].searchsorted(queries)[:, None] + np.minimum(columns, lengths[queries, None] - 1)
+        keys = tail_keys[places]
+        seen = columns < lengths[queries, None]
+        if window is not None:
+            seen &= visibility.query_depths[queries, None] - window < visibility.key_depths[keys]
+        own_queries, rows, is_seen = (upload(a, visibility.device) for a in (queries, visibility.key_rows[keys], seen))
+        stacks.append(Stack(own_queries, rows, _additive_mask(is_seen, dtype)))
+    return Tails(stacks, visibility.of_keys(~in_tail))
 
 
 def runs_of(visibility: Visibility) -> list[tuple[slice, slice]]:
@@ -106,6 +125,30 @@ def pattern_of(
     return "causal" if np.array_equal(too_early, np.arange(len(too_early))) else "masked"
 
 
+def _joined_runs(visibility: Visibility, call_cost: int) -> Iterator[tuple[slice, slice]]:
+    """Yield ranges of keys in order, each after the range of the queries that see any of them."""
+
+    def cost(queries: slice, keys: slice) -> int:
+        return (queries.stop - queries.start + _KEY_COST) * (keys.stop - keys.start)
+
+    (queries, keys), *others = runs_of(visibility)
+    spent: float = cost(queries, keys)
+    for next_queries, next_keys in others:
+        joint_queries = slice(min(queries.start, next_queries.start), max(queries.stop, next_queries.stop))
+        joint_keys = slice(keys.start, next_keys.stop)
+        joint_cost = _MASK_COST * cost(joint_queries, joint_keys)
+        if joint_cost < spent + call_cost + cost(next_queries, next_keys):
+            queries = joint_queries
+            keys = joint_keys
+            spent = joint_cost
+        else:
+            yield queries, keys
+            queries = next_queries
+            keys = next_keys
+            spent = cost(queries, keys)
+    yield queries, keys
+
+
 def _tiles(
     visibility: Visibility, queries: slice, keys: slice, window: int | None, side: int, dtype: torch.dtype
 ) -> Iterator[Block]:
@@ -119,11 +162,11 @@ def _tiles(
         own_keys = slice(*key_bounds[column : column + 2].tolist())
         mask = None
         if not whole[row, column]:
-            mask = additive_mask(upload(visibility.seen(own_queries, own_keys, window), visibility.device), dtype)
+            mask = _additive_mask(upload(visibility.seen(own_queries, own_keys, window), visibility.device), dtype)
         yield Block(own_queries, _rows_of(visibility, own_keys), mask=mask)
 
 
-def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+def _additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full_like(seen, _HIDDEN, dtype=dtype).masked_fill_(seen, 0)
 
 
@@ -135,46 +178,3 @@ def _rows_of(visibility: Visibility, keys: slice) -> slice | Tensor:
     if (np.diff(rows) == 1).all():
         return slice(int(rows[0]), int(rows[-1]) + 1)
     return upload(rows, visibility.device)
-
-
-class Stack(NamedTuple):
-    queries: Tensor
-    rows: Tensor  # [queries, keys], of the source
-    mask: Tensor  # likewise, to add to the scores
-
-
-class Tails(NamedTuple):
-    stacks: list[Stack]
-    rest: Visibility  # of the keys that are in no stack
-
-
-def plan_tails(visibility: Visibility, window: int | None, dtype: torch.dtype) -> Tails | None:
-    """None if nothing is worth stacking. Only a cache's keys are, so stacks need no backward pass."""
-    if visibility.key_rows is None:
-        return None
-    first = visibility.first
-    is_lone = visibility.stop - first == 1
-    lengths = np.bincount(first[is_lone], minlength=len(visibility.query_depths))
-    # A single key is the end of a prompt's triangle, and a long tail is worth a call.
-    is_stacked = (lengths > 1) & (lengths <= _STACK_KEYS // 2)
-    if is_stacked.sum() < 2:
-        return None
-
-    in_tail = is_lone & is_stacked[first]
-    tail_keys = np.flatnonzero(in_tail)  # in a forest's order, these are sorted by their query
-    waiting = np.flatnonzero(is_stacked)
-    waiting = waiting[np.argsort(-lengths[waiting], kind="stable")]
-    stacks = []
-    while len(waiting):
-        width = lengths[waiting[0]]
-        queries, waiting = np.split(waiting, [_STACK_KEYS // width])
-        columns = np.arange(width)
-        # Padding repeats the last key, since other rows of a cache may hold NaN, which no mask would hide.
-        places = first[tail_keys].searchsorted(queries)[:, None] + np.minimum(columns, lengths[queries, None] - 1)
-        keys = tail_keys[places]
-        seen = columns < lengths[queries, None]
-        if window is not None:
-            seen &= visibility.query_depths[queries, None] - window < visibility.key_depths[keys]
-        own_queries, rows, is_seen = (upload(a, visibility.device) for a in (queries, visibility.key_rows[keys], seen))
-        stacks.append(Stack(own_queries, rows, additive_mask(is_seen, dtype)))
-    return Tails(stacks, visibility.of_keys(~in_tail))

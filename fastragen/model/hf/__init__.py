@@ -1,1 +1,1 @@
-"""All that depends on the internals of transformers' models."""
+"""What depends on the internals of transformers' models: their parts, their layers' code and their checkpoints."""

@@ -1,6 +1,7 @@
-"""Find the parts of a transformers model, its towers among them, and the facts that its config names in several ways.
+"""Find the parts of a transformers model, and the facts that configs name in several ways.
 
-They are loaded and exported, but trained only with `vision.train`. This file alone decides which parts those are.
+A *tower* is a part beside the language model, such as a vision encoder. Towers are loaded and exported, but trained
+only with `vision.train`. This file alone decides which parts those are.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,15 +11,55 @@ from typing import Any
 from torch import nn
 
 
+def language_model(model: Any) -> nn.Module:
+    """The model without any vision tower. Some have their head in it, and some do not."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
 def decoder_layers(model: Any) -> list[nn.Module]:
     """Return the language model's layers: the members of its module list that holds the most parameters."""
     stacks = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
 
 
-def language_model(model: Any) -> nn.Module:
-    """The model without any vision tower. Some have their head in it, and some do not."""
-    return model if model.config.get_text_config() is model.config else model.get_decoder()
+def towers(model: Any) -> dict[str, nn.Module]:
+    """Return, by name, the largest modules that have parameters and share none with the language model."""
+    text = _text_parameters(model)
+
+    def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in parent.named_children():
+            parameters = set(module.parameters())
+            if parameters <= text:
+                continue
+            if parameters.isdisjoint(text):
+                yield prefix + name, module
+            else:
+                yield from search(module, f"{prefix}{name}.")
+
+    return dict(search(model, ""))
+
+
+def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
+    text = _text_parameters(model)
+    return {name: parameter for name, parameter in model.named_parameters() if parameter not in text}
+
+
+def freeze_towers(model: Any) -> None:
+    for parameter in tower_parameters(model).values():
+        parameter.requires_grad_(False)
+
+
+def unfreeze_towers(model: Any) -> None:
+    for parameter in tower_parameters(model).values():
+        parameter.requires_grad_(True)
+
+
+def list_towers_last(model: Any) -> None:
+    """Put each tower behind its siblings, so that a model's first parameter is one of its language model's."""
+    for name in towers(model):
+        owner, _, attribute = name.rpartition(".")
+        siblings = model.get_submodule(owner)._modules
+        siblings[attribute] = siblings.pop(attribute)
 
 
 def first_set(config: Any, *names: str) -> Any:
@@ -27,6 +68,15 @@ def first_set(config: Any, *names: str) -> Any:
 
 def final_softcap(config: Any) -> float | None:
     return first_set(config, "final_logit_softcapping", "logits_soft_cap")
+
+
+def logit_scale(config: Any) -> float:
+    return (first_set(config, "logit_scale", "lm_head_multiplier") or 1) / (first_set(config, "logits_scaling") or 1)
+
+
+def unstretched_length(config: Any) -> int | None:
+    """Return the length past which LongRoPE turns a sequence by other angles, or None without LongRoPE."""
+    return config.rope_parameters["original_max_position_embeddings"] if "longrope" in rope_types(config) else None
 
 
 def expert_count(config: Any) -> int:
@@ -61,46 +111,6 @@ def with_globals(function: Any, replacements: dict[str, Any]) -> Callable[..., A
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-def freeze_towers(model: Any) -> None:
-    for parameter in tower_parameters(model).values():
-        parameter.requires_grad_(False)
-
-
-def unfreeze_towers(model: Any) -> None:
-    for parameter in tower_parameters(model).values():
-        parameter.requires_grad_(True)
-
-
-def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
-    text = _text_parameters(model)
-    return {name: parameter for name, parameter in model.named_parameters() if parameter not in text}
-
-
-def towers(model: Any) -> dict[str, nn.Module]:
-    """Return, by name, the largest modules that have parameters and share none with the language model."""
-    text = _text_parameters(model)
-
-    def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-        for name, module in parent.named_children():
-            parameters = set(module.parameters())
-            if parameters <= text:
-                continue
-            if parameters.isdisjoint(text):
-                yield prefix + name, module
-            else:
-                yield from search(module, f"{prefix}{name}.")
-
-    return dict(search(model, ""))
-
-
-def list_towers_last(model: Any) -> None:
-    """Put each tower behind its siblings, so that a model's first parameter is one of its language model's."""
-    for name in towers(model):
-        owner, _, attribute = name.rpartition(".")
-        siblings = model.get_submodule(owner)._modules
-        siblings[attribute] = siblings.pop(attribute)
 
 
 def _text_parameters(model: Any) -> set[nn.Parameter]:

@@ -1,4 +1,4 @@
-"""The sizes of the layers through which a model's tokens meet. They can differ from one layer to the next."""
+"""The sizes of a model's attention layers and recurrent layers. They can differ from one layer to the next."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class RecurrenceSizes(NamedTuple):
 
 
 def attention_sizes(model: Any) -> list[AttentionSizes]:
-    """One for each layer that uses transformers' attention interface."""
+    """Return the sizes of each layer that uses transformers' attention interface."""
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None)
     found = []
@@ -45,12 +45,8 @@ def attention_sizes(model: Any) -> list[AttentionSizes]:
     return found
 
 
-def _attends(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
-
-
 def recurrence_sizes(model: Any) -> list[RecurrenceSizes]:
-    """One for each layer that `stand_ins` takes over."""
+    """Return the sizes of each recurrent layer that can share prefixes."""
     found = []
     for module in model.modules():
         if functions := mixing_functions(module):
@@ -65,3 +61,7 @@ def recurrence_sizes(model: Any) -> list[RecurrenceSizes]:
             )
             found.append(sizes)
     return found
+
+
+def _attends(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names

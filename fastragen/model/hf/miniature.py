@@ -44,6 +44,30 @@ def small_settings(config: Any) -> dict[str, Any]:
     return settings | _shrunk(placeholders) | {text: _shrunk(_without_irrelevant(settings[text]))}
 
 
+def build_miniature(model_class: Any, config_class: Any, settings: dict[str, Any]) -> Any:
+    """Only the language model and its head get weights. This draws from PyTorch's global generator."""
+    config = config_class.from_dict(settings, attn_implementation="eager", experts_implementation="eager")
+    with torch.device("meta"):
+        model = model_class(config).float().eval()
+    parts = nn.ModuleList([language_model(model), model.get_output_embeddings()])
+    if sum(parameter.numel() for parameter in parts.parameters()) > _MOST_WEIGHTS:
+        raise ValueError("its config names its sizes in ways of its own")
+    parts.to_empty(device="cpu")
+    for tensor in (*parts.parameters(), *parts.buffers()):
+        tensor.data.zero_()
+    _draw_weights(model, parts)
+    for parameter in model.parameters():
+        if parameter.is_meta:  # a model takes its device from its first parameter, which may be a tower's
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape), False))
+    module: Any
+    for module in parts.modules():
+        _use_plain_functions(module)
+        # Gemma 4 leaves this to its norms' weights. With random ones, each layer would multiply the rounding errors.
+        if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
+            module.scaling = min(module.scaling, module.head_dim**-0.5)
+    return model.requires_grad_(False)
+
+
 def _without_irrelevant(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _IRRELEVANT}
 
@@ -69,30 +93,6 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         return min([value, *(limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, name))])
 
     return shrink("", settings)
-
-
-def build_miniature(model_class: Any, config_class: Any, settings: dict[str, Any]) -> Any:
-    """Only the language model and its head get weights. This draws from PyTorch's global generator."""
-    config = config_class.from_dict(settings, attn_implementation="eager", experts_implementation="eager")
-    with torch.device("meta"):
-        model = model_class(config).float().eval()
-    parts = nn.ModuleList([language_model(model), model.get_output_embeddings()])
-    if sum(parameter.numel() for parameter in parts.parameters()) > _MOST_WEIGHTS:
-        raise ValueError("its config names its sizes in ways of its own")
-    parts.to_empty(device="cpu")
-    for tensor in (*parts.parameters(), *parts.buffers()):
-        tensor.data.zero_()
-    _draw_weights(model, parts)
-    for parameter in model.parameters():
-        if parameter.is_meta:  # a model takes its device from its first parameter, which may be a tower's
-            torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros(()).expand(parameter.shape), False))
-    module: Any
-    for module in parts.modules():
-        _use_plain_functions(module)
-        # Gemma 4 leaves this to its norms' weights. With random ones, each layer would multiply the rounding errors.
-        if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
-            module.scaling = min(module.scaling, module.head_dim**-0.5)
-    return model.requires_grad_(False)
 
 
 @torch.no_grad()

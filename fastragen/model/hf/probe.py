@@ -28,7 +28,6 @@ from fastragen.model.recurrence.protocol import Steps
 
 logger = logging.getLogger(__name__)
 
-
 _TOLERANCE = 1e-3  # of the logits' spread: rounding stays far below, and a leak is far above
 _FIRST_SCORED = 4  # some rows are not, and the first of each branch is
 _BATCHES: dict[CacheUse, list[int]] = {
@@ -63,6 +62,11 @@ def abilities_of(model: Any) -> Abilities:
     return _PROBED[key]
 
 
+def captures_on(abilities: Abilities, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a model with these abilities can be captured on this GPU, with its weights in this dtype."""
+    return abilities.can_capture and (not abilities.groups_matmuls or _has_grouped_kernel(device, dtype))
+
+
 def _probe(
     model_class: type, config_class: type, settings: dict[str, Any], experts_implementation: str | None
 ) -> Abilities:
@@ -79,7 +83,7 @@ def _probe(
         for abilities in (trimmed, Abilities(None)):
             if (obstacle := trial.fault(trial.in_pieces, abilities)) is None:
                 decoder = Decoder(trial.model, abilities, torch.device("cpu"))
-                judged = with_capture_judged(decoder, experts_implementation)
+                judged = _with_capture_judged(decoder, experts_implementation)
                 fuse_layers(trial.model, compiles=False)
                 return replace(judged, can_fuse=trial.fault(trial.in_pieces, abilities) is None)
     abilities = Abilities(obstacle, can_pad=True)
@@ -90,7 +94,7 @@ def _probe(
 class _Trial:
     """Three sequences that branch off each other, and their logits when each runs by itself.
 
-    The ways to compute them yield slots among those logits, with the hidden states for them.
+    Each method that takes a decoder computes them in another way. It yields rows of `logits`, with their hidden states.
     """
 
     def __init__(self, model: Any) -> None:
@@ -114,7 +118,7 @@ class _Trial:
             decoder = Decoder(self.model, abilities, torch.device("cpu"))
             with decoder.engaged():
                 errors = [decoder.logits(hidden) - self.logits[slots] for slots, hidden in compute(decoder)]
-        except Exception as error:  # likewise
+        except Exception as error:  # an architecture may fail on another path in any way
             return f"a test of that on a miniature of this model failed ({first_line(error)})"
         if torch.cat(errors).abs().max() <= _TOLERANCE * self.logits.std():
             return None
@@ -165,34 +169,7 @@ def _apart_from_the_caller() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _notice(abilities: Abilities) -> str:
-    batches = "padded batches" if abilities.can_pad else "batches of equal lengths"
-    if abilities.cache is None:
-        decoding = "has no cache that works for it, and computes the whole sequence again for each token"
-    else:
-        decoding = f"uses transformers' cache, on batches of {abilities.cache}, and computes each turn's history again"
-    return (
-        f"Prefixes are not shared, because {abilities.obstacle}. Scoring, the update and MI compute every sequence in "
-        f"full, in {batches}. The native engine {decoding}."
-    )
-
-
-@cache
-def _notify_once(message: str) -> None:
-    logger.warning(message)
-
-
-def captures_on(abilities: Abilities, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a model with these abilities can be captured on this GPU, with its weights in this dtype."""
-    return abilities.can_capture and (not abilities.groups_matmuls or _has_grouped_kernel(device, dtype))
-
-
-def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether PyTorch's `grouped_mm` is one kernel. Otherwise it reads the groups' sizes on the host, and loops."""
-    return dtype == torch.bfloat16 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def with_capture_judged(decoder: Decoder, experts_implementation: str | None) -> Abilities:
+def _with_capture_judged(decoder: Decoder, experts_implementation: str | None) -> Abilities:
     """Return a miniature's abilities, with whether a pass neither waits for the device nor copies from the host.
 
     A miniature's experts are a plain loop, which waits. So for this pass they run as the model's own do.
@@ -252,3 +229,25 @@ class _Downloads(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         self.saw_the_host |= getattr(function, "__name__", "") in _DOWNLOADS
         return function(*arguments, **keywords or {})
+
+
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's `grouped_mm` is one kernel. Otherwise it reads the groups' sizes on the host, and loops."""
+    return dtype == torch.bfloat16 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _notice(abilities: Abilities) -> str:
+    batches = "padded batches" if abilities.can_pad else "batches of equal lengths"
+    if abilities.cache is None:
+        decoding = "has no cache that works for it, and computes the whole sequence again for each token"
+    else:
+        decoding = f"uses transformers' cache, on batches of {abilities.cache}, and computes each turn's history again"
+    return (
+        f"Prefixes are not shared, because {abilities.obstacle}. Scoring, the update and MI compute every sequence in "
+        f"full, in {batches}. The native engine {decoding}."
+    )
+
+
+@cache
+def _notify_once(message: str) -> None:
+    logger.warning(message)

@@ -4,7 +4,8 @@ Its own functions take all rows for one sequence, so branches would leak into ea
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -19,19 +20,29 @@ _NAMES = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan
 _NAMES_IN_NEWER_VERSIONS = ("causal_conv1d_forward", "mamba2_scan_forward")
 
 
-def shared_forwards(model: nn.Module, current: Callable[[], Recurrence]) -> dict[nn.Module, Callable[..., Any]]:
-    """For each recurrent layer, its own `forward`, but mixing through the recurrence of the `current` pass."""
+@contextmanager
+def mixing_through(model: nn.Module, current: Callable[[], Recurrence]) -> Iterator[None]:
+    """Inside, each recurrent layer runs its own `forward`, but mixes through the recurrence of the `current` pass."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
         if names := mixing_functions(module):
             stand_ins = _StandIns(module, current)
             forward = with_globals(_forward_of(module), {name: getattr(stand_ins, name) for name in names})
             forwards[module] = MethodType(forward, module)
-    return forwards
+    before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
+        for module, forward in before.items():
+            vars(module)["forward"] = forward
 
 
 def mixing_functions(module: nn.Module) -> list[str]:
-    """The names of those that this module calls."""
+    """Return the names of the mixing functions that this module calls. Any other kind of layer has none."""
     return [name for name in (*_NAMES, *_NAMES_IN_NEWER_VERSIONS) if name in _forward_of(module).__code__.co_names]
 
 

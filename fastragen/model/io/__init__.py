@@ -1,1 +1,1 @@
-"""Weights in and out: loading, converting and saving models and their LoRA adapters."""
+"""Weights in and out: loading and saving models and their LoRA adapters."""

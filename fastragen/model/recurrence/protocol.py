@@ -1,4 +1,4 @@
-"""Recurrent layers over a forest: each branch starts from the state that its parent ended in.
+"""What a pass's layout must provide for recurrent layers. Each branch starts from its parent's last state.
 
 A layer mixes tokens in up to two ways, each with a state of its own:
 

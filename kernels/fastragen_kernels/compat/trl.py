@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fastragen_kernels.arguments import check_integers, check_ranges, check_tensors
-from fastragen_kernels.compat import _as_the_original
+from fastragen_kernels.compat.dtypes import as_the_original
 from fastragen_kernels.head.logits import summarize_logits
 
 __all__ = ["entropy_from_logits", "selective_log_softmax"]
@@ -16,7 +16,7 @@ def selective_log_softmax(
     check_tensors(logits=logits, index=index, **({} if row_mask is None else {"row_mask": row_mask}))
     wanted = None if row_mask is None else (row_mask != 0).expand(index.shape)
     if index.ndim < logits.ndim:
-        return _as_the_original(summarize_logits(logits, index, wanted, temperature)[0], logits)
+        return as_the_original(summarize_logits(logits, index, wanted, temperature)[0], logits)
 
     check_integers("index", index)
     if index.shape[:-1] != logits.shape[:-1]:
@@ -32,4 +32,4 @@ def entropy_from_logits(logits: Tensor, chunk_size: int = 128) -> Tensor:
     """`chunk_size` only bounds the original's memory; this has a bound of its own."""
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be 1 or more, not {chunk_size}")
-    return _as_the_original(summarize_logits(logits)[1], logits)
+    return as_the_original(summarize_logits(logits)[1], logits)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastragen_kernels import linear_logprobs
 from fastragen_kernels.arguments import check_tensors
-from fastragen_kernels.compat import _as_the_original
+from fastragen_kernels.compat.dtypes import as_the_original
 from fastragen_kernels.head.logits import summarize_logits
 
 __all__ = ["entropy_from_logits", "linear_cross_entropy", "logprobs_from_logits"]
@@ -45,9 +45,9 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
     up: callers rely on the cases in which the original happens to leave the logits alone.
     """
     check_tensors(labels=labels)
-    return _as_the_original(summarize_logits(logits, labels, labels.long() != -100)[0], logits)
+    return as_the_original(summarize_logits(logits, labels, labels.long() != -100)[0], logits)
 
 
 def entropy_from_logits(logits: Tensor) -> Tensor:
     """As in `verl.utils.torch_functional`."""
-    return _as_the_original(summarize_logits(logits)[1], logits)
+    return as_the_original(summarize_logits(logits)[1], logits)

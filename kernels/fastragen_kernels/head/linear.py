@@ -28,7 +28,7 @@ KeptLogits = Callable[[Tensor], Iterator[tuple[slice, Tensor]]]
 
 
 class Backend(Protocol):
-    """Summaries and row terms are defined in `_softmax`."""
+    """Summaries and row terms are defined in `softmax.py`."""
 
     def summarize(self, hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool) -> Tensor: ...
 
@@ -49,9 +49,9 @@ def load_backend(triton: bool) -> Backend:
         from fastragen_kernels.head.triton_backend import linear as triton_head
 
         return triton_head
-    from fastragen_kernels.head import torch_backend as _torch_head
+    from fastragen_kernels.head import torch_backend
 
-    return _torch_head
+    return torch_backend
 
 
 def checked_inputs(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, Tensor, Head]:

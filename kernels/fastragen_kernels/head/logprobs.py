@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastragen_kernels.arguments import check_integers, check_tensors
 from fastragen_kernels.devices import uses_triton
-from fastragen_kernels.head import operators as _operators
+from fastragen_kernels.head import operators
 from fastragen_kernels.head.linear import Head, Scored, checked_inputs
 
 
@@ -61,8 +61,8 @@ def cross_scores(
     logprobs = _summary(scored.take(rows), scored.take(labels), head, False, triton)[0].float()
     if scored.masking:
         logprobs = scored.take(logprobs)
-    return _operators.cell_sums(logprobs, scored.take(cells), size, triton).view(shape)
+    return operators.cell_sums(logprobs, scored.take(cells), size, triton).view(shape)
 
 
 def _summary(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool, triton: bool) -> Tensor:
-    return _operators.head(hidden, head.weight, head.bias, labels, head.temperature, head.softcap, with_entropy, triton)
+    return operators.head(hidden, head.weight, head.bias, labels, head.temperature, head.softcap, with_entropy, triton)

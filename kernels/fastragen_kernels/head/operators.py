@@ -1,4 +1,7 @@
-"""The four-pass head and the cell sums as PyTorch operators, which `torch.compile` calls without tracing into."""
+"""The head that recomputes its logits for the backward pass, and the cell sums, as PyTorch operators.
+
+`torch.compile` calls an operator without tracing into it.
+"""
 
 from typing import Any
 
@@ -106,9 +109,9 @@ def cell_sums(values: Tensor, cells: Tensor, size: int, triton: bool) -> Tensor:
         return values.new_zeros(size)
     values, offsets = sort_into_segments(values, cells, size)
     if triton:
-        from fastragen_kernels.head.triton_backend import statistics as segments
+        from fastragen_kernels.head.triton_backend import statistics
 
-        return segments.cell_sums(values, offsets)
+        return statistics.cell_sums(values, offsets)
     return torch.segment_reduce(values.double(), "sum", offsets=offsets, unsafe=True).to(values.dtype)
 
 

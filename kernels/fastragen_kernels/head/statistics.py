@@ -59,28 +59,6 @@ def group_stats(
     return mean.to(dtype), variance.to(dtype), offsets.diff()
 
 
-def sort_into_segments(values: Tensor, ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Order `values` by id, stably. Those with id i end up in `[offsets[i], offsets[i + 1])`."""
-    ids, order = ids.sort(stable=True)
-    return values[order], torch.searchsorted(ids, torch.arange(size + 1, device=ids.device))
-
-
-def _group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    count = offsets.diff()
-
-    def total(terms: Tensor) -> Tensor:
-        return torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)
-
-    def spread(per_group: Tensor) -> Tensor:
-        return per_group.repeat_interleave(count, output_size=len(values))
-
-    # Measuring from a member of the group makes equal rewards cancel exactly.
-    origin = values[offsets[:-1].clamp(max=len(values) - 1)].where(count > 0, 0)
-    shifted = values - spread(origin)
-    centre = total(shifted) / count.clamp(min=1)
-    return origin + centre, total((shifted - spread(centre)).square()) / (count - 1).clamp(min=1)
-
-
 class RowStats(NamedTuple):
     matched: Tensor  # the score in the source's column
     marginal: Tensor  # the logmeanexp of the row
@@ -117,6 +95,28 @@ def mi_row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor | None = Non
     else:
         values, counts = _row_stats(scores.double(), source, prompt_ids)
     return RowStats(*values.to(torch.promote_types(scores.dtype, torch.float32)), *counts)
+
+
+def sort_into_segments(values: Tensor, ids: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Order `values` by id, stably. Those with id i end up in `[offsets[i], offsets[i + 1])`."""
+    ids, order = ids.sort(stable=True)
+    return values[order], torch.searchsorted(ids, torch.arange(size + 1, device=ids.device))
+
+
+def _group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    count = offsets.diff()
+
+    def total(terms: Tensor) -> Tensor:
+        return torch.segment_reduce(terms, "sum", offsets=offsets, unsafe=True)
+
+    def spread(per_group: Tensor) -> Tensor:
+        return per_group.repeat_interleave(count, output_size=len(values))
+
+    # Measuring from a member of the group makes equal rewards cancel exactly.
+    origin = values[offsets[:-1].clamp(max=len(values) - 1)].where(count > 0, 0)
+    shifted = values - spread(origin)
+    centre = total(shifted) / count.clamp(min=1)
+    return origin + centre, total((shifted - spread(centre)).square()) / (count - 1).clamp(min=1)
 
 
 def _row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,27 +53,19 @@ _FP32 = {64: AttentionTiles(Tile(32, 16, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32,
 _SMALLEST = AttentionTiles(*[Tile(16, 16, 8, 1)] * 3)
 
 
+class Keys(NamedTuple):
+    key: Tensor
+    value: Tensor
+    # int32, end to end: each key's first query, the query after each key's last, the keys' positions, the queries'.
+    mask: Tensor
+
+
 def attention_tiles(query: Tensor) -> AttentionTiles:
     if query.element_size() == 4:
         table = _FP32
     else:
         table = _ROOMY if tiles.chip_of(query.device) in ("sm90", "sm100") else _TIGHT
     return next((found for widest, found in table.items() if query.shape[2] <= widest), _SMALLEST)
-
-
-def padded_size(query: Tensor) -> int:
-    return max(16, triton.next_power_of_2(query.shape[2]))
-
-
-def fp32_precision(query: Tensor) -> str:
-    return tiles.TILES[tiles.chip_of(query.device)].fp32.precision
-
-
-class Keys(NamedTuple):
-    key: Tensor
-    value: Tensor
-    # int32, end to end: each key's first query, the query after each key's last, the keys' positions, the queries'.
-    mask: Tensor
 
 
 def add_attention(
@@ -176,6 +168,14 @@ def add_key_gradients(
             **_common(query, keys, tile, scale, window, softcap),
         )
     gradients += parts[0] if splits == 1 else parts.sum(0)
+
+
+def padded_size(query: Tensor) -> int:
+    return max(16, triton.next_power_of_2(query.shape[2]))
+
+
+def fp32_precision(query: Tensor) -> str:
+    return tiles.TILES[tiles.chip_of(query.device)].fp32.precision
 
 
 def _common(

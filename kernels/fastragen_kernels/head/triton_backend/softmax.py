@@ -1,4 +1,4 @@
-"""The steps of `_softmax` on one tile, for the kernels that share them."""
+"""The steps of `head/softmax.py` on one tile, for the kernels that share them."""
 
 import math
 
@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from fastragen_kernels.head import softmax as _softmax
+from fastragen_kernels.head import softmax
 
-FLOOR = tl.constexpr(_softmax.FLOOR)
+FLOOR = tl.constexpr(softmax.FLOOR)
 LEAST_PEAK = tl.constexpr(torch.finfo(torch.float32).min)  # finite, since −inf − −inf is NaN
 LOG2_E = tl.constexpr(math.log2(math.e))
 

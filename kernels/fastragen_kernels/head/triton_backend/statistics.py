@@ -10,19 +10,32 @@ from fastragen_kernels.triton_runtime import on_device_of
 _BLOCK = 128
 
 
-@triton.jit
-def _sum_about(
-    values: tl.tensor, start: tl.tensor, stop: tl.tensor, origin: tl.tensor, SQUARE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    total = tl.zeros([BLOCK], tl.float64)
-    for first in range(start, stop, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        inside = index < stop
-        term = tl.where(inside, tl.load(values + index, inside, 0.0).to(tl.float64) - origin, 0.0)
-        if SQUARE:
-            term = term * term
-        total += term
-    return tl.sum(total, 0)
+def cell_sums(values: Tensor, offsets: Tensor) -> Tensor:
+    sums = values.new_empty(len(offsets) - 1)
+    with on_device_of(values):
+        cell_sums_kernel[(len(sums),)](values, offsets, sums, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False)
+    return sums
+
+
+def group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    means = values.new_empty(len(offsets) - 1)
+    variances = torch.empty_like(means)
+    with on_device_of(values):
+        group_moments_kernel[(len(means),)](
+            values, offsets, means, variances, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False
+        )
+    return means, variances
+
+
+def row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor) -> tuple[Tensor, Tensor]:
+    rows, width = scores.shape
+    values = scores.new_empty(2, rows, dtype=torch.float64)
+    counts = source.new_empty(3, rows)
+    with on_device_of(scores):
+        row_stats_kernel[(rows,)](
+            scores, source, prompt_ids, values, counts, rows, width, BLOCK=128, num_warps=1, enable_fp_fusion=False
+        )
+    return values, counts
 
 
 @triton.jit
@@ -45,23 +58,6 @@ def group_moments_kernel(
     mean = origin + _sum_about(values, start, stop, origin, False, BLOCK) / tl.maximum(count, 1.0)
     tl.store(means + group, mean)
     tl.store(variances + group, _sum_about(values, start, stop, mean, True, BLOCK) / tl.maximum(count - 1.0, 1.0))
-
-
-def cell_sums(values: Tensor, offsets: Tensor) -> Tensor:
-    sums = values.new_empty(len(offsets) - 1)
-    with on_device_of(values):
-        cell_sums_kernel[(len(sums),)](values, offsets, sums, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False)
-    return sums
-
-
-def group_moments(values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    means = values.new_empty(len(offsets) - 1)
-    variances = torch.empty_like(means)
-    with on_device_of(values):
-        group_moments_kernel[(len(means),)](
-            values, offsets, means, variances, BLOCK=_BLOCK, num_warps=1, enable_fp_fusion=False
-        )
-    return means, variances
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
@@ -111,12 +107,16 @@ def row_stats_kernel(
     tl.store(counts + 2 * rows + row, tl.sum(own_ties, 0))
 
 
-def row_stats(scores: Tensor, source: Tensor, prompt_ids: Tensor) -> tuple[Tensor, Tensor]:
-    rows, width = scores.shape
-    values = scores.new_empty(2, rows, dtype=torch.float64)
-    counts = source.new_empty(3, rows)
-    with on_device_of(scores):
-        row_stats_kernel[(rows,)](
-            scores, source, prompt_ids, values, counts, rows, width, BLOCK=128, num_warps=1, enable_fp_fusion=False
-        )
-    return values, counts
+@triton.jit
+def _sum_about(
+    values: tl.tensor, start: tl.tensor, stop: tl.tensor, origin: tl.tensor, SQUARE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros([BLOCK], tl.float64)
+    for first in range(start, stop, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        inside = index < stop
+        term = tl.where(inside, tl.load(values + index, inside, 0.0).to(tl.float64) - origin, 0.0)
+        if SQUARE:
+            term = term * term
+        total += term
+    return tl.sum(total, 0)

@@ -1,9 +1,7 @@
 """Match a checkpoint's tensors with a model's, by transformers' rules, and convert them in either direction.
 
-transformers applies those rules to a whole model at once. Here they are applied to the smallest group that they allow,
-such as one layer's experts, which a checkpoint lists one by one and the model stacks.
-
-transformers changes them as it loads. For example, it stacks a layer's experts into one tensor.
+transformers changes tensors as it loads them: for example, a checkpoint lists a layer's experts one by one, and the
+model stacks them. It converts a whole model at once. Here its rules are applied to the smallest group that they allow.
 """
 
 import copy
@@ -49,13 +47,14 @@ class Group:
         return [key for keys in self.keys.values() for key in keys]
 
     def read(self, files: WeightFiles, name: str, rows: slice = ALL_ROWS) -> Tensor:
-        """Return some rows of one of the model's tensors. Only those are read, unless the conversion mixes rows."""
+        """Return some rows of one of the model's tensors. If they are rows in the files too, only they are read."""
         operations = [] if self.converter is None else self.converter.operations
         if all(map(_keeps_rows, operations)):
             return self.convert(lambda keys: files.read(keys, rows))[name]
         first, *later = operations
         if isinstance(first, MergeModulelist) and first.dim == 0 and all(map(_keeps_rows, later)):
             return self.convert(lambda keys: files.read(keys[rows]))[name]
+        # These rows are not contiguous in the files, so each rank reads the whole tensor and keeps its own part.
         return self.convert(files.read)[name][rows]
 
     def convert(self, read: Callable[[list[str]], list[Tensor]]) -> dict[str, Tensor]:
@@ -99,34 +98,11 @@ def find_groups(model: Any, stored: dict[str, Tensor]) -> list[Group]:
         converter = None
         if pattern is not None:
             converter = next(rule for rule in converters if rule.rename_source_key(renamed)[1] is not None)
-            converter = decided(converter, stored[key].shape == wanted[name].shape)
+            converter = _unconditional(converter, stored[key].shape == wanted[name].shape)
         group = groups.setdefault(name, Group(model, name, converter))
         group.keys.setdefault("" if converter is None else pattern, []).append(key)
         group.renamed[_without_prefix(model, renamed)] = key
     return list(groups.values())
-
-
-def decided(converter: Any, fits: bool) -> Any:
-    """Settle a rule that transposes only a tensor that does not fit. Reversed, that rule would never transpose."""
-    if len(converter.operations) > 1 or not getattr(converter.operations[0], "check_dims", False):
-        return converter
-    if fits:
-        return None
-    converter = copy.deepcopy(converter)
-    converter.operations[0].check_dims = False
-    return converter
-
-
-def _keeps_rows(operation: Any) -> bool:
-    """Whether each row of its result comes from the same row of its inputs."""
-    if isinstance(operation, Transpose):
-        return min(operation.dim0, operation.dim1) > 0 and not operation.check_dims
-    return isinstance(operation, Concatenate) and operation.dim > 0
-
-
-def _without_prefix(model: Any, name: str) -> str:
-    """A checkpoint of a model's body alone lacks this prefix."""
-    return name.removeprefix(f"{model.base_model_prefix}.")
 
 
 class CheckpointNames:
@@ -137,7 +113,7 @@ class CheckpointNames:
         # The architecture's conversions, and not those that this model was loaded with, which may include dequantizing.
         # A change of prefix is for loading another class's checkpoint.
         self._conversions = [
-            decided(conversion, fits=False) if isinstance(conversion, WeightConverter) else conversion
+            _unconditional(conversion, fits=False) if isinstance(conversion, WeightConverter) else conversion
             for conversion in get_model_conversion_mapping(model, add_legacy=False)
             if not isinstance(conversion, PrefixChange)
         ]
@@ -169,3 +145,29 @@ class CheckpointNames:
                 yield {name: tensor}
         if waiting:
             raise ValueError(f"Some parts of the checkpoint's {min(waiting)} are not among the weights.")
+
+
+def _unconditional(converter: Any, fits: bool) -> Any:
+    """Turn a rule that transposes a tensor only if it does not fit into one that always does, or into None.
+
+    Left as it is, the reverse of such a rule would never transpose.
+    """
+    if len(converter.operations) > 1 or not getattr(converter.operations[0], "check_dims", False):
+        return converter
+    if fits:
+        return None
+    converter = copy.deepcopy(converter)
+    converter.operations[0].check_dims = False
+    return converter
+
+
+def _keeps_rows(operation: Any) -> bool:
+    """Whether each row of its result comes from the same row of its inputs."""
+    if isinstance(operation, Transpose):
+        return min(operation.dim0, operation.dim1) > 0 and not operation.check_dims
+    return isinstance(operation, Concatenate) and operation.dim > 0
+
+
+def _without_prefix(model: Any, name: str) -> str:
+    """A checkpoint of a model's body alone lacks this prefix."""
+    return name.removeprefix(f"{model.base_model_prefix}.")
