@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fastragen.distributed.world import World
 from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.costs import Costs
-from fastragen.model.decoder import Decoder
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.devices import upload
 from fastragen.model.forest import Forest, Indices, Target, crossed_forest, forest_of
 from fastragen.model.hf.anatomy import decoder_layers
@@ -37,7 +37,6 @@ from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
 
 if TYPE_CHECKING:
     from fastragen.model.sharding import ShardedModel
-
 
 Result = TypeVar("Result")
 
@@ -71,6 +70,9 @@ class HeadInputs:
         return {"bias": self.bias, "temperature": self.temperature, "softcap": self.softcap, "backend": self.backend}
 
 
+Head = Callable[[HeadInputs], Result]
+
+
 class Recomputation:
     """Wraps a model's layers. transformers' own switch works in training mode only, which also turns dropout on."""
 
@@ -88,9 +90,6 @@ class Recomputation:
         if self._is_on and torch.is_grad_enabled():
             return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
         return forward(*arguments, **keywords)
-
-
-Head = Callable[[HeadInputs], Result]
 
 
 class Scorer:
@@ -134,10 +133,12 @@ class Scorer:
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
         rounds = in_step(own, self.world.gather(fill_counts(own)))
         trunk = Trunk(longest_trunk([piece for _, piece in rounds]))
-        features = None if self.encoder is None else self.encoder.features
+        # All ranks have the same forest, so they agree on whether the encoder takes part.
+        encoder = self.encoder if (forest.tokens < 0).any() else None
+        features = None if encoder is None else encoder.features
         gradients = None
-        if self.encoder is not None and self.encoder.is_trained and torch.is_grad_enabled():
-            gradients = FeatureGradients(self.encoder)
+        if encoder is not None and encoder.is_trained and torch.is_grad_enabled():
+            gradients = FeatureGradients(encoder)
             features = gradients.features
         with self.decoder.engaged():
             for number, (fills, piece) in enumerate(rounds, 1):
@@ -178,7 +179,10 @@ class Scorer:
             return self.decoder.padded_states(piece.tokens, piece.depths)
         layout = PieceLayout(piece, trunk, device, self.backend, self.decoder.flash)
         wanted = upload(np.unique(piece.scores.rows), device)
-        inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
+        if features is None:
+            inputs = Inputs(upload(piece.tokens, device), upload(piece.depths, device))
+        else:
+            inputs = inputs_of(piece.tokens, piece.depths - lags_of(piece), features, device)
         return self.decoder.hidden_states(inputs, layout, wanted)
 
     def _score(
@@ -230,13 +234,6 @@ class Scorer:
         return self.world.sum(matrix)[rows][:, columns]
 
 
-def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
-    """Return `source[rows]`. The gradients of a row that is taken many times are summed in fp32."""
-    if source.requires_grad and source.element_size() < 4:
-        return source.float().index_select(0, rows).to(source.dtype)
-    return source.index_select(0, rows)
-
-
 def cross_score(
     model: Any,
     prompts: Sequence[Sequence[int]],
@@ -267,6 +264,13 @@ def cross_score(
 
 def context_of(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """Return `source[rows]`. The gradients of a row that is taken many times are summed in fp32."""
+    if source.requires_grad and source.element_size() < 4:
+        return source.float().index_select(0, rows).to(source.dtype)
+    return source.index_select(0, rows)
 
 
 def _token_arrays(name: str, sequences: Sequence[Sequence[int]], vocab: int) -> list[Indices]:

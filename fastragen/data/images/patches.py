@@ -22,7 +22,7 @@ Grid = tuple[int, int]  # rows and columns of patches
 
 @dataclass(frozen=True, eq=False)
 class Shown:
-    """A picture as one model's processor divides it. `shown` makes these."""
+    """A picture as one model's processor divides it. Make one only through `shown`."""
 
     picture: Picture
     placeholder: int  # the model's own id for a patch
@@ -84,6 +84,4 @@ def plain_ids(tokens: Iterable[int]) -> list[int]:
 
 def images_in(tokens: Sequence[int]) -> list[tuple[int, Shown]]:
     """Return each image, with the position of its first patch."""
-    if min(tokens, default=0) >= 0:
-        return []
     return [(at, token.image) for at, token in enumerate(tokens) if isinstance(token, Patch) and not token.number]

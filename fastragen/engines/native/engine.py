@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from fastragen.engines.native.cache import PrefixCache
-from fastragen.engines.native.padded_runner import Cohorts
+from fastragen.engines.native.padded_runner import PaddedRunner
 from fastragen.engines.native.sampling import Running, sample
-from fastragen.engines.native.sharing_runner import SharedPrefixes
+from fastragen.engines.native.sharing_runner import SharingRunner
 from fastragen.engines.protocol import Completion, Reentrant, Request, Sampling, finish_reason
+from fastragen.episode import has_images
 from fastragen.errors import RunError
 from fastragen.model.decoder import Decoder
 from fastragen.model.devices import upload
 from fastragen.vision.encoder import ImageEncoder
-from fastragen.vision.inputs import added_lags
+from fastragen.vision.inputs import lags_along
 
 
 class NativeEngine:
@@ -51,20 +52,20 @@ class NativeEngine:
     @contextmanager
     def _loaded(self) -> Iterator[None]:
         """The runner's cache and graphs last only as long as these weights."""
-        self._runner: SharedPrefixes | Cohorts
+        self._runner: SharingRunner | PaddedRunner
         if self.decoder.shares_prefixes:
             cache = PrefixCache(reserve=self._slots_needed)
             features = None if self.encoder is None else self.encoder.features
-            self._runner = SharedPrefixes(
+            self._runner = SharingRunner(
                 self.decoder, cache, self.token_budget, self.backend, self.cuda_graphs, features
             )
         else:
-            self._runner = Cohorts(self.decoder, self.token_budget)
+            self._runner = PaddedRunner(self.decoder, self.token_budget)
         try:
             with self.weights(), self.decoder.engaged(frozen=True):
                 yield
         finally:
-            if isinstance(self._runner, SharedPrefixes):
+            if isinstance(self._runner, SharingRunner):
                 self._slots_needed = self._runner.cache.allocated
             del self._runner
 
@@ -78,8 +79,8 @@ class NativeEngine:
                 self._runner.clear()
 
     def submit(self, key: int, request: Request) -> None:
-        lag = 0 if self.encoder is None else int(added_lags(np.array(request.prompt)).sum())
-        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lag)
+        lags = lags_along(np.array(request.prompt)) if has_images(request.prompt) else np.zeros(1, np.int64)
+        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lags)
 
     def step(self) -> list[tuple[int, Completion]]:
         if not self._running:

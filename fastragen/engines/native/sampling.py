@@ -18,7 +18,7 @@ class Running:
     request: Request
     rng: random.Random
     tokens: list[int]
-    lag: int = 0  # of the rotary positions after its prompt
+    lags: Indices  # how far images hold back each token's rotary position. The last holds for all later tokens.
     logprobs: list[float] = field(default_factory=list)
     path: Indices = field(default_factory=lambda: NOTHING)  # the slots of the tokens that are cached
 
@@ -81,6 +81,6 @@ def _nucleus(probs: Tensor, top_p: float) -> Tensor:
 
 
 def _nucleus_by_sorting(probs: Tensor, top_p: float) -> Tensor:
-    """The same tokens as `_nucleus`, without asking the device which rows are done."""
+    """Keep the same tokens as `_nucleus`, without asking the device which rows are done."""
     ranked, tokens = probs.sort(descending=True)
     return torch.zeros_like(probs, dtype=torch.bool).scatter_(1, tokens, ranked.cumsum(1) - ranked < top_p)

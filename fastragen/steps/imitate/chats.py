@@ -7,8 +7,16 @@ from typing import Any
 
 from fastragen.data.cells import Cells, is_blank, unpacked
 from fastragen.data.images.cells import AddImages
-from fastragen.data.images.pictures import joined
-from fastragen.data.messages import Message, Messages, as_messages, is_broken_chat, is_chat, read_tools, without_nulls
+from fastragen.data.messages import (
+    Message,
+    Messages,
+    as_messages,
+    is_broken_chat,
+    is_chat,
+    joined,
+    read_tools,
+    without_nulls,
+)
 from fastragen.data.rows import Row
 from fastragen.data.tables import Table
 from fastragen.episode import ToolCall
