@@ -1,4 +1,4 @@
-"""Train and evaluate from Python. docs/api.md describes these functions."""
+"""Train and evaluate from Python. docs/reference/api.md describes these functions."""
 
 import gc
 import os

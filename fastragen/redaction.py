@@ -1,4 +1,4 @@
-"""Keep secrets out of everything that is written or printed. docs/config.md says what counts as one.
+"""Keep secrets out of everything that is written or printed. docs/reference/config.md says what counts as one.
 
 A config's secrets are known by their names. Text that may quote one, such as a traceback, has no names to go by, so
 the values of every config that this process has read are remembered, and looked for in such text.

@@ -22,17 +22,37 @@ KEYS = [
     for name, field in Config.model_fields.items()
     for key in getattr(field.annotation, "model_fields", [""])
 ]
-PAPER = (ROOT / "docs/paper.md").read_text()
+PAPER = (ROOT / "docs/guides/paper.md").read_text()
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "examples/README.md"]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", ["docs/internals.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = ("fastragen", "kernels", "tests", "bench")
+    files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([a-z_/]+\.py)`", (ROOT / page).read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 def test_every_key_is_described():
-    text = (ROOT / "docs/config.md").read_text()
+    text = (ROOT / "docs/reference/config.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in text] == []
 
 
 @pytest.mark.slow
 def test_the_table_of_models_is_the_generated_one():
-    assert model_table() in (ROOT / "docs/models.md").read_text()
+    assert model_table() in (ROOT / "docs/reference/models.md").read_text()
 
 
 class Measured(Lottery):
@@ -64,7 +84,7 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tm
     calling[0].turns[0].shared = calling[0].turns[1].shared = 0  # as in an agent's episode
     rows += [summarize(calling, split) for split in ("train", "val")]
     documented = set()
-    for section in (ROOT / "docs/metrics.md").read_text().split("\n## ")[1:]:
+    for section in (ROOT / "docs/reference/metrics.md").read_text().split("\n## ")[1:]:
         prefixes = re.findall(r"`(\w+/)`", section.partition("| Key |")[0]) or [""]
         for keys in re.findall(r"^\| (`.*?) \| [^|]+ \|", section.partition("| Key |")[2], re.M):
             documented |= {prefix + key for prefix in prefixes for key in re.findall("`(.*?)`", keys)}
@@ -100,7 +120,7 @@ def test_the_paper_page_covers_every_experiment_and_names_real_keys():
 
 
 @pytest.mark.parametrize(
-    "text", re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/from-trl-or-verl.md").read_text(), re.S)
+    "text", re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/from-trl-or-verl.md").read_text(), re.S)
 )
 def test_the_configs_beside_trls_and_verls_load(text, tmp_path):
     (tmp_path / "config.yaml").write_text(text)

@@ -10,7 +10,7 @@ from fastragen.errors import UserError
 from fastragen.run.reading import read_episodes
 from fastragen.terminal import one_line, printable
 
-Saved = dict[str, Any]  # an episode, as docs/files.md describes it
+Saved = dict[str, Any]  # an episode, as docs/reference/files.md describes it
 
 OUTCOMES: dict[str, Callable[[Saved], bool]] = {
     "success": lambda episode: episode["success"] and not episode["error"],

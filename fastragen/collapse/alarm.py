@@ -1,4 +1,7 @@
-"""Name a run's regime from its metrics alone, so that a resumed run judges alike. docs/collapse.md has the rule."""
+"""Name a run's regime from its metrics alone, so that a resumed run judges alike.
+
+docs/guides/collapse.md has the rule.
+"""
 
 import math
 from collections import defaultdict

@@ -26,7 +26,7 @@ def collapse_metrics(
     """Collapse metrics, under RAGEN's names, from `scores[r, p] = log p(reasoning r | prompt p)`.
 
     `source[r]` is the column of the prompt that produced reasoning r, and `lengths[r]` its length in tokens.
-    `prompt_ids` has one label for each column, equal for identical prompts. docs/metrics.md defines the keys.
+    `prompt_ids` has one label for each column, equal for identical prompts. docs/reference/metrics.md defines the keys.
     """
     check_convention(convention)
     scores = as_reals("scores", scores)

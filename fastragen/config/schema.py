@@ -1,4 +1,7 @@
-"""The schema of a run's config: kinds of values, each section, and the whole. docs/config.md describes every key."""
+"""The schema of a run's config: kinds of values, each section, and the whole.
+
+docs/reference/config.md describes every key.
+"""
 
 import math
 import random

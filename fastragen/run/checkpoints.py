@@ -1,4 +1,7 @@
-"""Checkpoints: written beside their final name, checksummed, then renamed. docs/files.md describes the format."""
+"""Checkpoints: written beside their final name, checksummed, then renamed.
+
+docs/reference/files.md describes the format.
+"""
 
 import itertools
 import json

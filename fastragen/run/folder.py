@@ -1,4 +1,4 @@
-"""A run's folder, which only rank 0 touches. docs/files.md describes each format."""
+"""A run's folder, which only rank 0 touches. docs/reference/files.md describes each format."""
 
 import fcntl
 import json

@@ -24,7 +24,7 @@ from tests.support.scripted import CHAT, GOOD, Adder, ScriptedEngine, play
 from tests.support.servers import hosting
 from tests.support.training import train
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-tasks.md").read_text(), re.S)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/own-tasks.md").read_text(), re.S)
 ROWS = [{"Prompt": f"Say {n}.", "answer": str(n)} for n in range(10)]
 
 

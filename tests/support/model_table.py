@@ -1,4 +1,4 @@
-"""The table in docs/models.md, from the probe and from the lists that the tests run over.
+"""The table in docs/reference/models.md, from the probe and from the lists that the tests run over.
 
 `python -m tests.support.model_table` prints it.
 """

@@ -1,4 +1,4 @@
-"""Made-up measurements for the alarm, and the examples of docs/integrations.md."""
+"""Made-up measurements for the alarm, and the examples of docs/guides/integrations.md."""
 
 import re
 
@@ -15,7 +15,7 @@ def reading(signal, entropy=1.0, rng=None, samples=64, prefix=alarm.FIRST_TURN, 
 
 
 PREFIX = "collapse_first_turn_sample/"
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/integrations.md").read_text(), re.S)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/integrations.md").read_text(), re.S)
 
 
 def example(marker):

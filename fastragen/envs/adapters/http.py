@@ -1,4 +1,4 @@
-"""A task that runs behind HTTP. docs/own-tasks.md has the protocol."""
+"""A task that runs behind HTTP. docs/guides/own-tasks.md has the protocol."""
 
 import os
 import uuid

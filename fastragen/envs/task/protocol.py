@@ -1,4 +1,7 @@
-"""What a task is to the trainer, and the checks that hold what it returns to that. docs/own-tasks.md has more."""
+"""What a task is to the trainer, and the checks that hold what it returns to that.
+
+docs/guides/own-tasks.md has more.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -54,7 +54,9 @@ def encode_continuation(encode: Callable[[str], list[int]], text: str) -> list[i
     """Encode from the middle of a sequence, without the space that SentencePiece puts before a new text."""
     anchor = encode("0")
     whole = encode("0" + text)
-    return whole[len(anchor) :] if whole[: len(anchor)] == anchor else encode(text)
+    # A tokenizer of whole words may make one unknown token of the anchor and the first word.
+    is_apart = whole[: len(anchor)] == anchor and anchor != encode("1")
+    return whole[len(anchor) :] if is_apart else encode(text)
 
 
 class Encoder:
