@@ -131,15 +131,26 @@ class _Rollout:
 
     def play(self, feed: Feed) -> None:
         """Play until the feed has no more. The loop goes round again only after episodes have been lost."""
+
+        def further() -> dict[int, Coroutine]:
+            return self._begin(feed, feed.take())
+
         while (keys := feed.take()) and self.stop.signal is None:
-            if not self._through_outage(partial(self._play_with, feed), keys, feed.seems_cut_off):
+            outage = self._outage(feed.seems_cut_off)
+            while keys and self.stop.signal is None:
+                failures = self.scheduler.run(self._begin(feed, keys), self.driver.on_progress, further)
+                keys = self._to_try_again(keys, failures, outage)
+            if outage.has_run_out:
                 return
             self.scheduler.run(feed.giving_up())
 
     def score(self) -> list[Episode]:
         """Call the reward functions that take a whole group, and return the episodes that were played."""
         judge = self.driver.judge
-        self._through_outage(partial(judge.score_groups, self.scheduler), judge.waiting)
+        outage = self._outage()
+        keys = judge.waiting
+        while keys and self.stop.signal is None:
+            keys = self._to_try_again(keys, judge.score_groups(self.scheduler, keys), outage)
         judge.end_batch(is_complete=self.stop.signal is None)
         return [self.started[key] for key in sorted(self.started)]
 
@@ -147,34 +158,24 @@ class _Rollout:
         for player in self.players.values():
             player.close()
 
-    def _play_with(self, feed: Feed, keys: list[int]) -> dict[int, Failure]:
-        """Play these episodes, and any that the feed adds meanwhile. Return the failures."""
+    def _begin(self, feed: Feed, keys: list[int]) -> dict[int, Coroutine]:
+        """Return the work of playing these episodes from their start."""
+        for key in keys:
+            self.started[key] = self.episodes[key]
+            self.episodes[key].clear()
+        return {key: feed.following(key, self._play_episode(key)) for key in keys}
 
-        def begin(keys: list[int]) -> dict[int, Coroutine]:
-            for key in keys:
-                self.started[key] = self.episodes[key]
-                self.episodes[key].clear()
-            return {key: feed.following(key, self._play_episode(key)) for key in keys}
+    def _outage(self, seems_down: Callable[[], bool] = bool) -> Outage:
+        return Outage(self.started, self.driver.config.outage_wait, self.driver.reached_tasks, seems_down)
 
-        return self.scheduler.run(begin(keys), self.driver.on_progress, more=lambda: begin(feed.take()))
-
-    def _through_outage(
-        self, attempt: Callable[[list[int]], dict[int, Failure]], keys: list[int], seems_down: Callable[[], bool] = bool
-    ) -> bool:
-        """Attempt something for these episodes, and again for those that a server's restart has failed.
-
-        Return False if the server has not come back in time.
-        """
-        driver = self.driver
-        outage = Outage(self.started, driver.config.outage_wait, driver.reached_tasks, seems_down)
-        while keys and self.stop.signal is None:
-            failures = attempt(keys)
-            for key in {*keys, *failures}:
-                self.started[key].error = failures[key].cause if key in failures else None
-            if keys := [] if self.stop.signal else outage.to_play_again(failures):
-                with driver.costs.timing("environment"):
-                    time.sleep(PAUSE)
-        return not outage.has_run_out
+    def _to_try_again(self, tried: list[int], failures: dict[int, Failure], outage: Outage) -> list[int]:
+        """Record how an attempt went. Return, after a pause, the episodes that a server's restart has failed."""
+        for key in {*tried, *failures}:
+            self.started[key].error = failures[key].cause if key in failures else None
+        if again := [] if self.stop.signal else outage.to_play_again(failures):
+            with self.driver.costs.timing("environment"):
+                time.sleep(PAUSE)
+        return again
 
     def _play_episode(self, key: int) -> Generator[Any, Any, Failure | None]:
         driver = self.driver

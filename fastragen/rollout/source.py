@@ -1,6 +1,5 @@
 """Where a training step's batch comes from. Screening is a third source, in screening/."""
 
-import random
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,10 +27,13 @@ class PlainSource:
     def __init__(self, collector: Collector, config: Config) -> None:
         self.collector = collector
         self.config = config
+        self.sampling = Sampling(config.rollout.temperature)
 
     def play(self, step: int, drawn: int) -> Played:
         """Play a step's batch, given the number of tasks `drawn` by earlier steps."""
-        episodes = self._play_round(0, drawn, self.config.rng("sampling", step))
+        episodes = self.collector.play(
+            self._unplayed(0, drawn), "train", self.sampling, self.config.rng("sampling", step)
+        )
         return Played(episodes, episodes, episodes)
 
     def continue_from(self, state: dict[str, Any]) -> None:
@@ -40,11 +42,10 @@ class PlainSource:
     def learn_from(self, episodes: list[Episode]) -> None:
         """Take in a step's episodes once it has finished, so that a failed step leaves no trace in the state."""
 
-    def _play_round(self, number: int, drawn: int, rng: random.Random) -> list[Episode]:
+    def _unplayed(self, round_number: int, drawn: int) -> list[Episode]:
         rollout = self.config.rollout
-        groups = range(number * rollout.prompts, (number + 1) * rollout.prompts)
-        tasks = [self.collector.training_task(group, drawn) for group in groups for _ in range(rollout.group_size)]
-        return self.collector.play(tasks, "train", Sampling(rollout.temperature), rng)
+        groups = range(round_number * rollout.prompts, (round_number + 1) * rollout.prompts)
+        return [self.collector.training_task(group, drawn) for group in groups for _ in range(rollout.group_size)]
 
 
 class ResamplingSource(PlainSource):
@@ -52,10 +53,10 @@ class ResamplingSource(PlainSource):
 
     def play(self, step: int, drawn: int) -> Played:
         rng = self.config.rng("sampling", step)
-        first = self._play_round(0, drawn, rng)
+        first = self.collector.play(self._unplayed(0, drawn), "train", self.sampling, rng)
         episodes = list(first)
         for number in range(1, 1 + self.config.algorithm.max_resamples):
             if len(varied_groups([episode for episode in episodes if episode.usable])) >= self.config.rollout.prompts:
                 break
-            episodes += self._play_round(number, drawn, rng)
+            episodes += self.collector.play(self._unplayed(number, drawn), "train", self.sampling, rng)
         return Played(episodes, episodes, first)

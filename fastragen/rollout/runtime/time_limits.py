@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class EnvCalls:
             threading.Thread(target=lambda: self._results.put((number, _outcome(call))), daemon=True).start()
             return
         try:
-            result = self._limit.run(lambda: _outcome(call, passing_on=(CutShort, KeyboardInterrupt)))
+            result = self._limit.run(partial(_outcome, call, passing_on=(CutShort, KeyboardInterrupt)))
         except CutShort:
             result = self._hang
         self._results.put((number, result))

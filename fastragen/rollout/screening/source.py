@@ -7,7 +7,6 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from fastragen.config.schema import Config
-from fastragen.engines.protocol import Sampling
 from fastragen.envs.task.mixture import Mixture
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode, by_group
@@ -83,7 +82,7 @@ class ScreenedSource(PlainSource):
         waves = Waves(episodes, size, sum(group < rollout.prompts for group in own), self.memory)
         feed = Pilots(waves, episodes, self.collector.driver.judge)
         own_seeds = [seed for group in own for seed in seeds[group]]
-        return self.collector.play_shares(episodes, "train", Sampling(rollout.temperature), own_seeds, feed)
+        return self.collector.play_shares(episodes, "train", self.sampling, own_seeds, feed)
 
 
 def completed(episodes: list[Episode]) -> list[Episode]:
