@@ -53,7 +53,7 @@ def test_an_unexpected_errors_traceback_is_printable_and_has_no_secret(monkeypat
 
     monkeypatch.setattr(redaction, "_remembered", {"hunter2"})
     monkeypatch.setattr(program, "main", fail)
-    monkeypatch.setattr(program, "exit_despite_leftovers", lambda _: None)
+    monkeypatch.setattr(program, "_exit_despite_leftovers", lambda _: None)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(logging.getLogger("fastragen"), "propagate", True)
     with pytest.raises(SystemExit, match="1"):

@@ -99,6 +99,10 @@ class Stripping(Signed):
         return super().step(action.strip())
 
 
+def info_for(action):
+    return {"success": True} if action == "5" else {}
+
+
 class Delegating:
     reset = Signed.reset
 
@@ -106,7 +110,7 @@ class Delegating:
         return "", 0, True, False, self._info(action)
 
     def _info(self, action):
-        return {"success": True} if action == "5" else {}
+        return info_for(action)
 
 
 @pytest.mark.parametrize("name", [Signed, Stripping, Delegating])

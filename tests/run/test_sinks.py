@@ -16,7 +16,7 @@ def test_tensorboard_holds_the_metrics_across_a_resume(make_config):
     config = make_config(log={"tensorboard": True}, train={"steps": 2})
     rows = train(config, resume=True)
     events = EventAccumulator(f"{config.output_dir}/tensorboard").Reload()
-    assert set(events.Tags()["scalars"]) == rows[0].keys() - {"step"}
+    assert set(events.Tags()["scalars"]) == rows[0].keys() - {"step", "version"}
     logged = [(event.step, event.value) for event in events.Scalars("train/reward")]
     assert logged == [(row["step"], pytest.approx(row["train/reward"])) for row in rows]
 

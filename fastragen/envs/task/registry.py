@@ -160,18 +160,22 @@ def _names_a_function(option: Any) -> bool:
 
 
 def _names_success(env: Env) -> bool:
-    """Whether the code of `step`, or of a method that it calls or overrides, has the key "success".
+    """Whether the code of `step`, or of a method or a function of its module that it calls, has the key "success".
 
     Many tasks set it only on a win, so a lost episode would not show that the task decides success.
     """
-    codes = []
-    names = ["step"]
-    for name in names:
-        methods = (inspect.unwrap(vars(kind)[name]) for kind in type(env).__mro__ if name in vars(kind))
-        for code in (method.__code__ for method in methods if inspect.isfunction(method)):
-            codes.append(code)
-            names += [called for called in code.co_names if called not in names]
-    return any("success" in (own if isinstance(own, tuple) else [own]) for code in codes for own in code.co_consts)
+
+    def methods(name: str) -> list[Any]:
+        return [inspect.unwrap(vars(kind)[name]) for kind in type(env).__mro__ if name in vars(kind)]
+
+    functions = list(filter(inspect.isfunction, methods("step")))
+    for function in functions:
+        for name in function.__code__.co_names:
+            helper = function.__globals__.get(name)
+            helpers = [helper] if getattr(helper, "__globals__", None) is function.__globals__ else []
+            functions += [own for own in (*methods(name), *helpers) if inspect.isfunction(own) and own not in functions]
+    constants = (own for function in functions for own in function.__code__.co_consts)
+    return any("success" in (own if isinstance(own, tuple) else [own]) for own in constants)
 
 
 def _is_one_of(task: type, *names: str) -> bool:
