@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,11 @@ from torch.distributed.tensor import DTensor
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
-from fastragen.config.schema import Config
 from fastragen.errors import UserError, first_line, missing_extra
 from fastragen.model.hf.anatomy import expert_count, towers
+
+if TYPE_CHECKING:  # scoring must import without pydantic, as on a bare GPU machine
+    from fastragen.config.schema import Config
 
 _DROPPED = 0xFFFF  # the bits of fp32 that bf16 does not have
 _STRIDE = 40503  # 2**16 over the golden ratio, whose multiples spread most evenly
@@ -25,7 +27,7 @@ def require_peft() -> None:
         raise missing_extra("lora.rank", "lora") from None
 
 
-def add_checked_adapters(config: Config, model: Any) -> None:
+def add_checked_adapters(config: "Config", model: Any) -> None:
     """Add adapters to a model that has no weights, and refuse settings that do not fit it."""
     require_peft()
     from peft.tuners import lora
@@ -51,7 +53,7 @@ def add_checked_adapters(config: Config, model: Any) -> None:
         )
 
 
-def add_adapters(config: Config, model: Any) -> None:
+def add_adapters(config: "Config", model: Any) -> None:
     """Add adapters to the model in place, and freeze everything else."""
     from peft import inject_adapter_in_model
 
@@ -79,7 +81,7 @@ def settings_of(model: Any) -> Any:
     return model.peft_config["default"]
 
 
-def _peft_config(config: Config, model: Any) -> Any:
+def _peft_config(config: "Config", model: Any) -> Any:
     from peft import LoraConfig
 
     frozen = [] if config.vision.train else list(towers(model))

@@ -123,7 +123,7 @@ def fail_at_call(owner, method, number):
     [
         ("driver", "play", 4),
         slow_case("collector", "validation", 2),
-        slow_case("meter", "measure", 3),
+        slow_case("record", "save_matrices", 3),
         slow_case("learner", "prepare", 3),
     ],
 )
