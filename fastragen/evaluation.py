@@ -19,7 +19,7 @@ from fastragen.distributed.world import World
 from fastragen.episode import Episode, by_group
 from fastragen.errors import UserError
 from fastragen.rollout.collector import Collector
-from fastragen.rollout.summary import check_that_agents_finish, summarize, usable_episodes
+from fastragen.rollout.summary import checked_batch, summarize
 from fastragen.run.files import write_atomically
 from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
@@ -70,8 +70,7 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
     finally:
         shutil.rmtree(merged, ignore_errors=True)
     try:
-        usable_episodes(episodes)  # raises if most have failed
-        check_that_agents_finish(episodes)
+        checked_batch(episodes)
         return world.on_main(partial(_save, config, episodes, samples))
     finally:
         world.disconnect()  # last, so that a fault in shutting down loses no result

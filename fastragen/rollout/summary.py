@@ -26,13 +26,21 @@ def summarize(episodes: list[Episode], split: str, sample: list[Episode] | None 
     return metrics
 
 
+def checked_batch(episodes: list[Episode], earlier: Sequence[Mapping[str, float]] = ()) -> list[Episode]:
+    """Return the usable episodes. Stop the run if most have failed, or if an agent has never once finished."""
+    usable = usable_episodes(episodes)
+    check_that_agents_finish(episodes, earlier)
+    return usable
+
+
 def usable_episodes(episodes: list[Episode]) -> list[Episode]:
     """Drop the episodes whose environment failed, as that is not a reward of 0. If most have, stop the run."""
     if errors := [episode.error for episode in episodes if episode.error is not None]:
         count = f"{len(errors)} of {len(episodes)} episodes failed in the environment"
         if 2 * len(errors) > len(episodes):
             raise RunError(f"{count}. The first:\n{errors[0]}")
-        logger.warning("%s, and are not trained on and no success. The first: %s", count, errors[0].splitlines()[-1])
+        first = errors[0].splitlines()[-1]
+        logger.warning("%s. They are not trained on, and count as unsuccessful. The first: %s", count, first)
     if usable := [episode for episode in episodes if episode.usable]:
         if too_long := len(episodes) - len(errors) - len(usable):
             logger.warning(

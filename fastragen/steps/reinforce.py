@@ -13,7 +13,7 @@ from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
 from fastragen.rollout.screening.source import ScreenedSource
 from fastragen.rollout.source import PlainSource, Played, ResamplingSource
-from fastragen.rollout.summary import check_that_agents_finish, explain_no_actions, summarize, usable_episodes
+from fastragen.rollout.summary import checked_batch, explain_no_actions, summarize
 from fastragen.run.progress import Metrics, Progress
 from fastragen.run.stopping import EarlyStopping, Ending
 from fastragen.steps.step import Resources, Step
@@ -91,8 +91,7 @@ class Reinforce(Step):
         row |= played.metrics
         row["rollout/groups_played"] = len(by_group(played.episodes))
         row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played.episodes)
-        usable = resources.world.together(partial(usable_episodes, played.episodes))
-        resources.world.together(partial(check_that_agents_finish, played.episodes, progress.history))
+        usable = resources.world.together(partial(checked_batch, played.episodes, progress.history))
         explanation = explain_no_actions(usable, self.plan.formats)
         if explanation and self._had_actions:  # so only at the first of several such steps in a row
             logger.warning(explanation)

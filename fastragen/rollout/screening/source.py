@@ -6,11 +6,9 @@ from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from fastragen.config.schema import Config
 from fastragen.envs.task.mixture import Mixture
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode, by_group
-from fastragen.rollout.collector import Collector
 from fastragen.rollout.screening.memory import LEAST_CHANCE, Memory
 from fastragen.rollout.screening.pilots import Pilots, Waves
 from fastragen.rollout.source import PlainSource, Played
@@ -28,10 +26,6 @@ class Candidate(NamedTuple):
 
 class ScreenedSource(PlainSource):
     """Plays a few pilot episodes of each task, and the rest of a group only if their rewards vary."""
-
-    def __init__(self, collector: Collector, config: Config) -> None:
-        super().__init__(collector, config)
-        self.continue_from({})
 
     def continue_from(self, state: dict[str, Any]) -> None:
         self.memory = Memory(self.collector.driver.tasks, state)
