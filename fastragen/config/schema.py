@@ -151,6 +151,9 @@ class RolloutConfig(Section):
     save_every: Period = 1
     max_logprob_gap: Positive | None = None
     cuda_graphs: bool = True
+    drafts: Annotated[
+        Annotated[int, Field(ge=0, le=16, strict=True)] | Literal["auto"], one_of("a number from 0 to 16, or auto")
+    ] = "auto"
     tensor_parallel: Count = 1
     gpu_memory: Annotated[Share | Literal["auto"], one_of("a share above 0 and below 1, or auto")] = "auto"
     vllm_sleep: Switch = "auto"
