@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig
 
-from fastragen.engines.native import engine
+from fastragen.engines.native import sampling
 from tests.support.families import TODAYS, WHOLE_LOOP, make_model
 from tests.support.helpers import read_lines
 from tests.support.jobs import run
@@ -16,16 +16,16 @@ from tests.support.training import train
 PHASES = "rollout", "update", "collapse"
 
 
-def sample_alike(logits, uniforms, _):
+def sample_alike(logits, rows, uniforms, _):
     """Draw the same tokens from any model. Some replies of a group begin alike."""
     tokens = (260 + 6 * uniforms).long()
-    return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+    return tokens, logits.log_softmax(1)[rows, tokens]
 
 
 @pytest.fixture
 def tokens_computed(make_config, tmp_path, monkeypatch):
     """Three turns, with more episodes than run at once, and forests that take several passes."""
-    monkeypatch.setattr(engine, "sample", sample_alike)
+    monkeypatch.setattr(sampling, "sample", sample_alike)
 
     def count(family):
         config = make_config(

@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from collections import deque
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -99,6 +100,9 @@ class _Person:
         self.seen: list[int] = []
         self.waiting: deque[tuple[int, Request]] = deque()  # an agent may make several calls at once
         self.replies = 0
+
+    def recall(self, replies: Sequence[list[int]]) -> None:
+        pass
 
     def submit(self, key: int, request: Request) -> None:
         self.waiting.append((key, request))

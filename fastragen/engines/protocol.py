@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+Reason = Literal["end_token", "complete", "length"]
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,14 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
+
+
+@dataclass(eq=False)
+class Conversation:
+    """Requests whose prompts may go on from each other's replies. Until it is over, they are worth keeping cached."""
+
+    group: int = 0  # of its episode. A group's replies tend to be alike.
+    is_over: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,17 +31,20 @@ class Request:
     seed: int  # fixes the draws, whatever else is in the batch
     end_tokens: frozenset[int]
     is_complete: Callable[[Sequence[int]], bool]  # asked after each token, with all that were sampled so far
+    conversation: Conversation = field(default_factory=Conversation)
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]  # with the token that ended it
     logprobs: list[float]  # under the distribution that was sampled from
-    reason: Literal["end_token", "complete", "length"]
+    reason: Reason
 
 
 class Engine(Protocol):
-    tokens_computed: int  # so far; not those that it found in its cache
+    @property
+    def tokens_computed(self) -> int:
+        """So far; not those that it found in its cache."""
 
     def loaded(self) -> AbstractContextManager[None]:
         """Inside, the engine holds the trainer's weights, which must not change. Nested blocks share one sync."""
@@ -39,10 +52,13 @@ class Engine(Protocol):
     def awake(self) -> AbstractContextManager[None]:
         """Inside, the engine is `loaded` and takes requests. Nothing cached outlives the block."""
 
+    def recall(self, replies: Sequence[list[int]]) -> None:
+        """Take some earlier replies to draft from, in the blocks that follow. They do not change what is sampled."""
+
     def submit(self, key: int, request: Request) -> None: ...
 
     def step(self) -> list[tuple[int, Completion]]:
-        """Advance every request by about a token, and return those that finished."""
+        """Advance every request by about a token, or by more with drafts, and return those that finished."""
 
 
 class Reentrant:
@@ -65,7 +81,7 @@ class Reentrant:
             self._is_entered = False
 
 
-def finish_reason(request: Request, tokens: list[int]) -> Literal["end_token", "complete", "length"] | None:
+def finish_reason(request: Request, tokens: list[int]) -> Reason | None:
     if tokens[-1] in request.end_tokens:
         return "end_token"
     if request.is_complete(tokens):

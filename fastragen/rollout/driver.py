@@ -186,17 +186,19 @@ class _Rollout:
         if isinstance(instance, Failure):
             return instance
         driver.reached_tasks.add(episode.task)
-        sampler = Sampler(
-            format_for(instance, driver.formats), self.sampling, self.seeds[key], driver.context, driver.costs
-        )
-        ending = yield from self.players[episode.task].play(episode, instance, sampler)
+        reply_format = format_for(instance, driver.formats)
+        sampler = Sampler(reply_format, self.sampling, self.seeds[key], episode.group, driver.context, driver.costs)
+        try:
+            ending = yield from self.players[episode.task].play(episode, instance, sampler)
+        finally:
+            sampler.end_conversation()
         episode.metrics = instance.metrics
         for kind, notice in instance.notices.items():
             driver.notices.once_in_a_run(notice, kind)
         if ending is None or isinstance(ending, Failure):
             failure = ending
         else:
-            failure = yield from driver.judge.score_episode(key, episode, ending, task, sampler.reply_format)
+            failure = yield from driver.judge.score_episode(key, episode, ending, task, reply_format)
             if failure is None and ending.close_later is not None:
                 return None
         closing_failure = yield from result_of(instance.close, task.blocking)

@@ -92,6 +92,8 @@ class TurnPlayer(Player):
             if len(episode.tokens) - context_start + len(prompt) >= sampler.context:
                 episode.out_of_context = True
                 break
+            if context_start:  # earlier turns have left the context
+                sampler.end_conversation()
             episode.tokens += prompt
             start = len(episode.tokens)
             sampled = yield from sampler.reply(episode.tokens[context_start:])

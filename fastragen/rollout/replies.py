@@ -1,6 +1,7 @@
 """Sample one reply, in as many of its format's stages as it takes."""
 
 import hashlib
+import math
 import random
 from array import array
 from collections import Counter
@@ -8,10 +9,13 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import partial
 
-from fastragen.engines.protocol import Completion, Request, Sampling
+from fastragen.engines.protocol import Completion, Conversation, Request, Sampling
 from fastragen.episode import PROMPT_END, Episode
 from fastragen.model.costs import Costs
 from fastragen.rollout.formats.protocol import ReplyFormat, Tokens
+
+_RECALLED_TOKENS = 2**15
+_RECALLED_PROMPT_END = 8
 
 
 @dataclass
@@ -33,11 +37,14 @@ class Sampled:
 class Sampler:
     """Samples one episode's replies, which depend on its seed and on nothing else that is being played."""
 
-    def __init__(self, reply_format: ReplyFormat, sampling: Sampling, seed: int, context: int, costs: Costs) -> None:
+    def __init__(
+        self, reply_format: ReplyFormat, sampling: Sampling, seed: int, group: int, context: int, costs: Costs
+    ) -> None:
         self.reply_format = reply_format
         self.sampling = sampling
         self.context = context
         self.costs = costs
+        self._conversation = Conversation(group)
         self._seed = seed
         self._rng = random.Random(seed)
         self._times_asked: Counter[str] = Counter()
@@ -61,8 +68,9 @@ class Sampler:
             limit = min(wanted, self.context - len(prompt) - len(reply.tokens))
             whole = prompt + reply.tokens
             has_ended = partial(is_complete or reply_format.is_complete, list(reply.tokens))
+            seed = self._seed_for(whole)
             completion = yield Request(
-                whole, limit, self.sampling, self._seed_for(whole), reply_format.end_tokens, has_ended
+                whole, limit, self.sampling, seed, reply_format.end_tokens, has_ended, self._conversation
             )
             self.costs.count(represented=len(whole) + len(completion.tokens) - 1)
             reply.positions += range(len(reply.tokens), len(reply.tokens) + len(completion.tokens))
@@ -80,6 +88,11 @@ class Sampler:
                 reply.tokens += added
         return reply
 
+    def end_conversation(self) -> None:
+        """Let the engine forget the requests so far, since no later prompt will go on from them."""
+        self._conversation.is_over = True
+        self._conversation = Conversation(self._conversation.group)
+
     def _seed_for(self, prompt: list[int]) -> int:
         """Return a request's seed. The chat format's follows from the prompt, as parallel calls come in any order."""
         if self.reply_format.name == "tags":
@@ -87,3 +100,16 @@ class Sampler:
         digest = hashlib.sha256(array("q", prompt)).hexdigest()
         self._times_asked[digest] += 1
         return random.Random(f"{self._seed}/{digest}/{self._times_asked[digest]}").getrandbits(63)
+
+
+def replies_to_draft_from(episodes: list[Episode]) -> list[list[int]]:
+    """Return an even sample of a step's replies, each behind the end of its prompt.
+
+    A checkpoint holds them, since other drafts would round a resumed run's log-probs differently.
+    """
+    every = max(1, math.ceil(sum(len(episode.sampled) for episode in episodes) / _RECALLED_TOKENS))
+    return [
+        episode.tokens[max(0, turn.start - _RECALLED_PROMPT_END) : turn.end]
+        for episode in episodes[::every]
+        for turn in episode.turns
+    ]

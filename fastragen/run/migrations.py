@@ -4,7 +4,7 @@ Every format is still at version 1, and has only gained fields and files.
 
 Both ba9744c and 1fbdb0a:
 - lack an episode's `forfeit`, `unjudged` and `cut_off`;
-- wrote no settings.jsonl;
+- wrote no settings.jsonl, and no `replies` in a checkpoint's progress.json;
 - left secrets in config.yaml, and in the errors of saved episodes;
 - wrote no base_model.json, so their starting model is not checked.
 
@@ -54,7 +54,7 @@ def hide_old_secrets(episodes: list[dict[str, Any]], path: Path) -> None:
 
 def current_progress(saved: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's progress.json with all of today's fields."""
-    return {"screening": {}} | saved
+    return {"screening": {}, "replies": []} | saved
 
 
 def unrecorded_settings(run: Path) -> dict[str, Any]:

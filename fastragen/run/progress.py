@@ -16,6 +16,7 @@ class Progress:
         self.unlogged: Metrics | None = {"step": 0}  # that step's row, until it is validated
         self.averages: dict[str, float] = {}  # the collapse monitor's
         self.screening: dict[str, Any] = {}  # what screening remembers of each task
+        self.replies: list[list[int]] = []  # some of that step's, from which the engine drafts
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
@@ -30,10 +31,12 @@ class Progress:
         progress.unlogged = saved["unlogged"]
         progress.averages = saved["averages"]
         progress.screening = saved["screening"]
+        progress.replies = saved["replies"]
         return progress
 
     def to_json(self) -> str:
-        rest = json.dumps({name: getattr(self, name) for name in ("step", "unlogged", "averages", "screening")})
+        names = "step", "unlogged", "averages", "screening", "replies"
+        rest = json.dumps({name: getattr(self, name) for name in names})
         return f'{{"history": [{", ".join(self._encoded_rows)}], {rest.removeprefix("{")}'
 
     def add(self, row: Metrics) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from fastragen.config.schema import Config
-from fastragen.engines.native.cache import GROWTH, state_capacity
+from fastragen.engines.native.cache import GROWTH
+from fastragen.engines.native.states import state_capacity
 from fastragen.model.attention.torch_route import TILE_SIDE
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.model.pieces import Load

@@ -32,6 +32,7 @@ from fastragen.startup.selfcheck import (
     check_flash,
     check_kernels,
     check_recurrent_decoding,
+    check_sampling,
 )
 from fastragen.startup.shape import Shape, model_shape
 from fastragen.startup.trained import inspect_start
@@ -254,6 +255,8 @@ def _check_attention_and_recurrence(plan: Plan) -> str:
             check_flash(device, dtype, size, (heads[0], heads[1]), has_sinks, plan.flash)
         if decodes:
             check_decoding(device, dtype, *sizes, window, has_sinks)
+    if decodes and plan.shape.shares_prefixes:
+        check_sampling(device, plan.shape.vocab)
     scans = {layer for layer in plan.shape.recurrences if layer.heads}
     for layer in scans if decodes else ():
         check_recurrent_decoding(device, dtype, layer)

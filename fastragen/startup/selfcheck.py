@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastragen.engines.native.sampling import draw_tokens
 from fastragen.model.attention.flash import Flash
 from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
@@ -16,6 +17,8 @@ from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.model.recurrence.protocol import Steps
 from fastragen.model.recurrence.scans import Scan, scan_in_torch, scan_with_fla
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
+from fastragen_kernels.decoding.plan import Tiling, plan_reads
+from fastragen_kernels.decoding.runs import Batch, spread
 
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
 _WITHOUT_FLASH = "Set train.flash_attention=false to do without it, and please report this with your GPU and versions."
@@ -128,27 +131,52 @@ def check_decoding(
     window: int | None = 16,
     has_sinks: bool = False,
 ) -> None:
-    """Check the decoding kernel with and without the model's window. All of these sizes are compiled in."""
+    """Check the decoding kernel with and without the model's window. All of these sizes are compiled in.
+
+    Two sequences share a prefix, and have so many drafts that it gets a wide tile. A third shares nothing.
+    """
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    lengths = np.array([(window or 0) + 124, 34, 1])
-    sizes = (3, heads[0]), (lengths.sum(), heads[1]), (lengths.sum(), heads[1])
+    shared = (window or 0) + 124
+    lengths = np.array([shared + 20, shared + 3, 34])
+    batch = Batch(lengths.cumsum() - lengths, lengths, np.array([0, shared, 0]), np.array([15, 2, 1]))
+    paths = np.random.default_rng(0).permutation(lengths.sum())
+    paths[batch.starts[1] :][:shared] = paths[:shared]
+    owners, numbers = spread(batch.queries)
+    depths = (lengths - batch.queries)[owners] + numbers
+    sizes = (len(depths), heads[0]), (len(paths), heads[1]), (len(paths), heads[1])
     query, key, value = (draw(rows, count, head_size).to(device, dtype) for rows, count in sizes)
-    slots = np.random.default_rng(0).permutation(lengths.sum())
-    starts = lengths.cumsum() - lengths
-    owners = np.arange(3).repeat(lengths)
-    visibility = Visibility(owners, owners + 1, np.arange(len(slots)) - starts[owners], lengths - 1, device, slots)
     sinks = 3 * draw(heads[0]).to(device, dtype) if has_sinks else None
     cases = {f"output (window {size})": Options(0.1, size, softcap, sinks) for size in (None, window)}
 
     def run() -> dict[str, Tensor]:
-        from fastragen_kernels.decoding import decode_attention
+        from fastragen_kernels.decoding.attention import decode_attention, store_keys
 
-        places = [upload(array, device) for array in (slots.astype(np.int32), starts, lengths - 1)]
-        return {name: decode_attention(query, key, value, *places, *options) for name, options in cases.items()}
+        pools = torch.zeros_like(key), torch.zeros_like(value)
+        store_keys(key, value, torch.arange(len(paths), device=device), *pools)
+        tiling = Tiling(len(depths), heads[0] // heads[1], heads[1])
+        tables = [upload(array, device) for array in (paths.astype(np.int32), depths, plan_reads(batch, tiling))]
+        return {name: decode_attention(query, *pools, *tables, *tiling[1:], *case) for name, case in cases.items()}
 
-    source = Source(key.double(), value.double(), visibility)
+    sequences, key_depths = spread(lengths)
+    stop = batch.queries.cumsum()[sequences]
+    first = stop - np.minimum(batch.queries[sequences], lengths[sequences] - key_depths)
+    source = Source(key.double(), value.double(), Visibility(first, stop, key_depths, depths, device, paths))
     expected = {name: TorchRoute().forward(query.double(), [source], options).output for name, options in cases.items()}
     compare("The decoding kernel", run, expected, _DECODE_IN_TORCH)
+
+
+def check_sampling(device: torch.device, vocab: int) -> None:
+    """Check the sampling kernel at the model's vocabulary, plainly, with top-k and top-p, and greedily."""
+    logits = torch.linspace(-4, 0, vocab, device=device)[None]
+    # Three tokens hold nearly all the mass, and each draw is far from their borders, so rounding cannot move it.
+    logits[0, [1, vocab // 2, vocab - 1]] = torch.tensor([15.0, 15.5, 14.5], device=device)
+    draws = np.array([[0, 0.93, 1, 1, 0], [0, 0.1, 0.7, 1, 2], [0, 0.93, 1, 0.7, 0], [0, 0.1, 0, 1, 0]]).T
+
+    def run(logits: Tensor, has_kernel: bool) -> dict[str, Tensor]:
+        tokens, logprobs = draw_tokens(logits, draws, has_kernel).T
+        return {"tokens": logits[0, tokens.long()].float(), "log-probs": logprobs.float()}
+
+    compare("The sampling kernel", partial(run, logits, True), run(logits.double(), False), _DECODE_IN_TORCH)
 
 
 def check_recurrent_decoding(device: torch.device, dtype: torch.dtype, layer: RecurrenceSizes) -> None:
@@ -156,7 +184,7 @@ def check_recurrent_decoding(device: torch.device, dtype: torch.dtype, layer: Re
     output, final = scan_in_torch(steps, states.double(), (1, 1, 1))
 
     def run() -> dict[str, Tensor]:
-        from fastragen_kernels.decoding import decode_recurrence
+        from fastragen_kernels.decoding.recurrence import decode_recurrence
 
         pool = torch.cat([torch.zeros_like(states), states])
         targets, sources = torch.arange(6, device=device).view(2, 3)

@@ -11,6 +11,7 @@ from fastragen.collapse.alarm import Alarm
 from fastragen.collapse.meter import Meter
 from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
+from fastragen.rollout.replies import replies_to_draft_from
 from fastragen.rollout.screening.source import ScreenedSource
 from fastragen.rollout.source import PlainSource, Played, ResamplingSource
 from fastragen.rollout.summary import checked_batch, explain_no_actions, summarize
@@ -60,6 +61,8 @@ class Reinforce(Step):
 
     def finish(self, row: Metrics, episodes: list[Episode]) -> None:
         self.source.learn_from(episodes)
+        if self.config.rollout.drafts:
+            self.resources.record.progress.replies = replies_to_draft_from(episodes)
         self.early_stopping.add(row)
 
     def note_validation(self, row: Metrics) -> None:

@@ -87,6 +87,7 @@ class Resources:
         driver = self.collector.driver
         with driver.costs.timing("sync"):
             self.loaded_engine.enter_context(self.parts.engine.loaded())
+        self.parts.engine.recall(self.record.progress.replies)
         driver.judge.trainer_state = TrainerState(finished_steps, self.config.train.steps)
 
     @contextmanager

@@ -6,19 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastragen.engines.native import cache as state_cache
-from fastragen.engines.native import graphs
-from fastragen.engines.native.cache import PrefixCache
+from fastragen.engines.native import cache, graphs, lanes, states
 from fastragen.engines.native.engine import NativeEngine
-from fastragen.engines.native.sharing_runner import SharingRunner
+from fastragen.engines.native.passes import Passes
 from fastragen.engines.protocol import Sampling
 from fastragen.errors import RunError
 from fastragen.model.hf.probe import abilities_of, captures_on, decoder_for
 from fastragen.startup import selfcheck
-from fastragen_kernels.decoding import decode_attention
+from fastragen_kernels.decoding.attention import decode_attention
+from fastragen_kernels.decoding.sampling import sample_tokens
 from tests.support.families import TEXT, make_model
-from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
-from tests.support.helpers import assert_near
+from tests.support.generation import PROMPT, assert_logprobs_are_the_models, completions_of, generate, request
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS
 from tests.support.simulated.places import bare
@@ -29,9 +27,8 @@ MIXTURES = ["gpt_oss", "mixtral", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next"]
 
 @pytest.fixture
 def gpu(gpu, monkeypatch):
-    """Triton's interpreter runs one program at a time, so there are few sequences, and few splits of their keys."""
+    """Triton's interpreter runs one program at a time, so there are few sequences."""
     monkeypatch.setattr(graphs, "_SMALLEST_BATCH", 2)
-    monkeypatch.setattr("fastragen_kernels.decoding._PROGRAMS", 4)
     return gpu
 
 
@@ -41,17 +38,12 @@ def host_model(model_type="qwen2", **changes):
     return model
 
 
-def engine_for(model, dtype=torch.float32, cuda_graphs=True, backend="torch"):
+def engine_for(model, dtype=torch.float32, cuda_graphs=True, backend="torch", **options):
     """An engine over a copy of the model on the device. Prompts skip Triton by default, as its interpreter is slow."""
     twin = copy.deepcopy(model).cuda()
     for parameter in twin.parameters():
         parameter.data = parameter.data.to(dtype)
-    return NativeEngine(decoder_for(twin), 1000, cuda_graphs=cuda_graphs, backend=backend)
-
-
-def completions_of(engine, requests):
-    with engine.awake():
-        return generate(engine, requests)
+    return NativeEngine(decoder_for(twin), 1000, cuda_graphs=cuda_graphs, backend=backend, **options)
 
 
 def assert_sampled_from(model, requests, completions):
@@ -95,10 +87,11 @@ def test_a_mixture_that_is_refused_graphs_could_not_have_been_captured(capabilit
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen2", "lfm2"])
 def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, gpu, monkeypatch):
-    monkeypatch.setattr(state_cache, "state_capacity", lambda sequences: 2 + 3 * sequences)
-    monkeypatch.setattr(PrefixCache.__init__, "__defaults__", (8, 0))
+    monkeypatch.setattr(states, "state_capacity", lambda sequences: 2 + 3 * sequences)
+    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 8)
+    monkeypatch.setattr(lanes, "_FIRST_SHAPE", (1, 2))
     monkeypatch.setattr("fastragen.engines.native.sharing_runner._LONGEST_WAIT", 3)
-    engine = engine_for(host_model(model_type, **FEW_HEADS))
+    engine = engine_for(host_model(model_type, **FEW_HEADS), kept_cache=1000)
     requests = [request([*PROMPT[:2], seed], seed, 6 - seed) for seed in range(3)]
     for seed in range(2):
         model = host_model(model_type, seed=seed, **FEW_HEADS)
@@ -117,30 +110,28 @@ def test_arrivals_departures_a_growing_cache_and_new_weights(model_type, gpu, mo
 
 
 def test_a_graph_that_outlived_its_pool_would_be_caught(gpu, monkeypatch):
-    monkeypatch.setattr(PrefixCache.__init__, "__defaults__", (8, 0))
+    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 8)
     engine = engine_for(host_model(**FEW_HEADS))
     with engine.awake():
         generate(engine, [request(PROMPT[:3], max_tokens=3)])
-        monkeypatch.setattr(graphs.DecodeGraphs, "_forget", lambda _: None)
+        monkeypatch.setattr(graphs.DecodeGraphs, "forget", lambda _: None)
         with pytest.raises(RuntimeError, match="freed memory"):
             generate(engine, [request(PROMPT, max_tokens=3)])
 
 
 @pytest.mark.parametrize(
-    ("model_type", "expected"), [("qwen2", [20, 4, 3, 1]), slow_case("qwen3_5_text", [20, 4, 3, 9])]
+    ("model_type", "expected"), [("qwen2", [20, 5, 3, 1]), slow_case("qwen3_5_text", [20, 5, 3, 9])]
 )
 def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeypatch):
-    """Equal greedy replies make newcomers and running sequences want the same slots, in either order."""
+    """Equal greedy replies give newcomers and running sequences the same tokens, in either order."""
     monkeypatch.setattr("fastragen.engines.native.sharing_runner._LONGEST_WAIT", 1)
     model, passes = host_model(model_type, **FEW_HEADS), []
     with bare():
         plain = NativeEngine(decoder_for(model), 1000)
         (greedy,) = completions_of(plain, [request(PROMPT, temperature=0, max_tokens=12)])
     engine = engine_for(model)
-    prefill = SharingRunner._prefill
-    monkeypatch.setattr(
-        SharingRunner, "_prefill", lambda *given: passes.append(len(given[1].tokens)) or prefill(*given)
-    )
+    prefill = Passes._prefill
+    monkeypatch.setattr(Passes, "_prefill", lambda *given: passes.append(len(given[2].tokens)) or prefill(*given))
     arrivals = {
         0: request(PROMPT, temperature=0, max_tokens=12),
         2: request(PROMPT + greedy.tokens[:5], temperature=0, max_tokens=7),  # ahead of the first
@@ -149,7 +140,7 @@ def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeyp
     }
     with engine.awake():
         done = {}
-        for step in range(12):
+        for step in range(13):
             if step in arrivals:
                 engine.submit(step, arrivals[step])
             done |= engine.step()
@@ -159,17 +150,43 @@ def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeyp
 
 
 @pytest.mark.slow
-def test_a_step_waits_for_the_device_once_however_it_samples(gpu, monkeypatch):
+def test_a_step_is_launched_before_the_last_is_read_and_waits_for_nothing_else(gpu, monkeypatch):
     monkeypatch.setattr(graphs, "_SMALLEST_BATCH", 4)
     engine = engine_for(host_model(**FEW_HEADS), torch.bfloat16, backend="triton")
-    samplings = [Sampling(), Sampling(0.0), Sampling(0.5, top_p=0.9, top_k=40)]
+    samplings = [Sampling(), Sampling(0.0), Sampling(0.5, top_k=40)]
+    replays_at_a_token = []
     with engine.awake():
-        for step in range(4):
-            engine.submit(step, replace(request([step, 8, 9]), sampling=samplings[step % 3]))
+        for key, sampling in enumerate(samplings):
+            item = request([key, 8, 9], is_complete=lambda _: replays_at_a_token.append(gpu.graphs["replays"]))
+            engine.submit(key, replace(item, sampling=sampling))
+        for _ in range(3):
             gpu.clear()
+            replays_at_a_token.clear()
             engine.step()
-            assert gpu.waits.total() == 1 or (step, gpu.graphs["captures"]) == (1, 1), gpu.waits
-    assert gpu.graphs == {"replays": 1}
+    assert (gpu.graphs, gpu.waits.total(), replays_at_a_token) == ({"replays": 1}, 1, [1, 1, 1])
+
+
+def test_a_groups_drafts_are_verified_under_a_graph_behind_its_prompt(gpu):
+    model = host_model(**FEW_HEADS)
+    requests = [request(PROMPT * 2, seed, max_tokens=5) for seed in range(2)]
+    with bare():
+        right, wrong = (each.tokens for each in completions_of(NativeEngine(decoder_for(model), 1000), requests))
+    engine = engine_for(model, drafts=2)
+    engine.recall([PROMPT + right, [*PROMPT, *wrong[:2], 7]])
+    completions = completions_of(engine, requests)
+    assert [completion.tokens for completion in completions] == [right, wrong]
+    assert_sampled_from(model, requests, completions)
+    assert gpu.graphs["replays"] - gpu.graphs["captures"] == 3, "one fewer than without drafts"
+
+
+@pytest.mark.parametrize(("kept_cache", "captures"), [(1024, 1), slow_case(1023, 2), slow_case(None, 2)])
+def test_graphs_survive_a_sync_that_leaves_the_weights_and_the_cache_in_place(kept_cache, captures, gpu):
+    engine, requests = engine_for(host_model(**FEW_HEADS), kept_cache=kept_cache), [request(PROMPT, max_tokens=2)]
+    for seed in range(2):
+        model = host_model(seed=seed, **FEW_HEADS)
+        engine.decoder.model.load_state_dict(copy.deepcopy(model).cuda().state_dict())
+        assert_sampled_from(model, requests, completions_of(engine, requests))
+    assert gpu.graphs["captures"] == captures
 
 
 def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_not(gpu):
@@ -194,31 +211,21 @@ def test_a_graph_that_is_wrong_or_cannot_be_captured_stops_the_run(gpu):
         run_with(lambda hidden: hidden + torch.cuda.is_current_stream_capturing())
 
 
-@pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "window", "softcap", "dtype"),
-    [(14, 2, 64, None, None, torch.float32), (3, 3, 80, 70, 2.0, torch.float32), (20, 1, 8, 1, None, torch.bfloat16)],
-)
-def test_the_kernel_against_float64(heads, key_heads, size, window, softcap, dtype):
-    torch.manual_seed(0)
-    query = torch.randn(heads, 4, size).to(dtype).transpose(0, 1)
-    key, value = (3 * torch.randn(2, 300, key_heads, size)).to(dtype)
-    paths = [torch.randperm(299)[:length] + 1 for length in (1, 64, 65, 200)]
-    key[0] = value[0] = torch.nan  # a slot that was never written
-    starts, positions = torch.tensor([0, 1, 65, 130]), torch.tensor([0, 63, 64, 199])
-    actual = decode_attention(query, key, value, torch.cat(paths).int(), starts, positions, 0.3, window, softcap)
-    for row, path in enumerate(paths):
-        k, v = (x[path[-(window or 999) :]].double().repeat_interleave(heads // key_heads, 1) for x in (key, value))
-        scores = torch.einsum("hd,khd->hk", query[row].double(), k) * 0.3
-        scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-        assert_near(
-            actual[row], torch.einsum("hk,khd->hd", scores.softmax(1), v), 1e-5 if dtype == torch.float32 else 1e-2
-        )
-
-
 def test_the_start_up_check_stops_a_wrong_decoding_kernel(monkeypatch):
-    selfcheck.check_decoding(torch.device("cpu"), torch.bfloat16, 64, None)
-    monkeypatch.setattr(
-        "fastragen_kernels.decoding.decode_attention", lambda *arguments: decode_attention(*arguments[:7], None, None)
-    )
+    def without_a_window(*arguments):
+        return decode_attention(*arguments[:9], None, None)
+
+    selfcheck.check_decoding(torch.device("cpu"), torch.bfloat16, 64, None, heads=(2, 1))
+    monkeypatch.setattr("fastragen_kernels.decoding.attention.decode_attention", without_a_window)
     with pytest.raises(RunError, match="window 16"):
-        selfcheck.check_decoding(torch.device("cpu"), torch.float32, 64, None)
+        selfcheck.check_decoding(torch.device("cpu"), torch.float32, 64, None, heads=(2, 1))
+
+
+def test_the_start_up_check_stops_a_wrong_sampling_kernel(monkeypatch):
+    def without_top_k(logits, draws):
+        return sample_tokens(logits, draws.index_fill(0, torch.tensor(4), 0))
+
+    selfcheck.check_sampling(torch.device("cpu"), 1000)
+    monkeypatch.setattr("fastragen_kernels.decoding.sampling.sample_tokens", without_top_k)
+    with pytest.raises(RunError, match="sampling kernel and PyTorch disagree"):
+        selfcheck.check_sampling(torch.device("cpu"), 1000)

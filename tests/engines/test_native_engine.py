@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from fastragen.engines.native import cache as state_cache
-from fastragen.engines.native.cache import PrefixCache, state_capacity
+from fastragen.engines.native import states as state_cache
 from fastragen.engines.native.engine import NativeEngine
 from fastragen.engines.native.sampling import _nucleus, _nucleus_by_sorting, sample
 from fastragen.engines.protocol import Sampling
@@ -71,23 +70,6 @@ def test_a_request_does_not_depend_on_its_batch():
         assert generate(engine, requests[3:4])[0].tokens == together[3].tokens
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5_text"])
-def test_a_full_cache_forgets_finished_requests_and_stays_right(model_type):
-    model, rng = make_model(model_type), random.Random(0)
-    engine = NativeEngine(decoder_for(model), 1000)
-    requests = [request(PROMPT + rng.choices(range(384), k=20), seed, 5 + seed % 7) for seed in range(40)]
-    with engine.awake():
-        cache = engine._runner.cache = PrefixCache(capacity=8)
-        done, waiting = {}, list(enumerate(requests))
-        while len(done) < len(requests):
-            if waiting and len(requests) - len(waiting) - len(done) < 3:
-                engine.submit(*waiting.pop())
-            done |= engine.step()
-    assert cache.capacity < 200  # all the requests together have over 1,000 tokens
-    assert cache.states.allocated <= state_capacity(3)
-    assert_logprobs_are_the_models(model, requests, [done[key] for key in range(40)])
-
-
 def test_reasons_to_stop():
     engine = NativeEngine(decoder_for(random_model()), 1000)
     with engine.awake():
@@ -106,7 +88,7 @@ def test_sampling_follows_the_distribution(sampling):
     warped = TopKLogitsWarper(sampling.top_k or 8)(None, logits / sampling.temperature)
     expected = TopPLogitsWarper(sampling.top_p)(None, warped).softmax(1)[0]
     uniforms = torch.linspace(0, 1 - 2**-53, 5000, dtype=torch.float64)
-    tokens, logprobs = sample(logits.expand(5000, -1), uniforms, sampling)
+    tokens, logprobs = sample(logits, torch.zeros(5000, dtype=torch.long), uniforms, sampling)
     torch.testing.assert_close(tokens.bincount(minlength=8) / 5000, expected, atol=5e-4, rtol=0)
     torch.testing.assert_close(logprobs, expected[tokens].log())
     assert logprobs.isfinite().all()
@@ -130,16 +112,6 @@ def test_the_nucleus_is_that_of_a_full_sort_however_flat_a_row_is(top_p, nucleus
     expected = TopPLogitsWarper(top_p)(None, logits).isfinite()
     assert torch.equal(nucleus(logits.softmax(1), top_p), expected)
     assert expected.sum(1).min() < 64 < expected.sum(1).max()
-
-
-def test_sampling_by_blocks_inverts_the_whole_cdf():
-    torch.manual_seed(0)
-    logits, uniforms = 3 * torch.randn(1, 1000), torch.linspace(0, 1 - 2**-53, 2000, dtype=torch.float64)
-    logits[0, :130] = logits[0, 256:384] = logits[0, 890:] = -torch.inf
-    cdf = logits[0].double().softmax(0).cumsum(0)
-    tokens, logprobs = sample(logits.expand(2000, -1), uniforms, Sampling())
-    assert torch.equal(tokens, torch.searchsorted(cdf, uniforms * cdf[-1], right=True))
-    torch.testing.assert_close(logprobs, logits[0].log_softmax(0)[tokens])
 
 
 def test_nothing_cached_survives_a_change_of_weights():

@@ -15,7 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fastragen_kernels import decoding
+from fastragen_kernels.decoding.attention import decode_attention, store_keys
+from fastragen_kernels.decoding.recurrence import decode_recurrence
+from fastragen_kernels.decoding.sampling import sample_tokens
 from fastragen_kernels.head.linear import Head
 from fastragen_kernels.head.triton_backend import linear as head
 from fastragen_kernels.head.triton_backend import logits, statistics, tiles
@@ -31,6 +33,7 @@ HEADS = [  # dtype, width, whether there are a bias and a soft cap
 ]
 DECODING = [  # dtype, query heads, their size, window, soft cap, whether there are sinks
     (torch.bfloat16, 16, 128, None, None, False),
+    (torch.bfloat16, 14, 64, None, None, False),
     (torch.bfloat16, 4, 256, 4096, 50.0, False),
     (torch.bfloat16, 8, 512, None, None, False),
     (torch.bfloat16, 16, 64, 128, None, True),
@@ -100,9 +103,16 @@ def launch_everything(report):
         for tokens in TOKEN_COUNTS:
             report["tokens"] = tokens
             query, cache = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 2))
-            places = torch.empty(3, 16, dtype=torch.long)
+            places = torch.empty(3, 15, dtype=torch.long)  # its rows are aligned differently
             sinks = torch.empty(heads, dtype=dtype) if has_sinks else None
-            decoding.decode_attention(query, cache, cache, places[0].int(), *places[1:], 0.1, window, softcap, sinks)
+            store_keys(cache, cache, places[TOKEN_COUNTS.index(tokens)], cache, cache)
+            tables = places[0].int(), places[TOKEN_COUNTS.index(tokens)], places[0].int()
+            decode_attention(query, cache, cache, *tables, heads // 2, 2, 0.1, window, softcap, sinks)
+    for vocab in (151936, 50257):
+        report["case"] = f"a vocabulary of {vocab}"
+        for tokens in TOKEN_COUNTS:
+            report["tokens"] = tokens
+            sample_tokens(torch.empty(2, vocab), torch.empty(5, tokens, dtype=torch.float64))
     for key_size, value_size, is_delta in RECURRENCES:
         report["case"] = f"states of {key_size} by {value_size}"
         for tokens in TOKEN_COUNTS:
@@ -110,7 +120,7 @@ def launch_everything(report):
             key, value = (torch.empty(tokens, 4, size, dtype=torch.bfloat16) for size in (key_size, value_size))
             gates, places = torch.empty(tokens, 4), torch.empty(2, tokens, dtype=torch.long)
             states = torch.empty(2, 4, key_size, value_size)
-            decoding.decode_recurrence(key, key, value, gates, gates.bfloat16() if is_delta else None, states, *places)
+            decode_recurrence(key, key, value, gates, gates.bfloat16() if is_delta else None, states, *places)
     for dtype, heads, size, softcap in ATTENTION:
         report["case"] = f"{dtype}, heads of {size}"
         for tokens in TOKEN_COUNTS:

@@ -15,7 +15,7 @@ ATTENTION_KERNELS = {"attention_kernel", "query_gradients_kernel", "key_gradient
 OTHER_KERNELS = {
     "kept_grads_kernel", "logits_statistics_kernel", "logits_gradients_kernel", "cell_sums_kernel",
     "group_moments_kernel", "row_stats_kernel", "decode_attention_kernel", "decode_recurrence_kernel",
-    "merge_kernel", "merge_splits_kernel",
+    "merge_kernel", "merge_parts_kernel", "store_keys_kernel", "sample_kernel",
 }  # fmt: skip
 
 
@@ -33,8 +33,9 @@ def test_every_launch_compiles_well(chip):
         assert binary["shared"] <= SHARED_MEMORY[chip], binary
         assert not binary["atomics"], binary
         assert set(binary["token_counts"]) == {1, 37, 4096}, f"a new token count recompiles: {binary}"
-        if binary["kernel"] == "decode_attention_kernel":  # its tiles have 16 rows, too few for Hopper's wgmma
-            assert binary["small_matrix_units"] or "float32" in binary["case"], binary
+        if binary["kernel"] == "decode_attention_kernel":  # its narrow tiles have too few rows for Hopper's wgmma
+            assert binary["matrix_units"] or binary["small_matrix_units"] or "float32" in binary["case"], binary
+            assert binary["pipelined"] or chip != "sm90", binary
         elif binary["kernel"] in ATTENTION_KERNELS:
             assert binary["matrix_units"] or binary["small_matrix_units"], binary
             if chip == "sm90" and binary["case"].endswith(("bfloat16, heads of 64", "bfloat16, heads of 128")):

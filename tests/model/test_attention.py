@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastragen.engines.native.passes import Segment, chunks_of
-from fastragen.model.attention import blocks, torch_route
+from fastragen.engines.native.prefill import Segment, chunks_of
+from fastragen.model.attention import torch_route
 from fastragen.model.attention.flash import split_off_rectangles
 from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
@@ -123,7 +123,7 @@ def test_half_precision_and_other_head_sizes(backend, dtype, heads, size, limit)
 def test_rectangles_and_the_rest_hold_each_visible_pair_once(token_sequences, uncached, budget, window, shortest_side):
     slots = {}
     segments = [
-        Segment(list(tokens[-count:]), np.array(path), 0, np.zeros(1, np.int64))
+        Segment(np.array(tokens[-count:]), np.array(path), 0, np.zeros(1, np.int64))
         for tokens, count in zip(token_sequences, uncached, strict=False)
         for path in [[slots.setdefault(tuple(tokens[: end + 1]), len(slots)) for end in range(len(tokens))]]
     ]
@@ -188,7 +188,7 @@ def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float6
     cache = torch.full((2, 2 * len(paths) + 1, 2, 8), torch.nan, dtype=dtype)
     cache[0, slots], cache[1, slots] = key, value
     segments = [
-        Segment(list(tokens[-count:]), slots[paths_by_prefix[tuple(tokens)]], 0, np.zeros(1, np.int64))
+        Segment(np.array(tokens[-count:]), slots[paths_by_prefix[tuple(tokens)]], 0, np.zeros(1, np.int64))
         for tokens, count in zip(token_sequences, uncached, strict=False)
     ]
     for chunk in chunks_of(segments, 50, CPU):
@@ -202,21 +202,7 @@ def check_through_a_cache(token_sequences, uncached, options, dtype=torch.float6
     token_sequences=sequences(lengths=(1, 3, 9, 40)),
     uncached=st.lists(st.sampled_from([1, 1, 1, 2, 30]), min_size=12, max_size=12),
     window=st.sampled_from([None, None, 1, 7]),
-    stack_keys=st.sampled_from([8, 100, 2048]),
     sinks=st.sampled_from([None, torch.linspace(-1, 2, 4, dtype=torch.float64)]),
 )
-def test_decoding_beside_prompts_in_a_cache(token_sequences, uncached, window, stack_keys, sinks):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_STACK_KEYS", stack_keys)
-        check_through_a_cache(token_sequences, uncached, Options(0.5, window, None, sinks))
-
-
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1e-12), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("shared", [0, 20])
-def test_a_decoding_step_takes_one_call_for_all_tails(shared, dtype, limit, monkeypatch):
-    calls, flash = [], torch_route._flash
-    monkeypatch.setitem(torch_route._CALL_COST, "cpu", 0)  # as in a wide model, whose blocks are not joined
-    monkeypatch.setattr(torch_route, "_flash", lambda *args, **kwargs: calls.append(1) or flash(*args, **kwargs))
-    branches = [[1] * shared + [2 + own] * (30 + own) for own in range(16)]
-    check_through_a_cache(branches, [1] * 16, Options(0.5, None, None), dtype, limit)
-    assert len(calls) == 1 + bool(shared)
+def test_prompts_in_a_cache(token_sequences, uncached, window, sinks):
+    check_through_a_cache(token_sequences, uncached, Options(0.5, window, None, sinks))

@@ -20,7 +20,7 @@ from tests.support.memory import tracking_peak
 
 _MATMULS = {"mm", "addmm", "addmm_", "bmm", "summarize_kernel", "logit_grads_kernel"}
 _ATTENTION = {"attention_kernel", "query_gradients_kernel", "key_gradients_kernel", "merge_kernel"}
-_ATTENTION |= {"decode_attention_kernel", "merge_splits_kernel"}
+_ATTENTION |= {"decode_attention_kernel", "merge_parts_kernel"}
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "scalar_tensor"}
 _READ_SOME_OF_FIRST = {"embedding", "index_select", "index", "gather"}
 _WRITE_SOME_OF_FIRST = {"index_copy_", "index_put_", "index_add_"}

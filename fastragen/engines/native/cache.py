@@ -1,170 +1,180 @@
-"""Keys, values and recurrent states of the token prefixes seen so far, each stored once.
+"""The keys and values of the token prefixes seen so far, each stored once."""
 
-Every token has its keys and values. A recurrent state is as large as those of hundreds of tokens, so a state is kept
-only where a sequence is likely to go on from it.
-"""
-
-from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+import heapq
+import itertools
+import sys
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fastragen.model.forest import Indices
+from fastragen.engines.native.states import StateCache
+from fastragen.engines.protocol import Conversation
+from fastragen.model.forest import NOTHING, Indices, common_prefix
 
-BLANK_ROW = 0  # the state before the first token
-SCRATCH_ROW = 1  # takes what is not wanted
+GROWTH = 1.5  # a full pool grows to this multiple of what is worth keeping
+_FIRST_CAPACITY = 1024
+_FULL = 0.85
 
-GROWTH = 1.5  # a full pool grows to this multiple of what is live
-_ROOT = -1
+
+@dataclass(eq=False)
+class Node:
+    """A run of tokens in the tree. It always ends at the same token, but a new parent may take over its start."""
+
+    parent: "Node | None"
+    tokens: Indices
+    slots: Indices  # where their keys and values lie in the pools
+    depth: int  # how many tokens there are from the root to its end
+    children: dict[int, "Node"] = field(default_factory=dict)  # by their first token
+    holders: set[Conversation] = field(default_factory=set)  # those that may go on from its end
+    last_used: int = 0
 
 
 class PrefixCache:
-    """A trie of tokens whose nodes are slots in a pool. A path is the list of a sequence's slots."""
+    """A radix tree of tokens, over pools of slots. A *path* is the list of a sequence's slots.
 
-    def __init__(self, capacity: int = 1024, reserve: int = 0) -> None:
-        """Up to `reserve` slots, the pool grows without being copied. `reserve` does not affect eviction."""
-        self.capacity = self._first_capacity = capacity
-        self.reserve = reserve
-        self._pools: dict[Hashable, Tensor] = {}
+    What a conversation holds stays until it is over, unless the pools have reached their `limit` of tokens.
+    """
+
+    def __init__(self, limit: int = sys.maxsize) -> None:
+        self.limit = limit
+        self.allocated = 0  # slots in each pool. Eviction goes by `capacity`, which no earlier rollout affects.
         self.states = StateCache()
+        self._pools: dict[Hashable, Tensor] = {}
         self.clear()
 
     def clear(self) -> None:
         """Forget every token. The pools stay where they are, so graphs that read them stay valid."""
-        self.reserve = self.allocated
-        self.capacity = self._first_capacity
-        self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
-        self._free = list(reversed(range(self.capacity)))
+        self.root = Node(None, NOTHING, NOTHING, 0)
+        self.capacity = 0
+        self._free = NOTHING  # a stack, of which the first `_free_count` are free
+        self._free_count = 0
+        self._clock = itertools.count(1)
+        self._grow(min(self.limit, _FIRST_CAPACITY))
         self.states.clear()
 
-    @property
-    def allocated(self) -> int:
-        return max(self.capacity, self.reserve)
+    def free_pools(self) -> None:
+        """Give up the memory. The next pools are as large at once, and so are not copied as they fill."""
+        self._pools.clear()
+        self.states.free_pools()
 
-    def match(self, path: Indices, tokens: list[int]) -> Indices:
-        """Lengthen `path` along `tokens` for as long as the cache has them."""
-        slot = int(path[-1]) if len(path) else _ROOT
-        slots = []
-        for token in tokens[len(path) :]:
-            if (slot, token) not in self._children:
-                break
-            slots.append(slot := self._children[slot, token])
-        return np.concatenate([path, np.array(slots, np.int64)]) if slots else path
+    def match(self, node: Node, tokens: Indices) -> Node:
+        """Follow `tokens` down from a node for as long as the tree has them. Return a node that ends there."""
+        while len(tokens) and (child := node.children.get(int(tokens[0]))):
+            length = common_prefix(child.tokens, tokens)
+            node = child if length == len(child.tokens) else _split(child, length)
+            tokens = tokens[length:]
+        node.last_used = next(self._clock)
+        return node
 
-    def insert(self, path: Indices, tokens: list[int]) -> Indices:
-        """Give slots to the tokens past a matched `path`. There must be room."""
-        slot = int(path[-1]) if len(path) else _ROOT
-        slots = []
-        for token in tokens[len(path) :]:
-            slots.append(self._free.pop())
-            self._children[slot, token] = slots[-1]
-            slot = slots[-1]
-        return np.concatenate([path, np.array(slots, np.int64)])
+    def add(self, node: Node, tokens: Indices, slots: Indices) -> Node:
+        """Put `tokens` below a node, and return the node that ends with them. Slots that it does not need are freed."""
+        end = self.match(node, tokens)
+        if known := end.depth - node.depth:
+            self.states.move(int(slots[known - 1]), int(end.slots[-1]))
+            self.free(slots[:known])
+        if known == len(tokens):
+            return end
+        child = Node(end, tokens[known:], slots[known:], node.depth + len(tokens), last_used=next(self._clock))
+        end.children[int(tokens[known])] = child
+        return child
 
-    def has_room(self, tokens: int) -> bool:
-        return len(self._free) >= tokens
+    def path(self, node: Node) -> Indices:
+        return np.concatenate([each.slots for each in reversed(_lineage(node))])
 
-    def make_room(self, tokens: int, live: Iterable[Indices]) -> None:
-        """When the pool is full, forget what is on no `live` path; if that frees too little, grow."""
-        if self.has_room(tokens):
-            return
-        used = np.zeros(self.capacity, bool)
-        for path in live:
-            used[path] = True
-        self._children = {edge: slot for edge, slot in self._children.items() if used[slot]}
-        self.states.keep_only(used)
-        capacity = max(self.capacity, int(GROWTH * (len(self._children) + tokens)))
-        self._free = [*reversed(range(self.capacity, capacity)), *np.flatnonzero(~used)[::-1].tolist()]
-        self.capacity = capacity
+    def take(self, count: int) -> Indices:
+        """Return free slots, which in a new pool are consecutive. There must be room."""
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].copy()
 
-    def write(self, layer: Hashable, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a layer's new keys and values, and return its two pools."""
-        keys = self._pool((layer, "keys"), key).index_copy_(0, slots, key)
-        values = self._pool((layer, "values"), value).index_copy_(0, slots, value)
-        return keys, values
+    def free(self, slots: Indices) -> None:
+        self._free[self._free_count : self._free_count + len(slots)] = slots[::-1]
+        self._free_count += len(slots)
+        self.states.forget(slots)
+
+    def make_room(self, count: int, in_use: Iterable[Node], at_any_cost: bool = False) -> bool:
+        """Have `count` slots free, and return whether the limit allows it. What leads to a node `in_use` stays."""
+        if self._free_count >= count:
+            return True
+        nodes = [self.root]
+        for node in nodes:
+            node.holders = {holder for holder in node.holders if not holder.is_over}
+            nodes += node.children.values()
+        pinned = _with_ancestors([self.root, *in_use])
+        held = pinned | _with_ancestors(node for node in nodes if node.holders)
+        taken = self.capacity - self._free_count + count
+        least, wanted = (taken - sum(len(node.slots) for node in nodes if node not in kept) for kept in (pinned, held))
+        if least > max(self.limit, self.capacity):
+            if not at_any_cost:
+                return False
+            self._grow(int(least / _FULL))
+        elif wanted > _FULL * self.capacity:
+            self._grow(min(self.limit, int(GROWTH * wanted)))
+        # A little more than is needed goes, or every step would be back here.
+        self._evict([node for node in nodes if node not in held], count + self.capacity // 8)
+        if self._free_count < count:
+            self._evict([node for node in nodes if node in held and node not in pinned], count + self.capacity // 64)
+        return True
+
+    def pools(self, layer: Hashable, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values, each [slots, key heads, size]."""
+        return self._pool((layer, "keys"), like), self._pool((layer, "values"), like)
 
     def _pool(self, name: Hashable, like: Tensor) -> Tensor:
-        pool = self._pools.get(name, like[:0])
-        if len(pool) < self.allocated:
+        pool = self._pools.get(name)
+        if pool is None or pool.shape[0] < self.allocated:
             grown = like.new_empty(self.allocated, *like.shape[1:])
-            grown[: len(pool)] = pool
+            if pool is not None:
+                grown[: len(pool)] = pool
             pool = self._pools[name] = grown
         return pool
-
-
-def state_capacity(sequences: int) -> int:
-    """A sequence reads one state and writes another, and keeps one near the end of its prompt."""
-    return 3 * 8 * -(-sequences // 8) + 8
-
-
-class StateCache:
-    """The state of a slot is that after its token. A step never writes a row that it reads, so it can be repeated."""
-
-    def __init__(self) -> None:
-        self.allocated = 2
-        self._pools: dict[Hashable, Tensor] = {}
-        self.clear()
-
-    def clear(self) -> None:
-        """Forget every state. The pools stay where they are, so graphs that read them stay valid."""
-        self._capacity = 2
-        self._rows: dict[int, int] = {}
-        self._lasting: OrderedDict[int, None] = OrderedDict()  # slots, the least recently used first
-        self._free: list[int] = []
-
-    def row(self, slot: int) -> int:
-        return self._rows[slot]
-
-    def covered(self, path: Indices) -> int:
-        """The length of the longest beginning of `path` that ends in a state."""
-        if len(path) and path[-1] in self._rows:
-            return len(path)
-        return int(np.flatnonzero(np.isin(path, list(self._rows))).max(initial=-1)) + 1
-
-    def remember(self, slots: Iterable[int]) -> None:
-        """Keep these states, or those of them that exist, until their rows are needed."""
-        for slot in slots:
-            if slot in self._rows:
-                self._lasting[slot] = None
-                self._lasting.move_to_end(slot)
-
-    def add(self, slots: Iterable[int], in_use: Collection[int], sequences: int) -> set[int]:
-        """Give rows to the `slots` that have none, and return those. They are to be written before they are read.
-
-        Other states that are neither `in_use` nor remembered are dropped.
-        """
-        wanted = dict.fromkeys(slots)
-        new = [slot for slot in wanted if slot not in self._rows]
-        held = wanted.keys() | in_use
-        self._drop([slot for slot in self._rows if slot not in held and slot not in self._lasting])
-        self.remember([slot for slot in in_use if slot in self._lasting])
-        self._grow(state_capacity(sequences))
-        if (missing := len(new) - len(self._free)) > 0:
-            self._drop([slot for slot in self._lasting if slot not in held][:missing])
-            self._grow(self._capacity + len(new) - len(self._free))
-        self._rows |= {slot: self._free.pop() for slot in new}
-        return set(new)
-
-    def keep_only(self, is_kept: NDArray[np.bool_]) -> None:
-        self._drop([slot for slot in self._rows if not is_kept[slot]])
-
-    def pool(self, name: Hashable, like: Tensor) -> Tensor:
-        """One layer's states of one kind. `like` is a stack of such."""
-        pool = self._pools.get(name, like[:0])
-        if len(pool) < self.allocated:
-            grown = like.new_zeros(self.allocated, *like.shape[1:])
-            grown[: len(pool)] = pool
-            pool = self._pools[name] = grown
-        return pool
-
-    def _drop(self, slots: list[int]) -> None:
-        for slot in slots:
-            self._free.append(self._rows.pop(slot))
-            self._lasting.pop(slot, None)
 
     def _grow(self, capacity: int) -> None:
-        self._free += range(self._capacity, capacity)
-        self._capacity = max(self._capacity, capacity)
-        self.allocated = max(self.allocated, capacity)
+        if capacity > self.capacity:
+            self._free = np.concatenate([np.arange(self.capacity, capacity)[::-1], self._free])
+            self._free_count += capacity - self.capacity
+            self.capacity = capacity
+            self.allocated = max(self.allocated, capacity)
+
+    def _evict(self, nodes: list[Node], free_count: int) -> None:
+        """Remove these nodes, from the leaves up and the least recently used first, until enough slots are free."""
+        candidates = set(nodes)
+        leaves = [(node.last_used, int(node.slots[0]), node) for node in nodes if not node.children]
+        heapq.heapify(leaves)
+        while leaves and self._free_count < free_count:
+            *_, node = heapq.heappop(leaves)
+            parent = node.parent
+            assert parent is not None
+            del parent.children[int(node.tokens[0])]
+            self.free(node.slots)
+            parent.holders |= node.holders
+            parent.last_used = max(parent.last_used, node.last_used)
+            if not parent.children and parent in candidates:
+                heapq.heappush(leaves, (parent.last_used, int(parent.slots[0]), parent))
+
+
+def _split(node: Node, length: int) -> Node:
+    """Give a node's first `length` tokens to a new parent, and return that."""
+    assert node.parent is not None
+    start = Node(node.parent, node.tokens[:length], node.slots[:length], node.parent.depth + length)
+    start.children[int(node.tokens[length])] = node
+    node.parent.children[int(node.tokens[0])] = start
+    node.parent, node.tokens, node.slots = start, node.tokens[length:], node.slots[length:]
+    return start
+
+
+def _lineage(node: Node) -> list[Node]:
+    nodes = [node]
+    while (parent := nodes[-1].parent) is not None:
+        nodes.append(parent)
+    return nodes
+
+
+def _with_ancestors(nodes: Iterable[Node | None]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        while node is not None and node not in found:
+            found.add(node)
+            node = node.parent
+    return found

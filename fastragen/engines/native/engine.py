@@ -4,27 +4,25 @@ transformers' continuous batching shares whole pages only (256 tokens by default
 random stream for all requests, so that an episode would depend on what it was batched with.
 """
 
-import math
-import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from fastragen.engines.native.cache import PrefixCache
+from fastragen.engines.native.drafts import SCARCE_ARITHMETIC, SPARE_ARITHMETIC, Drafter, Drafts
 from fastragen.engines.native.padded_runner import PaddedRunner
-from fastragen.engines.native.sampling import Running, sample
+from fastragen.engines.native.passes import Passes
+from fastragen.engines.native.sampling import Running
 from fastragen.engines.native.sharing_runner import SharingRunner
-from fastragen.engines.protocol import Completion, Reentrant, Request, Sampling, finish_reason
-from fastragen.episode import has_images
-from fastragen.errors import RunError
+from fastragen.engines.protocol import Completion, Reentrant, Request
 from fastragen.model.decoder import Decoder
-from fastragen.model.devices import upload
+from fastragen.model.hf.anatomy import expert_count
 from fastragen.vision.encoder import ImageEncoder
-from fastragen.vision.inputs import lags_along
+
+logger = logging.getLogger(__name__)
 
 
 class NativeEngine:
@@ -36,38 +34,52 @@ class NativeEngine:
         cuda_graphs: bool = False,
         backend: str = "auto",
         encoder: ImageEncoder | None = None,
+        drafts: Drafts = 0,
+        cache_limit: int = sys.maxsize,
+        kept_cache: int | None = None,
     ) -> None:
-        """`weights` puts the current weights into the decoder for a while, unless it is the trainer's own."""
+        """`weights` puts the current weights into the decoder for a while, unless it is the trainer's own.
+
+        The cache holds at most `cache_limit` tokens. Its memory, and the graphs, are given up between rollouts unless
+        it has room for no more than `kept_cache`.
+        """
         self.decoder = decoder
-        self.token_budget = token_budget
         self.weights = weights
-        self.cuda_graphs = cuda_graphs
-        self.backend = backend
-        self.encoder = encoder
-        self.tokens_computed = 0
-        self._running: dict[int, Running] = {}
-        self._slots_needed = 0  # by the last rollout's cache
+        self.kept_cache = kept_cache
         self.loaded = Reentrant(self._loaded)
+        if drafts and (decoder.has_states or not decoder.shares_prefixes):
+            if drafts != "auto":
+                reason = "has recurrent layers" if decoder.has_states else "cannot share prefixes"
+                logger.warning("This model %s, so it cannot take back a wrong draft, and decodes without them.", reason)
+            drafts = 0
+        is_dense = not expert_count(decoder.model.config.get_text_config())
+        self._drafter = Drafter(
+            drafts, SPARE_ARITHMETIC if decoder.device.type == "cuda" and is_dense else SCARCE_ARITHMETIC
+        )
+        self._runner: SharingRunner | PaddedRunner
+        self._passes: Passes | None = None
+        if decoder.shares_prefixes:
+            features = None if encoder is None else encoder.features
+            self._passes = Passes(decoder, PrefixCache(cache_limit), token_budget, backend, cuda_graphs, features)
+            self._runner = SharingRunner(self._passes, self._drafter)
+        else:
+            self._runner = PaddedRunner(decoder, token_budget)
+
+    @property
+    def tokens_computed(self) -> int:
+        return self._runner.tokens_computed
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:
-        """The runner's cache and graphs last only as long as these weights."""
-        self._runner: SharingRunner | PaddedRunner
-        if self.decoder.shares_prefixes:
-            cache = PrefixCache(reserve=self._slots_needed)
-            features = None if self.encoder is None else self.encoder.features
-            self._runner = SharingRunner(
-                self.decoder, cache, self.token_budget, self.backend, self.cuda_graphs, features
-            )
-        else:
-            self._runner = PaddedRunner(self.decoder, self.token_budget)
+        passes = self._passes
         try:
             with self.weights(), self.decoder.engaged(frozen=True):
+                if passes is not None and passes.graphs is not None:
+                    passes.graphs.check_weights()
                 yield
         finally:
-            if isinstance(self._runner, SharingRunner):
-                self._slots_needed = self._runner.cache.allocated
-            del self._runner
+            if passes is not None and passes.cache.allocated > (self.kept_cache or 0):
+                passes.free_memory()
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -75,43 +87,14 @@ class NativeEngine:
             try:
                 yield
             finally:
-                self._running = {}
                 self._runner.clear()
 
+    def recall(self, replies: Sequence[list[int]]) -> None:
+        self._drafter.earlier_replies = replies
+
     def submit(self, key: int, request: Request) -> None:
-        lags = lags_along(np.array(request.prompt)) if has_images(request.prompt) else np.zeros(1, np.int64)
-        self._running[key] = Running(request, random.Random(request.seed), list(request.prompt), lags)
+        self._runner.submit(Running(key, request))
 
     def step(self) -> list[tuple[int, Completion]]:
-        if not self._running:
-            return []
-        sequences, hidden, rows, computed = self._runner.advance(list(self._running.values()))
-        self.tokens_computed += computed
-        self._sample(sequences, self.decoder.logits(hidden), rows)
-        finished = []
-        for key, sequence in list(self._running.items()):
-            tokens = sequence.tokens[len(sequence.request.prompt) :]
-            if tokens and (reason := finish_reason(sequence.request, tokens)):
-                self._runner.finish(self._running.pop(key))
-                finished.append((key, Completion(tokens, sequence.logprobs, reason)))
-        return finished
-
-    def _sample(self, sequences: list[Running], logits: Tensor, rows: list[int]) -> None:
-        """Append a token to each sequence, drawn from its row of `logits`."""
-        alike: dict[Sampling, list[int]] = defaultdict(list)
-        for index, sequence in enumerate(sequences):
-            alike[sequence.request.sampling].append(index)
-        drawn = []
-        for sampling, members in alike.items():
-            uniforms = upload(np.array([sequences[i].rng.random() for i in members]), logits.device)
-            own = [rows[i] for i in members]
-            own_logits = logits if own == list(range(len(logits))) else logits[upload(np.array(own), logits.device)]
-            tokens, logprobs = sample(own_logits, uniforms, sampling)
-            drawn.append(torch.stack([tokens.double(), logprobs.double()], 1))
-        order = [index for members in alike.values() for index in members]
-        # This is the only time in a step that the host waits for the device.
-        for index, (token, logprob) in zip(order, torch.cat(drawn).tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise RunError("The model's logits are not finite. If training has diverged, lower train.lr.")
-            sequences[index].tokens.append(int(token))
-            sequences[index].logprobs.append(logprob)
+        finished = self._runner.step()
+        return [(each.key, Completion(each.tokens, each.logprobs, each.reason)) for each in finished if each.reason]

@@ -1,74 +1,152 @@
 """Decode under CUDA graphs. A step is a few milliseconds of a GPU's work, and far more of Python's launches."""
 
+import weakref
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastragen.engines.native.cache import PrefixCache
-from fastragen.engines.native.passes import DecodeLayout
+from fastragen.engines.native.decoding import PADDING, Decoding, KernelLayout, Rows
+from fastragen.engines.native.lanes import Lanes
+from fastragen.engines.native.sampling import Draws
 from fastragen.errors import RunError, first_line
 from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.devices import relative_error
-from fastragen.model.forest import Indices
+from fastragen_kernels.decoding.plan import Tiling, plan_reads
+
+Result = TypeVar("Result")
 
 _SMALLEST_BATCH = 16  # below this a step takes as long as reading the weights, whatever its size
+_COMPUTE_BOUND = 128  # rows. From here on padding costs time, so the sizes are closer together.
+_STEPS_OF_A_PLAN = 128  # it stays right for longer, but its splits no longer suit the grown tails
 _ADVICE = "Set rollout.cuda_graphs=false, and please report this with your GPU and versions."
 
 
-class DecodeGraphs:
-    """A graph for each power of two of the batch. They hold the addresses of the weights, so last for one rollout."""
+@dataclass
+class _Graph:
+    """The tensors that a graph reads, and how to replay it."""
 
-    def __init__(self, decoder: Decoder, prefixes: PrefixCache) -> None:
+    rows: Tensor
+    draws: Tensor
+    plan: Tensor
+    tiling: Tiling
+    replay: Callable[[], Tensor] | None = None
+
+
+class DecodeGraphs:
+    """A graph for each size of batch, from tokens to the tokens that they are followed by.
+
+    Graphs hold addresses, and so last for as long as the weights, the cache's pools and the table stay where they are.
+    """
+
+    def __init__(self, decoder: Decoder, prefixes: PrefixCache, lanes: Lanes, heads: tuple[int, int]) -> None:
+        """`heads` has the query heads for each key head, and the number of key heads."""
         self.decoder = decoder
         self.cache = prefixes
-        self._slots = torch.empty(0, dtype=torch.int32, device=decoder.device)
-        self._forget()
+        self._lanes = lanes
+        self._heads = heads
+        self._weights: list[tuple[weakref.ref, int]] = []
+        self.forget()
 
-    def forward(self, slots: np.ndarray, rows: Indices) -> Tensor:
-        """Return the hidden state of each token, given `decoding_inputs`. The next call overwrites it."""
-        count = rows.shape[1]
-        if len(slots) > len(self._slots):
-            self._slots = self._slots.new_zeros(4 * len(slots))
-            self._forget()
-        if self._pool_sizes != (self.cache.allocated, self.cache.states.allocated):  # a pool is about to move
-            self._forget()
+    def forget(self) -> None:
+        self._graphs: dict[int, _Graph] = {}
+        self._memory: list[Any] = []
+        self._sizes = self._pool_sizes()
+        self._planned: tuple[int, bytes] | None = None  # what the last step's plan was for
+        self._plan_age = 0
+
+    def check_weights(self) -> None:
+        """Forget the graphs if a sync has moved the weights."""
+        storages = [parameter.untyped_storage() for parameter in self.decoder.model.parameters()]
+        places = [(storage, storage.data_ptr()) for storage in storages]
+        if places != [(storage(), pointer) for storage, pointer in self._weights]:
+            self._weights = [(weakref.ref(storage), pointer) for storage, pointer in places]
+            self.forget()
+
+    def run(self, decoding: Decoding, draws: Draws, earlier: Tensor | None) -> Tensor:
+        """Return a token and a log-prob for each row. The next call overwrites them.
+
+        Given the `earlier` step's results, the rows' tokens are indices into those, which the host need not have read.
+        """
+        count = decoding.rows.shape[1]
+        if self._sizes != self._pool_sizes():  # something is about to move
+            self.forget()
+        graph = self._graph_for(count)
+        size = graph.tiling.queries
+        rows = np.empty((len(PADDING), size), np.int64)
+        rows[:, :count] = decoding.rows
+        rows[:, count:] = PADDING[:, None]
+        _send(rows, graph.rows)
+        _send(np.hstack([draws, np.full((len(draws), size - count), -1.0)]), graph.draws)
+        if earlier is not None:
+            tokens = graph.rows[0]
+            tokens.copy_(earlier[:, 0].index_select(0, tokens))
+        self._plan_age += 1
+        planned = self._lanes.changes, decoding.batch.queries.tobytes()
+        if planned != self._planned or self._plan_age == _STEPS_OF_A_PLAN:
+            plan = plan_reads(decoding.batch, graph.tiling)
+            _send(plan, graph.plan[: len(plan)])
+            self._planned = planned
+            self._plan_age = 0
+        if graph.replay is None:
+            graph.replay = self._checked_capture(graph, count)
+        return graph.replay()[:count]
+
+    def _pool_sizes(self) -> tuple[int, ...]:
+        return self.cache.allocated, self.cache.states.allocated, len(self._lanes.table)
+
+    def _graph_for(self, count: int) -> _Graph:
         size = max(_SMALLEST_BATCH, 1 << (count - 1).bit_length())
-        # Spare rows repeat the last sequence, and so write what it writes.
-        rows = np.pad(rows, ((0, 0), (0, size - count)), "edge")
-        self._slots[: len(slots)].copy_(torch.from_numpy(slots), non_blocking=True)
+        if size > _COMPUTE_BOUND and count <= size * 3 // 4:
+            size = size * 3 // 4
         if size not in self._graphs:
-            inputs = torch.from_numpy(rows).to(self.decoder.device)
-            self._graphs[size] = inputs, *self._checked_capture(partial(self._step, inputs))
-        inputs, replay, hidden = self._graphs[size]
-        inputs.copy_(torch.from_numpy(rows), non_blocking=True)
-        replay()
-        return hidden[:count]
+            tiling = Tiling(size, *self._heads)
+            device = self.decoder.device
+            rows = torch.empty(len(PADDING), size, dtype=torch.int64, device=device)
+            draws = torch.empty(5, size, dtype=torch.float64, device=device)
+            plan = torch.empty(tiling.longest_plan, dtype=torch.int32, device=device)
+            self._graphs[size] = _Graph(rows, draws, plan, tiling)
+        return self._graphs[size]
 
-    def _step(self, inputs: Tensor) -> Tensor:
-        return self.decoder.hidden_states(Inputs(*inputs[:2]), DecodeLayout(self.cache, self._slots, *inputs[2:]))
+    def _step(self, graph: _Graph, paths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the hidden states, and what is drawn. Running it again changes nothing."""
+        from fastragen_kernels.decoding.sampling import sample_tokens
 
-    def _checked_capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        rows = Rows(*graph.rows)
+        layout = KernelLayout(self.cache, rows, paths, graph.plan, graph.tiling)
+        hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
+        return hidden, sample_tokens(self.decoder.logits(hidden), graph.draws)
+
+    def _checked_capture(self, graph: _Graph, count: int) -> Callable[[], Tensor]:
+        paths = self._lanes.on_device()
         try:
-            expected = step()  # which also compiles the kernel and grows the cache
-            replay, hidden = capture(step, self._memory)
+            expected = self._step(graph, paths)[0][:count]  # which also compiles the kernels and grows the cache
+            replay, (hidden, drawn) = capture(lambda: self._step(graph, paths), self._memory)
             hidden.zero_()
             replay()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise RunError(f"Decoding under a CUDA graph failed: {first_line(error)}\n{_ADVICE}") from error
-        if expected.isfinite().all() and not relative_error(hidden, expected) < 1e-2:
+        if expected.isfinite().all() and not relative_error(hidden[:count], expected) < 1e-2:
             raise RunError(f"A CUDA graph gave other hidden states than the model itself.\n{_ADVICE}")
-        return replay, hidden
 
-    def _forget(self) -> None:
-        self._graphs: dict[int, tuple[Tensor, Callable[[], None], Tensor]] = {}
-        self._memory: list[Any] = []
-        self._pool_sizes = self.cache.allocated, self.cache.states.allocated
+        def replayed() -> Tensor:
+            replay()
+            return drawn
+
+        return replayed
+
+
+def _send(array: np.ndarray, target: Tensor) -> None:
+    """Copy through pinned memory. From any other, CUDA may first wait for the step that is still running."""
+    source = torch.from_numpy(array)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
 @cache
@@ -76,8 +154,8 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def capture(step: Callable[[], Tensor], memory: list[Any]) -> tuple[Callable[[], None], Tensor]:
-    """Capture `step`. Return a function that replays it, and the tensor that it fills. All graphs share `memory`."""
+def capture(step: Callable[[], Result], memory: list[Any]) -> tuple[Callable[[], None], Result]:
+    """Capture `step`. Return a function that replays it, and the tensors that it fills. All graphs share `memory`."""
     graph = torch.cuda.CUDAGraph()
     stream = _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -85,6 +163,6 @@ def capture(step: Callable[[], Tensor], memory: list[Any]) -> tuple[Callable[[],
         step()  # cuBLAS sets up a workspace for each stream, which it cannot do during a capture
     # NCCL's watchdog calls CUDA from another thread.
     with torch.cuda.graph(graph, memory[0] if memory else None, stream, capture_error_mode="thread_local"):
-        hidden = step()
+        result = step()
     memory.append(graph.pool())
-    return graph.replay, hidden
+    return graph.replay, result

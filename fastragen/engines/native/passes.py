@@ -1,192 +1,102 @@
-"""The engine's passes: cut uncached tokens to a budget, and have attention and recurrent layers use the cache."""
-
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+"""Run a step's decoding rows and prefill chunks on the device, and draw its tokens there."""
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastragen.engines.native.cache import BLANK_ROW, PrefixCache, StateCache
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
+from fastragen.engines.native.cache import PrefixCache
+from fastragen.engines.native.decoding import Decoding, JoinedLayout, KernelLayout, Rows, TorchLayout
+from fastragen.engines.native.graphs import DecodeGraphs
+from fastragen.engines.native.lanes import Lanes
+from fastragen.engines.native.prefill import Chunk, PrefillLayout, Segment, chunks_of
+from fastragen.engines.native.sampling import Draws, draw_tokens
+from fastragen.model.attention.routes import Layout
+from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.devices import upload
-from fastragen.model.forest import ForestBuilder, Indices, sorted_overlaps
-from fastragen.model.recurrence.protocol import Recurrence, Steps
-from fastragen.model.recurrence.tree import TreeRecurrence
+from fastragen.model.hf.layer_sizes import attention_sizes
+from fastragen.vision.inputs import Features, inputs_of
+from fastragen_kernels.decoding.plan import Tiling, plan_reads
+from fastragen_kernels.devices import uses_triton
 
 
-class Segment(NamedTuple):
-    """What a step has to compute of one sequence."""
-
-    tokens: list[int]  # the end of a sequence, which has to run
-    path: Indices  # the slots of the whole sequence
-    known: int  # how many of its first tokens have keys. A recurrent layer may need some of them to run again.
-    all_lags: Indices  # of the whole sequence: see `Running.lags`
-
-    @property
-    def start(self) -> int:
-        return len(self.path) - len(self.tokens)
-
-    @property
-    def lags(self) -> Indices:
-        """The lag of each of its own tokens."""
-        return self.all_lags.take(np.arange(self.start, len(self.path)), mode="clip")
-
-
-class Chunk(NamedTuple):
-    """The tokens of one prefill pass, from any segments."""
-
-    tokens: Indices
-    lags: Indices
-    slots: Indices
-    visibility: Visibility
-    last_rows: Indices  # those that end a segment
-    parent_slots: Indices  # of the token before each, or -1 for a sequence's first
-    parent_rows: Indices  # likewise, or -1 if that token is not in this chunk
-
-
-def chunks_of(segments: Sequence[Segment], token_budget: int, device: torch.device) -> Iterator[Chunk]:
-    """Merge the paths into a forest of slots, and go through it in order. So ancestors always run first."""
-    builder = ForestBuilder(max(len(segment.path) for segment in segments))
-    tokens: list[int] = []
-    lags = []
-    rows = []
-    for index, shared in sorted_overlaps({index: segment.path for index, segment in enumerate(segments)}):
-        segment = segments[index]
-        length = len(segment.path)
-        builder.add(shared, segment.path[shared:])
-        tokens += segment.tokens
-        lags.append(segment.lags)
-        rows.append(builder.rows_at(np.arange(length - len(segment.tokens), length)))
-    forest = builder.build()
-    slots = forest.tokens
-    parents = forest.parents
-    running, places = np.unique(np.concatenate(rows), return_index=True)
-    running_tokens = np.array(tokens)[places]
-    running_lags = np.concatenate(lags)[places]
-    is_last = np.zeros(len(forest), bool)
-    is_last[[own[-1] for own in rows]] = True
-    for start in range(0, len(running), token_budget):
-        queries = running[start : start + token_budget]
-        keys = forest.with_ancestors(queries[0], queries[-1] + 1)
-        first = queries.searchsorted(keys)
-        stop = queries.searchsorted(forest.ends[keys])
-        visibility = Visibility(first, stop, forest.depths[keys], forest.depths[queries], device, slots[keys])
-        own = slice(start, start + token_budget)
-        before = parents[queries]
-        parent_slots = np.where(before < 0, -1, slots[before])
-        parent_rows = np.where(np.isin(before, queries), queries.searchsorted(before), -1)
-        last_rows = np.flatnonzero(is_last[queries])
-        yield Chunk(
-            running_tokens[own], running_lags[own], slots[queries], visibility, last_rows, parent_slots, parent_rows
-        )
-
-
-class PrefillLayout:
-    """The layout of a chunk. Recurrent layers store their states at those of its slots that are `unwritten`."""
+class Passes:
+    """Owns what lies on the device: the cache's pools, the table of paths and the graphs."""
 
     def __init__(
-        self, cache: PrefixCache, chunk: Chunk, unwritten: set[int], backend: str, flash: Flash | None
+        self,
+        decoder: Decoder,
+        cache: PrefixCache,
+        token_budget: int,
+        backend: str,
+        cuda_graphs: bool,
+        features: Features | None,
     ) -> None:
+        self.decoder = decoder
         self.cache = cache
-        self.chunk = chunk
-        self.unwritten = unwritten
-        self.backend = backend
-        self.flash = flash
-        self.slots = upload(chunk.slots, chunk.visibility.device)
+        self._token_budget = token_budget
+        self._backend = backend
+        self._features = features
+        self._has_kernels = cuda_graphs or uses_triton(backend, decoder.device)
+        # Layers without a window read the most keys, so the kernel's work is divided to suit them.
+        layer = min(attention_sizes(decoder.model), key=lambda layer: layer.is_windowed, default=None)
+        self._heads = (1, 1) if layer is None else (layer.heads // layer.key_heads, layer.key_heads)
+        self.lanes = Lanes(decoder.device)
+        self.graphs = DecodeGraphs(decoder, cache, self.lanes, self._heads) if cuda_graphs else None
 
-    @cached_property
-    def recurrence(self) -> Recurrence:
-        return _prefill_recurrence(self.cache.states, self.chunk, self.unwritten, self.backend)
+    def free_memory(self) -> None:
+        if self.graphs is not None:
+            self.graphs.forget()
+        self.cache.free_pools()
+        self.lanes.leave_device()
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        keys, values = self.cache.write(layer, self.slots, key, value)
-        route = choose_route(self.backend, query.device, query.dtype, self.flash)
-        return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
+    def chunks_of(self, segments: list[Segment]) -> list[Chunk]:
+        return list(chunks_of(segments, self._token_budget, self.decoder.device)) if segments else []
 
+    def run(
+        self, decoding: Decoding | None, chunks: list[Chunk], unwritten: set[int], draws: Draws, earlier: Tensor | None
+    ) -> Tensor:
+        """Return each draw's token and log-prob. The rows that they name are the decoding's, and then the chunks' last.
 
-@dataclass
-class DecodeLayout:
-    """One token for each sequence, described by tensors alone, so that a CUDA graph can be replayed with others."""
+        Recurrent layers store their states at those slots of the chunks that are `unwritten`.
+        """
+        if decoding is not None and self.graphs is not None:
+            count = len(decoding.slots)
+            drawn = self.graphs.run(decoding, draws[:, :count], earlier)
+            if not chunks:
+                return drawn
+            draws[0, count:] -= count
+            return torch.cat([drawn, self.run(None, chunks, unwritten, draws[:, count:], None)])
+        if not chunks:
+            assert decoding is not None
+            rows, layout = self._decoding_layout(decoding)
+            hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
+        else:
+            joined = [decoding, *[None] * (len(chunks) - 1)]
+            hidden = torch.cat([self._prefill(*pair, unwritten) for pair in zip(joined, chunks, strict=True)])
+        return draw_tokens(self.decoder.logits(hidden), draws, self._has_kernels)
 
-    cache: PrefixCache
-    paths: Tensor  # the sequences' slots, end to end
-    starts: Tensor  # of each sequence among those
-    depths: Tensor
-    sources: Tensor  # the rows of the recurrent states that they read
-    targets: Tensor  # and write
+    def _decoding_layout(self, decoding: Decoding) -> tuple[Rows, Layout]:
+        device = self.decoder.device
+        rows = Rows(*upload(decoding.rows, device))
+        if not self._has_kernels:
+            return rows, TorchLayout(self.cache, rows, self.lanes.table, decoding.batch)
+        tiling = Tiling(len(rows.tokens), *self._heads)
+        plan = upload(plan_reads(decoding.batch, tiling), device)
+        return rows, KernelLayout(self.cache, rows, self.lanes.on_device(), plan, tiling)
 
-    def __post_init__(self) -> None:
-        self._slots = self.paths[self.starts + self.depths].long()
-        self.recurrence = _DecodeRecurrence(self.cache.states, self.sources, self.targets)
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        from fastragen_kernels.decoding import decode_attention
-
-        keys, values = self.cache.write(layer, self._slots, key, value)
-        return decode_attention(query, keys, values, self.paths, self.starts, self.depths, *options)
-
-
-def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Indices]:
-    """Return a `DecodeLayout`'s paths, and as the rows of one array the `Inputs` and its other fields."""
-    paths = [segment.path for segment in segments]
-    lengths = np.array([len(path) for path in paths])
-    tokens = [segment.tokens[0] for segment in segments]
-    positions = lengths - 1 - [segment.all_lags[-1] for segment in segments]
-    rows = np.array([tokens, positions, lengths.cumsum() - lengths, lengths - 1, *zip(*state_rows, strict=True)])
-    return np.concatenate(paths, dtype=np.int32), rows
-
-
-@dataclass(frozen=True)
-class _DecodeRecurrence:
-    """One token for each sequence, which takes it from the row in `sources` to that in `targets`."""
-
-    cache: StateCache
-    sources: Tensor
-    targets: Tensor
-
-    def convolve(self, layer: nn.Module, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        pool = self.cache.pool((layer, "convolution"), inputs.new_empty(0, weight.shape[1] - 1, len(weight)))
-        windows = torch.cat([pool.index_select(0, self.sources), inputs[:, None]], 1)
-        pool.index_copy_(0, self.targets, windows[:, 1:])
-        output = (windows.float() * weight.T).sum(1)
-        return (output if bias is None else output + bias).to(weight.dtype)
-
-    def scan(self, layer: nn.Module, steps: Steps) -> Tensor:
-        from fastragen_kernels.decoding import decode_recurrence
-
-        pool = self.cache.pool((layer, "scan"), steps.value.new_empty(0, *steps.state_shape, dtype=torch.float32))
-        return decode_recurrence(*steps, pool, self.sources, self.targets)
-
-
-def _prefill_recurrence(cache: StateCache, chunk: Chunk, unwritten: set[int], backend: str) -> TreeRecurrence:
-    """Return a recurrence that writes the states of those of the chunk's slots that are `unwritten`."""
-    device = chunk.visibility.device
-    parents = chunk.parent_rows.copy()
-    starts, numbers = np.unique(chunk.parent_slots[parents < 0], return_inverse=True)
-    parents[parents < 0] = -1 - numbers
-    kept = np.flatnonzero(np.isin(chunk.slots, list(unwritten)))
-    sources, targets = (upload(_rows(cache, slots), device) for slots in (starts, chunk.slots[kept]))
-    return TreeRecurrence(parents, kept, _CachedStates(cache, sources, targets), device, backend)
-
-
-def _rows(cache: StateCache, slots: Indices) -> Indices:
-    return np.array([BLANK_ROW if slot < 0 else cache.row(slot) for slot in slots.tolist()], np.int64)
-
-
-@dataclass(frozen=True)
-class _CachedStates:
-    cache: StateCache
-    sources: Tensor
-    targets: Tensor
-
-    def read(self, name: Hashable, like: Tensor, needs_gradient: bool) -> Tensor:
-        return self.cache.pool(name, like).index_select(0, self.sources)
-
-    def write(self, name: Hashable, states: Tensor, output: Tensor) -> Tensor:
-        self.cache.pool(name, states).index_copy_(0, self.targets, states)
-        return output
+    def _prefill(self, decoding: Decoding | None, chunk: Chunk, unwritten: set[int]) -> Tensor:
+        """Run a chunk, behind any decoding rows. Return the hidden states of those, and of the chunk's last rows."""
+        layout: Layout = PrefillLayout(self.cache, chunk, unwritten, self._backend, self.decoder.flash)
+        tokens, starts, wanted = chunk.tokens, chunk.visibility.query_depths - chunk.lags, chunk.last_rows
+        if decoding is not None:
+            count = len(decoding.slots)
+            layout = JoinedLayout(self._decoding_layout(decoding)[1], layout, count)
+            tokens, starts = np.hstack([decoding.rows[:2], [tokens, starts]])
+            wanted = np.concatenate([np.arange(count), count + wanted])
+        device = self.decoder.device
+        if self._features is not None and (tokens < 0).any():
+            inputs = inputs_of(tokens, starts, self._features, device)
+        else:
+            inputs = Inputs(upload(tokens, device), upload(starts, device))
+        rows = upload(wanted, device)
+        return self.decoder.hidden_states(inputs, layout, rows if len(rows) < len(starts) else None)[rows]

@@ -1,46 +1,90 @@
 """A request while it runs, and how its tokens are drawn from logits."""
 
+import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fastragen.engines.protocol import Request, Sampling
-from fastragen.model.forest import NOTHING, Indices
+from fastragen.engines.protocol import Reason, Request, Sampling, finish_reason
+from fastragen.errors import RunError
+from fastragen.model.devices import upload
+from fastragen.model.forest import Indices
 
 _BLOCK = 128
 
+# [5, draws]: the row of the logits, a number in [0, 1), the temperature, top-p, and top-k or 0.
+Draws = NDArray[np.float64]
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Running:
+    key: int
     request: Request
-    rng: random.Random
-    tokens: list[int]
-    lags: Indices  # how far images hold back each token's rotary position. The last holds for all later tokens.
+    tokens: list[int] = field(default_factory=list)  # those that it has sampled
     logprobs: list[float] = field(default_factory=list)
-    path: Indices = field(default_factory=lambda: NOTHING)  # the slots of the tokens that are cached
+    reason: Reason | None = None  # once it has finished
+    learned: int = 0  # how many of its tokens the drafter has seen
+    _uniforms: list[float] = field(default_factory=list)
+    _rng: random.Random = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._rng = random.Random(self.request.seed)
+
+    def uniform(self, number: int) -> float:
+        """Return the random number for one of its reply's tokens. Asking uses none up, so drafts cannot shift them."""
+        while len(self._uniforms) <= number:
+            self._uniforms.append(self._rng.random())
+        return self._uniforms[number]
+
+    def take(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise RunError("The model's logits are not finite. If training has diverged, lower train.lr.")
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.reason = finish_reason(self.request, self.tokens)
 
 
-class Advanced(NamedTuple):
-    """The sequences that took part in a step, and what their next tokens are drawn from."""
+def draws_for(sequences: Sequence[Running], numbers: Sequence[int], rows: Sequence[int] | Indices) -> Draws:
+    """Describe drawing each sequence's token of that number, from that row of logits."""
+    draws = np.empty((5, len(sequences)))
+    draws[0] = rows
+    draws[1] = list(map(Running.uniform, sequences, numbers))
+    samplings = [sequence.request.sampling for sequence in sequences]
+    if samplings.count(samplings[0]) == len(samplings):
+        samplings = samplings[:1]
+    draws[2:] = np.array([(each.temperature, each.top_p, each.top_k or 0) for each in samplings]).T
+    return draws
 
-    sequences: list[Running]
-    hidden: Tensor  # the distinct last hidden states
-    rows: list[int]  # each sequence's among those
-    tokens_computed: int
+
+def draw_tokens(logits: Tensor, draws: Draws, has_kernel: bool) -> Tensor:
+    """Return float64 [draws, 2]: each token and its log-prob. On a GPU nothing here waits for the device."""
+    if has_kernel:
+        from fastragen_kernels.decoding.sampling import sample_tokens
+
+        return sample_tokens(logits, upload(draws, logits.device))
+    drawn = logits.new_empty(draws.shape[1], 2, dtype=torch.float64)
+    for temperature, top_p, top_k in set(zip(*draws[2:].tolist(), strict=True)):
+        own = np.flatnonzero(((temperature, top_p, top_k) == draws[2:].T).all(1))
+        rows, uniforms, places = (upload(x, logits.device) for x in (draws[0, own].astype(int), draws[1, own], own))
+        tokens, logprobs = sample(logits, rows, uniforms, Sampling(temperature, top_p, int(top_k) or None))
+        drawn[places] = torch.stack([tokens.double(), logprobs.double()], 1)
+    return drawn
 
 
-def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Sample a token from each row of logits, given a draw from [0, 1) for each. Return them and their log-probs.
+def sample(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Sample a token from each of these `rows` of logits, given a number in [0, 1). Return them and their log-probs.
 
     Inverting the CDF takes one random number for each token, so every request can have a generator of its own.
-    On a GPU nothing here waits for the device, so broken logits are not an error: their log-prob is NaN.
+    Broken logits are not an error here: their log-prob is NaN.
     """
     if sampling.temperature == 0:
         peaks, tokens = logits.max(1)
-        return tokens, peaks - peaks  # 0, or NaN
+        return tokens[rows], (peaks - peaks)[rows]  # 0, or NaN
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if sampling.top_k is not None and sampling.top_k < logits.shape[1]:
@@ -53,9 +97,9 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
         probs = torch.nn.functional.pad(probs, (0, spare))
     # A block first, and then a token in it: a running sum over the whole vocabulary would cost more than the softmax.
     blocks = probs.unflatten(1, (-1, _BLOCK))
-    block, within = _invert(blocks.sum(2), uniforms[:, None])
-    tokens = block * _BLOCK + _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], within)[0]
-    return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
+    block, within = _invert(blocks.sum(2)[rows], uniforms[:, None])
+    tokens = (block * _BLOCK + _invert(blocks[rows, block[:, 0]], within)[0])[:, 0]
+    return tokens, probs[rows, tokens].log()
 
 
 def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -129,6 +129,9 @@ class VllmEngine:
             else:
                 while (orders := self._share(None)) is not None:
                     self._carry_out(orders)
+
+    def recall(self, replies: Sequence[list[int]]) -> None:
+        """vLLM takes no drafts from us."""
 
     def submit(self, key: int, request: Request) -> None:
         name = next(self._names)

@@ -42,13 +42,6 @@ class Visibility:
             self._plans[plan, arguments] = plan(self, *arguments)
         return self._plans[plan, arguments]
 
-    def of_keys(self, chosen: NDArray[np.bool_]) -> "Visibility":
-        """The same queries, with only some of the keys."""
-        rows = np.flatnonzero(chosen) if self.key_rows is None else self.key_rows[chosen]
-        return Visibility(
-            self.first[chosen], self.stop[chosen], self.key_depths[chosen], self.query_depths, self.device, rows
-        )
-
     def seen(self, queries: slice, keys: slice, window: int | None) -> NDArray[np.bool_]:
         """[queries, keys]: whether the one sees the other."""
         rows = np.arange(queries.start, queries.stop)[:, None]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastragen.model.attention.blocks import Block, Limits, Stack, plan_blocks, plan_tails
+from fastragen.model.attention.blocks import Block, Limits, plan_blocks
 from fastragen.model.attention.sources import Attended, Options, Source, summing_dtype
 
 TILE_SIDE = {"cpu": 256, "gpu": 1024}
@@ -36,13 +36,8 @@ class TorchRoute:
             normalizers.copy_(options.sinks[:, None])
         with torch.autocast(query.device.type, enabled=False):
             for source in sources:
-                stacks, rest = _split_off_tails(query, source, options)
-                for stack in stacks:
-                    own = _take(output, stack.queries), normalizers[:, stack.queries]
-                    _merge(*own, *_stacked_flash(query, source, stack, options))
-                    output[stack.queries], normalizers[:, stack.queries] = own[0].transpose(0, 1), own[1]
-                for block in _blocks(query, rest, options):
-                    part = attend(*_inputs(query, rest, block), block, options)
+                for block in _blocks(query, source, options):
+                    part = attend(*_inputs(query, source, block), block, options)
                     _merge(_take(output, block.queries), normalizers[:, block.queries], *part)
         return Attended(output.to(query.dtype), normalizers)
 
@@ -83,13 +78,6 @@ def _merge(output: Tensor, normalizers: Tensor, part: Tensor, part_normalizers: 
     torch.logaddexp(normalizers, part_normalizers, out=normalizers)
 
 
-def _split_off_tails(query: Tensor, source: Source, options: Options) -> tuple[list[Stack], Source]:
-    tails = None
-    if not _holds_scores(query, options):
-        tails = source.visibility.planned(plan_tails, options.window, summing_dtype(query.dtype))
-    return ([], source) if tails is None else (tails.stacks, source._replace(visibility=tails.rest))
-
-
 def _blocks(query: Tensor, source: Source, options: Options) -> list[Block]:
     kind = "cpu" if query.device.type == "cpu" else "gpu"
     _, heads, size = query.shape
@@ -118,17 +106,6 @@ def _with_flash(query: Tensor, key: Tensor, value: Tensor, block: Block, options
         query[None], key[None], value[None], 0.0, block.is_causal, attn_mask=mask, scale=options.scale
     )
     return output.reshape(heads, queries, size), normalizers.reshape(heads, queries)
-
-
-def _stacked_flash(query: Tensor, source: Source, stack: Stack, options: Options) -> tuple[Tensor, Tensor]:
-    """Each query is a member of a batch, in which the heads that share a key act as its queries."""
-    key, value = (
-        tensor.index_select(0, stack.rows.flatten()).unflatten(0, stack.rows.shape).transpose(1, 2)
-        for tensor in (source.key, source.value)
-    )
-    grouped = query[stack.queries].unflatten(1, (key.shape[1], -1))
-    output, normalizers = _flash(grouped, key, value, attn_mask=stack.mask[:, None, None], scale=options.scale)
-    return output.flatten(1, 2).transpose(0, 1), normalizers.flatten(1).T
 
 
 def _with_flash_backward(

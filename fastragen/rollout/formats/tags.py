@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fastragen.config.schema import RolloutConfig
@@ -45,6 +45,7 @@ class TagFormat:
         self.end_tokens = template.end_tokens
         self.closes_answers = not config.think or config.think_budget is not None
         self._opening = "" if config.think else END_THINK + ANSWER  # what the prompt has done for the reply
+        self._may_end_a_tag = cache(lambda token: END_ANSWER[-1] in template.decode([token]))
         open_answer = partial(self._missing_tokens, to_open_answer)
         close_answer = partial(self._missing_tokens, to_close_answer)
         if not config.think:
@@ -70,6 +71,8 @@ class TagFormat:
         return self.template.with_images(self.template.between(last_token, _only_text(observation)), observation)
 
     def is_complete(self, earlier: Tokens, sampled: Tokens) -> bool:
+        if not self._may_end_a_tag(sampled[-1]):  # this runs for every token, and decoding is slow
+            return False
         tail = [*earlier[-_TAIL_TOKENS:], *sampled[-_TAIL_TOKENS:]][-_TAIL_TOKENS:]
         if END_ANSWER not in self.template.decode(tail):
             return False
