@@ -99,6 +99,8 @@ def test_the_readmes_commands_run_from_any_folder(tiny_model):
         ("beta=0.1", "For another trainer's beta, use algorithm.kl_coef."),
         ("train.gradient_accumulation_steps=2", "use train.mini_batch"),
         ("actor_rollout_ref.actor.ppo_epochs=2", "ppo_epochs has no counterpart: each batch of rollouts is trained on"),
+        ("actor_rollout_ref.model.mtp.num_speculative_tokens=3", "use rollout.drafts"),
+        ("actor_rollout_ref.rollout.engine_kwargs.vllm.speculative_config.method=ngram", "Use rollout.drafts"),
         ("lr=1e-5", "It belongs under train:"),
         ("rollout.top_p=0.9", "eval.top_p is allowed"),
         ("actor_rollout_ref.rollout.top_p=0.9", "to keep its log-probs exact.\n"),

@@ -19,6 +19,12 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "With rollout.think off there is no reasoning to budget. Set rollout.think_budget=null"
     if not rollout.think and config.collapse.every:
         yield "With rollout.think off there is no reasoning whose MI could be measured. Set collapse.every=0"
+    if rollout.demands_drafts and (rollout.engine == "vllm" or rollout.tensor_parallel > 1):
+        native = "rollout.engine=native" + (" rollout.tensor_parallel=1" if rollout.tensor_parallel > 1 else "")
+        yield (
+            f"rollout.drafts={rollout.drafts} needs the native engine, as vLLM's drafts would change which tokens are "
+            f"sampled. Set rollout.drafts=auto, or {native}"
+        )
     if config.gradients.every and config.gradients.buckets > rollout.prompts:
         yield (
             f"gradients.buckets ({config.gradients.buckets}) needs a group for each, but rollout.prompts is "

@@ -1,6 +1,7 @@
 """The keys of RAGEN's, verl's and TRL's configs, and ours that do the same, for the message about an unknown key."""
 
 _SAMPLES = "`fastragen eval --samples`; validation during training plays each task once"
+_DRAFTS = "rollout.drafts, which guesses from the episodes' text and needs no draft model"
 _OURS = {
     "model_path": "model.name",
     "actor_rollout_ref.model.path": "model.name",
@@ -46,6 +47,9 @@ _OURS = {
     "actor_rollout_ref.rollout.gpu_memory_utilization": "rollout.gpu_memory",
     "actor_rollout_ref.rollout.tensor_model_parallel_size": "rollout.tensor_parallel",
     "actor_rollout_ref.rollout.enforce_eager": "rollout.vllm.enforce_eager",
+    "actor_rollout_ref.model.mtp.enable_rollout": _DRAFTS,
+    "actor_rollout_ref.model.mtp.num_speculative_tokens": _DRAFTS,
+    "actor_rollout_ref.model.mtp.speculative_num_draft_tokens": _DRAFTS,
     "actor_rollout_ref.rollout.val_kwargs.temperature": "eval.temperature",
     "actor_rollout_ref.rollout.val_kwargs.top_p": "eval.top_p",
     "actor_rollout_ref.rollout.val_kwargs.top_k": "eval.top_k",
@@ -159,6 +163,7 @@ _GUESSES = {
 }
 _REPEATS = ("ppo_epochs", "num_iterations")
 _TRUNCATIONS = ("top_p", "top_k", "min_p")
+_OF_THE_ENGINE = ("", "rollout", "actor_rollout_ref.rollout.engine_kwargs.vllm")
 # Under these, another trainer's name means what it means there. Under a reward model or a teacher it would not.
 _OF_THE_POLICY = ("model", "rollout", "algorithm", "train", "critic", "lora", "checkpoint")
 
@@ -178,6 +183,8 @@ def _hint(key: str) -> str | None:
     if name in _TRUNCATIONS and section in ("", "train", "rollout", "actor_rollout_ref.rollout"):
         reason = "Training samples from the whole distribution, to keep its log-probs exact"
         return f"{reason}; eval.{name} is allowed." if key in ("rollout.top_p", "rollout.top_k") else f"{reason}."
+    if name == "speculative_config" and section in _OF_THE_ENGINE:  # vLLM's, which verl and TRL's server pass on
+        return f"Use {_DRAFTS}, or for vLLM's own rollout.vllm.speculative_config."
     if key in _GUESSES:
         return f"Use {_GUESSES[key]}."
     # A key may be given by its end, as in `rollout.n`. A lone word, such as `lr`, may mean anything.

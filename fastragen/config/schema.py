@@ -152,7 +152,7 @@ class RolloutConfig(Section):
     max_logprob_gap: Positive | None = None
     cuda_graphs: bool = True
     drafts: Annotated[
-        Annotated[int, Field(ge=0, le=16, strict=True)] | Literal["auto"], one_of("a number from 0 to 16, or auto")
+        Annotated[Integer, Field(ge=0, le=16)] | Literal["auto"], one_of("a whole number from 0 (off) to 16, or auto")
     ] = "auto"
     tensor_parallel: Count = 1
     gpu_memory: Annotated[Share | Literal["auto"], one_of("a share above 0 and below 1, or auto")] = "auto"
@@ -162,6 +162,11 @@ class RolloutConfig(Section):
     @property
     def forgets_turns(self) -> bool:
         return (self.context_turns or self.max_turns) < self.max_turns
+
+    @property
+    def demands_drafts(self) -> bool:
+        """Whether a number of drafts is asked for, which only the native engine can give."""
+        return self.drafts not in ("auto", 0)
 
     @field_validator("template")
     @classmethod

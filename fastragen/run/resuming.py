@@ -32,7 +32,7 @@ _REWARD_SCALE = re.compile(
 _SAYS_WHAT_WAS_INFERRED = re.compile(r"env\.(tasks\.[^.]+\.)?(question_column|reward\.((?!kwargs\.)[^.]+\.)?success)")
 # These say where a run is kept and how it uses its machine, which a job script may set anew at each start.
 _LOGISTICS = re.compile(
-    r"(log|checkpoint|parallel)\..*|model\.device|rollout\.(save_every|gpu_memory|tensor_parallel|vllm.*)"
+    r"(log|checkpoint|parallel)\..*|model\.device|rollout\.(save_every|drafts|gpu_memory|tensor_parallel|vllm.*)"
     r"|env\.(.+\.)?(data|val_data|corpus)"
 )
 _FROM_THE_ENVIRONMENT = re.compile(r"\S*\$\{\w+\}\S*")

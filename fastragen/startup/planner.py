@@ -57,7 +57,8 @@ class Planner:
             memory = available = int((gpu_gib or _USUAL_GPU_GIB) * GIB)
             dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
             kernels = "torch" if config.train.kernels == "torch" else "triton"
-        self.engine = choose_engine("auto", device) if config.rollout.engine == "auto" else config.rollout.engine
+        wanted = config.rollout.engine
+        self.engine = choose_engine(wanted, device, config.rollout.demands_drafts) if wanted == "auto" else wanted
         self._machine = Machine(self.is_gpu, 1, 1, memory, available, dtype, self.engine, kernels)
         self._model_config = read_model_config(base_of(starting_model(config)))
         context_length(config, self._model_config.get_text_config())  # refuses one that is too long
@@ -125,7 +126,8 @@ class Planner:
             sizes = range(estimate.machine.shards + 1, self.ranks + 1)
             yield [{"parallel.shard_size": size} for size in sizes if self.ranks % size == 0]
         if self.is_gpu and self.engine == "native" and rollout.engine == "auto":  # it holds a whole copy on each GPU
-            yield [{"rollout.engine": "vllm"} | change for change in self._larger_engines(estimate.shape)]
+            to_vllm = {"rollout.engine": "vllm"} | ({"rollout.drafts": "auto"} if rollout.demands_drafts else {})
+            yield [to_vllm | change for change in self._larger_engines(estimate.shape)]
         if self.is_gpu:
             yield list(self._more_gpus())
         if config.lora.rank is None and find_spec("peft") is not None:

@@ -79,7 +79,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     find_loss(config)
     device = choose_device(config, world)
     dtype = choose_dtype(config.model.dtype, device)
-    engine = choose_engine(config.rollout.engine, device)
+    engine = choose_engine(config.rollout.engine, device, config.rollout.demands_drafts)
     check_ranks(config, world, engine)
     kernels = choose_kernels(config.train.kernels, device)
     model, tokenizer = inspect_start(config)
@@ -124,7 +124,9 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
         check_kernels(device, dtype, shape.head_width, softcap, vocab=shape.vocab, has_bias=shape.head_has_bias)
     attention = _check_attention_and_recurrence(plan) if shape.shares_prefixes else "the model's own"
     engine = f"{plan.engine} with CUDA graphs" if plan.cuda_graphs else plan.engine
-    if config.rollout.engine == "auto" and plan.engine == "native":
+    if config.rollout.engine == "auto" and config.rollout.demands_drafts:
+        engine += " (for rollout.drafts)"
+    elif config.rollout.engine == "auto" and plan.engine == "native":
         engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
     lora = " and LoRA" if config.lora.rank else ""
     fsdp = ", FSDP2" if plan.sharded else ""
@@ -171,7 +173,7 @@ def choose_flash(
     return next((flash for flash in usable if wanted is True or (wanted and flash.is_default)), None)
 
 
-def choose_engine(wanted: str, device: torch.device) -> str:
+def choose_engine(wanted: str, device: torch.device, demands_drafts: bool = False) -> str:
     remedy = f"Run `pip install '{VLLM_REQUIREMENT}'`, or set rollout.engine=native."
     try:
         installed = version("vllm")
@@ -179,7 +181,7 @@ def choose_engine(wanted: str, device: torch.device) -> str:
         if wanted == "vllm":
             raise UserError(f"vLLM is not installed. {remedy}") from None
         return "native"
-    if wanted == "native" or (wanted == "auto" and device.type != "cuda"):
+    if wanted == "native" or (wanted == "auto" and (demands_drafts or device.type != "cuda")):
         return "native"
     release = tuple(int(part) for part in installed.split(".")[:2])
     if release < _OLDEST_VLLM:

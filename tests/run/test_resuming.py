@@ -109,7 +109,7 @@ def test_each_stretch_keeps_its_settings(tmp_path):
     assert start(0, "train.lr=9") == ({0: 9}, 0)
     assert start(0, "train.lr=1") == start(2, "train.lr=1", "output_dir=moved") == ({0: 1}, 0)
     assert start(2, "train.lr=2") == start(2, "train.lr=2") == start(3, "train.lr=2") == ({0: 1, 3: 2}, 2)
-    assert start(4, "train.lr=2", "checkpoint.keep=9") == ({0: 1, 3: 2, 5: 2}, 2)
+    assert start(4, "train.lr=2", "checkpoint.keep=9", "rollout.drafts=4") == ({0: 1, 3: 2, 5: 2}, 2)
     assert start(3, "train.lr=3") == ({0: 1, 3: 2, 4: 3}, 3)  # from an earlier checkpoint
     assert start(2, "train.lr=1") == ({0: 1}, 0)
     superseded = read_lines(tmp_path / "settings.superseded.jsonl")

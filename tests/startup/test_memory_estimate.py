@@ -348,6 +348,12 @@ def test_plan_for_one_h100(plan):
         ("Qwen3-30B-A3B", "sokoban", ["--gpus=8"], ["rollout.engine=vllm", "rollout.tensor_parallel=4"]),
         (
             "Qwen3-30B-A3B",
+            "sokoban",
+            ["--gpus=8", "rollout.drafts=4"],
+            ["rollout.engine=vllm", "rollout.drafts=auto", "rollout.tensor_parallel=4"],
+        ),
+        (
+            "Qwen3-30B-A3B",
             "sokoban-ppo",
             ["--gpus=32", "rollout.engine=vllm", "rollout.tensor_parallel=4"],
             ["parallel.shard_size=16"],

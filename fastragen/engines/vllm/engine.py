@@ -24,6 +24,7 @@ from fastragen.engines.vllm.images import (
     keeping_deep_features,
     options_for_images,
 )
+from fastragen.engines.vllm.speculation import check_speculation, count_scheduled_tokens
 from fastragen.engines.vllm.weights import load_gpt_oss_stacks, reload_sinks_in_place, takes_stacks
 from fastragen.episode import has_images
 from fastragen.errors import RunError, UserError, first_line
@@ -68,6 +69,7 @@ class VllmEngine:
 
         Unless it `sleeps`, it keeps its `share` of the GPU between rollouts. If it `sees`, it needs an `encoder`.
         """
+        check_speculation(config.rollout)
         self.device = device
         self.weights = weights
         self.sleeps = sleeps
@@ -87,6 +89,9 @@ class VllmEngine:
         self.context = min(world.gather(self.llm.llm_engine.model_config.max_model_len))
         (self._takes_stacks,) = self.llm.llm_engine.apply_model(takes_stacks)
         (self._has_deep_features,) = self.llm.llm_engine.apply_model(has_deep_features)
+        self._speculates = self.llm.llm_engine.vllm_config.speculative_config is not None
+        if self._speculates:
+            count_scheduled_tokens(self.llm, self._count)
         self.loaded = Reentrant(self._loaded)
         self._tp_group = None
         if config.rollout.tensor_parallel > 1:
@@ -158,14 +163,18 @@ class VllmEngine:
                 pending.logprobs.append(logprobs[token].logprob)
                 if reason := finish_reason(pending.request, pending.tokens):
                     finished.append((pending.key, Completion(pending.tokens, pending.logprobs, reason)))
-                    inputs = len(pending.request.prompt) + len(pending.tokens) - 1
-                    self.tokens_computed += inputs - (output.num_cached_tokens or 0)
+                    if not self._speculates:
+                        inputs = len(pending.request.prompt) + len(pending.tokens) - 1
+                        self._count(inputs - (output.num_cached_tokens or 0))
                     self._orders[0].append(output.request_id)
                     del self._pending[output.request_id]
                     break
             if output.finished and not reason:
                 raise RunError(f"vLLM ended a request early, with the reason {delta.finish_reason!r}.")
         return finished
+
+    def _count(self, tokens: int) -> None:
+        self.tokens_computed += tokens
 
     def _shut_down(self) -> None:
         """Wake vLLM first, as on CUDA it would otherwise release a second time the memory that sleeping released."""
