@@ -158,6 +158,20 @@ def test_greedy_episodes_equal_the_native_engines(with_vllm, tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_vllms_own_drafts_give_the_right_ends_logprobs_and_counts(with_vllm, tmp_path):
+    model = random_model(tie_word_embeddings=False, **SHAPE)
+    with torch.no_grad():  # after each of the tokens 50 to 55 it says the next, in a ring
+        for place in range(6):
+            model.get_input_embeddings().weight[50 + place, place] = 20
+            model.lm_head.weight[50 + (place + 1) % 6, place] = 1.5
+    drafts = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 1}}
+    config = with_vllm(rollout={"max_active": 4, "vllm": OPTIONS | drafts})
+    config = config.changed(model={"name": save_model(tmp_path / "counting", model)})
+    worker = ["tests.support.vllm_drafts_worker"]
+    assert "checked" in run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
+
+
+@pytest.mark.exhaustive
 def test_a_signal_and_a_resume_under_tensor_parallelism(with_vllm):
     config = with_vllm(rollout={"tensor_parallel": 2}, train={"steps": 6}, eval={"every": 0})
     with running(config, ranks=2, module=MODULE) as job:

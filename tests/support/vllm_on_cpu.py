@@ -114,7 +114,7 @@ def inspect_models_in_this_process():
     registry._run_in_subprocess = lambda function: function()
 
 
-def install():
+def install(gpu_runner=False):
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -122,6 +122,7 @@ def install():
         setattr(torch.ops._C, name, function)
     if is_oldest():
         add_torchvision()
+    if is_oldest() and not gpu_runner:
         use_cpu_runner()
     else:
         use_gpu_runner()
