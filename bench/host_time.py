@@ -27,7 +27,7 @@ _DECODER = {
 
 
 def engine_without_a_model(stack, drafts="auto"):
-    """Return an engine with a dense GPU's rule for drafts, whose tokens are random, and its `Request` and `Sampling`."""
+    """Return an engine with a GPU's rule for drafts, whose tokens are random, and its `Request` and `Sampling`."""
     from transformers import Qwen2Config, Qwen2ForCausalLM
 
     from fastragen.engines.native import engine, graphs, passes

@@ -117,7 +117,7 @@ def test_a_guesss_chance_is_how_often_such_guesses_are_right():
 def test_auto_drafts_only_where_a_step_has_rows_to_spare(price, count, drafts):
     drafter = Drafter("auto", price)
     item = replace(request(PROMPT * 2), max_tokens=100)
-    lanes = [Lane([Running(key, item, [10], learned=1)], None, 40, 0, key) for key in range(count)]
+    lanes = [Lane([Running(key, item, [10], learned=1)], None, 40, 139, 0, key) for key in range(count)]
     drafter.note_prompt(lanes[0].members[0], 0)
     drafted = drafter.draft(lanes)
     assert drafter.is_drafting == (drafted is not None) == drafts

@@ -17,7 +17,9 @@ Drafts = int | Literal["auto"]
 
 MOST_AUTOMATIC_DRAFTS = 8
 MOST_AUTOMATIC_ROWS = 256
-_PAUSE = 8  # steps without drafts, after they were found not to pay
+# Steps without drafts, after they were found not to pay. A pause that follows another is twice as long.
+_SHORTEST_PAUSE = 2
+_LONGEST_PAUSE = 16
 _NO_GROUP = -1
 
 
@@ -44,7 +46,7 @@ class Drafter:
 
     def clear(self) -> None:
         self.is_drafting = bool(self.most)
-        self._pause = 0
+        self._pause = self._steps_paused = 0
         self._ngrams: Ngrams | None = None
         # Learning waits until there is something to guess, since a large batch takes little longer than a small one.
         self._prompts: list[Text] = []
@@ -66,8 +68,8 @@ class Drafter:
     def reconsider(self, lanes: list[Lane]) -> None:
         """At the end of a pause, see whether drafts would pay now. The lanes' newest tokens need not be known yet."""
         if self.most and not self.is_drafting:
-            self._pause -= 1
-            if self._pause <= 0:
+            self._steps_paused += 1
+            if self._steps_paused >= self._pause:
                 self.draft(lanes)
 
     def draft(self, lanes: list[Lane]) -> list[list[int]] | None:
@@ -81,7 +83,7 @@ class Drafter:
         contexts = np.array([_reply_from(first, len(first.tokens)).tokens for first in firsts])
         groups = np.array([first.request.conversation.group for first in firsts])
         tokens, chances = self._learned(lanes).guess(contexts, groups, self.most, least_chance)
-        room = np.array([min(m.request.max_tokens - len(m.tokens) for m in lane.members) - 1 for lane in lanes])
+        room = np.array([lane.longest - lane.length - 1 for lane in lanes])
         ends = list(frozenset().union(*{first.request.end_tokens for first in firsts}))
         chances *= (np.arange(self.most) < room[:, None]) & ~np.isin(tokens, ends).cumsum(1).astype(bool)
         if self._is_automatic:
@@ -89,7 +91,8 @@ class Drafter:
             plain = self._price.fixed + count
             drafted = plain + self._price.drafting + np.count_nonzero(chances)
             self.is_drafting = (count + chances.sum()) / drafted > count / plain
-            self._pause = _PAUSE
+            self._pause = 0 if self.is_drafting else min(max(2 * self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._steps_paused = 0
         if not (self.is_drafting and chances.any()):
             return None
         return [own[:kept] for own, kept in zip(tokens.tolist(), np.count_nonzero(chances, 1).tolist(), strict=True)]

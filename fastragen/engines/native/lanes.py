@@ -25,6 +25,7 @@ class Lane:
     members: list[Running]  # none, once it is closed
     node: Node  # its path is in the cache's tree up to here, and the rest is its own
     length: int  # of its path, which lacks only the newest token
+    longest: int  # the length at which its newest token is the last that its members may sample
     lag: int  # how far images hold back the rotary positions of its new tokens
     number: int  # of its row in the table
     overlap: int = 0  # how many slots it shares with the lane before it
@@ -69,7 +70,8 @@ class Lanes:
         self.leave_device()
 
     def add(self, members: list[Running], node: Node, path: Indices, lag: int) -> Lane:
-        lane = Lane(members, node, len(path), lag, self._free_rows.pop())
+        request = members[0].request
+        lane = Lane(members, node, len(path), len(request.prompt) + request.max_tokens - 1, lag, self._free_rows.pop())
         self.path(lane)[:] = path
         if self._on_device is not None:
             start = self._start(lane.number)
@@ -96,15 +98,17 @@ class Lanes:
         start = self._start(lane.number)
         return self.table[start : start + lane.length]
 
-    def lengthen(self, counts: list[int]) -> Batch:
-        """Make each lane's path longer by its count, and describe the step. The caller fills the table's new cells."""
+    def lengthen(self, counts: list[int]) -> tuple[Batch, Indices]:
+        """Make each lane's path longer by its count. Return the step's batch, and the lanes' lags.
+
+        The caller fills the table's new cells.
+        """
+        columns: list[int] = []
         for lane, count in zip(self.open, counts, strict=True):
             lane.length += count
-        numbers = np.array([lane.number for lane in self.open])
-        lengths = np.array([lane.length for lane in self.open])
-        return Batch(
-            1 + numbers * self._width, lengths, np.array([lane.overlap for lane in self.open]), np.array(counts)
-        )
+            columns += lane.number, lane.length, lane.overlap, count, lane.lag
+        numbers, lengths, overlaps, queries, lags = np.fromiter(columns, np.int64, len(columns)).reshape(-1, 5).T
+        return Batch(1 + numbers * self._width, lengths, overlaps, queries), lags
 
     def _start(self, number: int) -> int:
         return 1 + number * self._width

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 from torch import Tensor
 
-from fastragen.engines.native.sampling import Running, draw_tokens, draws_for
+from fastragen.engines.native.sampling import Running, check_finite, draw_tokens, draws_for
 from fastragen.model.decoder import Decoder
 from fastragen.model.devices import upload
 from fastragen.model.hf.cached_batch import CachedBatch
@@ -36,6 +36,7 @@ class PaddedRunner:
         members = list(self._rows)
         draws = draws_for(members, [len(member.tokens) for member in members], list(self._rows.values()))
         drawn = draw_tokens(logits, draws, has_kernel=False).tolist()
+        check_finite([logprob for _, logprob in drawn])
         for member, (token, logprob) in zip(members, drawn, strict=True):
             member.take(int(token), logprob)
         self._running = [sequence for sequence in self._running if not sequence.reason]

@@ -1,6 +1,5 @@
 """A request while it runs, and how its tokens are drawn from logits."""
 
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,10 +28,13 @@ class Running:
     logprobs: list[float] = field(default_factory=list)
     reason: Reason | None = None  # once it has finished
     learned: int = 0  # how many of its tokens the drafter has seen
+    settings: tuple[float, float, int] = field(init=False)  # of its sampling, as `Draws` has them
     _uniforms: list[float] = field(default_factory=list)
     _rng: random.Random = field(init=False)
 
     def __post_init__(self) -> None:
+        sampling = self.request.sampling
+        self.settings = sampling.temperature, sampling.top_p, sampling.top_k or 0
         self._rng = random.Random(self.request.seed)
 
     def uniform(self, number: int) -> float:
@@ -42,8 +44,6 @@ class Running:
         return self._uniforms[number]
 
     def take(self, token: int, logprob: float) -> None:
-        if not math.isfinite(logprob):
-            raise RunError("The model's logits are not finite. If training has diverged, lower train.lr.")
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.reason = finish_reason(self.request, self.tokens)
@@ -54,11 +54,14 @@ def draws_for(sequences: Sequence[Running], numbers: Sequence[int], rows: Sequen
     draws = np.empty((5, len(sequences)))
     draws[0] = rows
     draws[1] = list(map(Running.uniform, sequences, numbers))
-    samplings = [sequence.request.sampling for sequence in sequences]
-    if samplings.count(samplings[0]) == len(samplings):
-        samplings = samplings[:1]
-    draws[2:] = np.array([(each.temperature, each.top_p, each.top_k or 0) for each in samplings]).T
+    settings = [sequence.settings for sequence in sequences]
+    draws[2:] = np.array(settings[:1] if settings.count(settings[0]) == len(settings) else settings).T
     return draws
+
+
+def check_finite(logprobs: Sequence[float] | NDArray[np.float64]) -> None:
+    if not np.isfinite(logprobs).all():
+        raise RunError("The model's logits are not finite. If training has diverged, lower train.lr.")
 
 
 def draw_tokens(logits: Tensor, draws: Draws, has_kernel: bool) -> Tensor:

@@ -7,7 +7,7 @@ they are guessed from the newest tokens.
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from fastragen.engines.native.cache import Node, PrefixCache
-from fastragen.engines.native.decoding import Decoding
+from fastragen.engines.native.decoding import Decoding, Rows
 from fastragen.engines.native.drafts import Drafter
 from fastragen.engines.native.lanes import Lane
 from fastragen.engines.native.passes import Passes
 from fastragen.engines.native.prefill import Chunk, Segment
-from fastragen.engines.native.sampling import Draws, Running, draws_for
+from fastragen.engines.native.sampling import Draws, Running, check_finite, draws_for
 from fastragen.model.forest import Indices
 from fastragen.vision.inputs import lags_along
 from fastragen_kernels.decoding.runs import spread
@@ -105,7 +105,7 @@ class SharingRunner:
         lanes = list(self._lanes.open)
         drafts = self.drafter.draft(lanes) if self.drafter.is_drafting else None
         if earlier is not None:  # a lane whose unread token is its last needs no further row
-            counts = [int(len(lane.members[0].tokens) + 1 < lane.members[0].request.max_tokens) for lane in lanes]
+            counts = [0 if lane.length == lane.longest else 1 for lane in lanes]
         else:
             counts = [1] * len(lanes) if drafts is None else [1 + len(own) for own in drafts]
         decoding = self._lengthen(lanes, counts, drafts, earlier) if any(counts) else None
@@ -118,7 +118,7 @@ class SharingRunner:
         self.tokens_computed += decoded + sum(len(chunk.tokens) for chunk in chunks)
 
         ends = {slot: row for row, slot in enumerate(chain(*(c.slots[c.last_rows].tolist() for c in chunks)), decoded)}
-        first_rows = [*(np.cumsum(counts) - counts).tolist(), *(ends[lane.node.slots[-1]] for lane in newcomers)]
+        first_rows = [*accumulate(counts, initial=0)][:-1] + [ends[lane.node.slots[-1]] for lane in newcomers]
         lanes += newcomers
         counts += [1] * len(newcomers)
         draws = _draws(lanes, counts, first_rows)
@@ -132,19 +132,20 @@ class SharingRunner:
     ) -> Decoding:
         """Give slots to each lane's newest token and its drafts."""
         if earlier is not None:
-            places = dict(zip(earlier.lanes, (np.cumsum(earlier.counts) - 1).tolist(), strict=True))
+            places = dict(zip(earlier.lanes, accumulate(earlier.counts, initial=0), strict=False))
             tokens = [places[lane] for lane, count in zip(lanes, counts, strict=True) if count]
         elif drafts is None:
             tokens = [lane.members[0].tokens[-1] for lane in lanes]
         else:
             tokens = [t for lane, own in zip(lanes, drafts, strict=True) for t in (lane.members[0].tokens[-1], *own)]
-        batch = self._lanes.lengthen(counts)
+        batch, lags = self._lanes.lengthen(counts)
         owners, numbers = spread(batch.queries)
         depths = (batch.lengths - batch.queries)[owners] + numbers
         cells = batch.starts[owners] + depths
         self._lanes.table[cells] = slots = self.cache.take(len(cells))
-        positions = depths - np.array([lane.lag for lane in lanes])[owners]
-        return Decoding(batch, np.array([tokens, positions, depths, slots, cells, *np.zeros((2, len(cells)), int)]))
+        rows = np.zeros((len(Rows._fields), len(cells)), np.int64)
+        rows[:5] = tokens, depths - lags[owners], depths, slots, cells
+        return Decoding(batch, rows)
 
     def _admit(self) -> tuple[list[Lane], list[Segment]]:
         """Open lanes for the waiting sequences that there is room for. Return them, and what has to be prefilled."""
@@ -171,7 +172,7 @@ class SharingRunner:
             if node not in segments:
                 segments[node] = self._segment(tokens, self.cache.path(node), cached.depth)
             # Equal sequences part when their tokens differ, which a pass that is launched ahead could not know.
-            if node in equals and not self._launches_ahead and equals[node].members[0].tokens == sequence.tokens:
+            if node in equals and not self._launches_ahead and _are_equal(equals[node].members[0], sequence):
                 equals[node].members.append(sequence)
             else:
                 equals[node] = self._lanes.add([sequence], node, segments[node].path, int(segments[node].all_lags[-1]))
@@ -210,22 +211,24 @@ class SharingRunner:
         if launched.has_arrived is not None:
             launched.has_arrived.synchronize()  # the only time in a step that the host waits for the device
         drawn = launched.on_host.numpy()
+        check_finite(drawn[:, 1])
         tokens, logprobs = drawn[:, 0].astype(np.int64).tolist(), drawn[:, 1].tolist()
         drafts = dict(zip(launched.lanes, launched.drafts or (), strict=False))
         finished = []
         at = 0
         for lane, count in zip(launched.lanes, launched.counts, strict=True):
-            if not lane.members:  # it closed after this pass was launched
+            members = lane.members
+            if not members:  # it closed after this pass was launched
                 at += count
                 continue
-            for member in lane.members:
+            for member in members:
                 member.take(tokens[at], logprobs[at])
-                for row in range(1, count):
-                    if member.reason or member.tokens[-1] != drafts[lane][row - 1]:
-                        break
+                row = 1
+                while row < count and not member.reason and member.tokens[-1] == drafts[lane][row - 1]:
                     member.take(tokens[at + row], logprobs[at + row])
+                    row += 1
                 at += count
-            if member.reason or count > 1 or len(lane.members) > 1:
+            if member.reason or count > 1 or len(members) > 1:
                 finished += self._settle(lane, count)
         self._unfinished -= len(finished)
         return finished
@@ -275,15 +278,22 @@ class SharingRunner:
 
 def _draws(lanes: list[Lane], counts: list[int], first_rows: list[int]) -> Draws:
     """Each member of a lane draws from each of the lane's rows, which are its last tokens."""
-    members = [member for lane in lanes for member in lane.members]
-    lane_of = np.arange(len(lanes)).repeat([len(lane.members) for lane in lanes])
-    own_counts = np.array(counts)[lane_of]
-    sampled = np.array([lane.length - len(lane.members[0].request.prompt) for lane in lanes])
-    owners, rows = spread(own_counts)
-    numbers = (sampled[lane_of] + 1 - own_counts)[owners] + rows
-    return draws_for(
-        [members[at] for at in owners.tolist()], numbers.tolist(), np.array(first_rows)[lane_of][owners] + rows
-    )
+    members, numbers, rows = [], [], []
+    for lane, count, first_row in zip(lanes, counts, first_rows, strict=True):
+        for member in lane.members:
+            number = lane.length - len(member.request.prompt) - count
+            row = 0
+            while row < count:
+                members.append(member)
+                rows.append(first_row + row)
+                row += 1
+                numbers.append(number + row)
+    return draws_for(members, numbers, rows)
+
+
+def _are_equal(first: Running, second: Running) -> bool:
+    """Whether two sequences of the same tokens also have the same reply so far, and the same limit."""
+    return (first.tokens, first.request.max_tokens) == (second.tokens, second.request.max_tokens)
 
 
 def _tokens_after(node: Node, sequence: Running) -> Indices:
