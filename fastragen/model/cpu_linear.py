@@ -1,6 +1,6 @@
 """fp32 linear layers through oneDNN on x86. PyTorch's default there repacks the weight in every call of a few rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -25,11 +25,20 @@ def faster_linears(model: nn.Module, device: torch.device, frozen: bool) -> Iter
     ]
     try:
         for layer in layers:
-            layer.forward = partial(_forward, layer, [] if frozen else None)  # type: ignore[method-assign]
+            forward = partial(_frozen_forward, layer, []) if frozen else partial(_forward, layer)
+            vars(layer)["forward"] = forward
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+
+
+def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Return a linear function for passes without gradients. If oneDNN suits the weight, it holds a repacked copy."""
+    if weight.is_cpu and weight.dtype == torch.float32 and _suits(weight) and torch.backends.mkldnn.enabled:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+        return lambda inputs: _product(inputs, packed, bias)
+    return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
 def _suits(weight: Tensor) -> bool:
@@ -41,15 +50,23 @@ def _is_available() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def _forward(layer: nn.Linear, packed: list[Tensor] | None, inputs: Tensor) -> Tensor:
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     in_fp32 = inputs.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (in_fp32 and inputs.numel() and torch.backends.mkldnn.enabled):
         return nn.functional.linear(inputs, layer.weight, layer.bias)
     if torch.is_grad_enabled():
         return _Linear.apply(inputs, layer.weight, layer.bias)
-    if packed == []:
-        packed.append(torch.ops.mkldnn._reorder_linear_weight(layer.weight))
-    return _product(inputs, packed[0] if packed else layer.weight, layer.bias)
+    return _product(inputs, layer.weight, layer.bias)
+
+
+def _frozen_forward(layer: nn.Linear, product: list[Callable[[Tensor], Tensor]], inputs: Tensor) -> Tensor:
+    """The first call fills `product`, so a layer that never runs, as in an idle vision encoder, is not repacked."""
+    in_fp32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if torch.is_grad_enabled() or not (in_fp32 and inputs.numel()):
+        return _forward(layer, inputs)
+    if not product:
+        product.append(frozen_product(layer.weight, layer.bias))
+    return product[0](inputs)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

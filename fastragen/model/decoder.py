@@ -24,6 +24,8 @@ from fastragen.model.hf.anatomy import (
     unstretched_length,
 )
 from fastragen.model.hf.attention_layers import attending_through
+from fastragen.model.hf.fusion import reading_columns_in_place
+from fastragen.model.hf.joint_projections import joining_projections
 from fastragen.model.hf.recurrent_layers import mixing_functions, mixing_through
 from fastragen_kernels.devices import has_matrix_units
 
@@ -36,6 +38,7 @@ class Abilities:
     """The fast paths that the probe has found to give an architecture's own results."""
 
     obstacle: str | None  # why it cannot share prefixes, or None if it can
+    can_join: bool = False  # whether it can take Q, K and V, and gate and up, as columns of joint products
     # For a model that shares prefixes:
     trims_last_mlp: bool = False  # whether the last layer's MLP can leave out rows
     can_fuse: bool = False
@@ -100,13 +103,16 @@ class Decoder:
     def engaged(self, frozen: bool = False) -> Iterator[None]:
         """Turn dropout off and sharing on. A backward pass belongs inside too, as it may rerun layers.
 
-        `frozen` promises that the weights will not change meanwhile.
+        `frozen` promises that the weights will not change meanwhile, so that they can be joined and repacked.
         """
         training = [m for m in self.model.modules() if m.training]
         try:
             for module in training:
                 module.training = False
             with ExitStack() as stack:
+                if frozen and self.abilities.can_join:  # first, so that their parts are not repacked as well
+                    stack.enter_context(joining_projections(self.model))
+                    stack.enter_context(reading_columns_in_place())
                 stack.enter_context(faster_linears(self.model, self.device, frozen))
                 if self.shares_prefixes:
                     stack.enter_context(attending_through(self.model, lambda: self.layout))

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from fastragen.distributed.world import World
 from fastragen.model.hf.anatomy import decoder_layers, list_towers_last, towers
+from fastragen.model.hf.joint_projections import adjacent_like, make_adjacent, sibling_parameters
 from fastragen.model.io.loading import Pretrained, set_buffers
 from fastragen.model.io.weight_files import ALL_ROWS
 from fastragen.model.lora import plain_weights
@@ -140,18 +141,49 @@ class ShardedModel:
         return twin
 
     @contextmanager
-    def with_full_weights(self, twin: nn.Module) -> Iterator[None]:
-        """Fill a `skeleton` with the current weights for the length of the block."""
-        empty = dict(twin.named_parameters())
-        weights = plain_weights(self.model, self.placement.device, self.placement.dtype, empty)
-        pairs = [(empty[name], nn.Parameter(weight, False)) for name, weight in weights]
-        for pair in pairs:
-            torch.utils.swap_tensors(*pair)
+    def with_full_weights(self, twin: nn.Module, keeps_memory: bool = False) -> Iterator[None]:
+        """Fill a `skeleton` with the current weights for the length of the block.
+
+        It shares the weights that are ready to compute with, and holds copies of the others. If it `keeps_memory`
+        afterwards, the next block finds each parameter at the same address, and so can replay the same CUDA graphs.
+        """
+        parameters = dict(twin.named_parameters())
         try:
+            self._lay_out_siblings(twin)
+            for name, weight in plain_weights(self.model, self.placement.device, self.placement.dtype, parameters):
+                if parameters[name].is_meta:
+                    _put(parameters[name], weight)
+                elif parameters[name].data_ptr() != weight.data_ptr():
+                    parameters[name].copy_(weight)
+                del weight  # or it would last as long as the block
             yield
         finally:
-            for pair in pairs:
-                torch.utils.swap_tensors(*pair)
+            for parameter in () if keeps_memory else parameters.values():
+                _put(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+
+    def _lay_out_siblings(self, twin: nn.Module) -> None:
+        """Make the weights of an empty twin's joint projections adjacent, without adding a copy of any."""
+        names = {parameter: name for name, parameter in twin.named_parameters()}
+        # A layer that has an adapter holds its weight under another name.
+        ready = {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if self.placement.is_whole and parameter.dtype == self.placement.dtype
+        }
+        for siblings in list(sibling_parameters(twin)):
+            if not siblings[0].is_meta:
+                continue
+            shared = [ready[names[sibling]] for sibling in siblings if names[sibling] in ready]
+            if len(shared) < len(siblings):
+                for sibling, place in zip(siblings, adjacent_like(siblings, self.placement.device), strict=True):
+                    _put(sibling, place)
+            elif not any(isinstance(parameter, DTensor) for parameter in shared):  # FSDP's own must stay where they are
+                make_adjacent(shared)
+
+
+def _put(parameter: Tensor, memory: Tensor) -> None:
+    """Make a frozen parameter a view of `memory`. Setting its `data` could not move it from or to the meta device."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(memory, requires_grad=False))
 
 
 def _record_use(unit: Any, used: set[Any]) -> None:

@@ -19,7 +19,8 @@ _ADVICE = {
     "gradients": "Lower train.token_budget.",
     "update": (
         f"Lower train.token_budget, or set {_SAVE_MEMORY}. The keys and values of the longest episode are held "
-        f"whatever the budget; rollout.max_context bounds them. Failing those, {_SHARD_MORE}."
+        f"whatever the budget; rollout.max_context bounds them. If the run said that the engine keeps its memory, "
+        f"rollout.cuda_graphs=false frees that. Failing those, {_SHARD_MORE}."
     ),
 }
 

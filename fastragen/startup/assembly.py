@@ -233,5 +233,5 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
         fuse_layers(twin)
     decoder = decoder_for(twin, policy.decoder.device)
     decoder.flash = plan.flash
-    weights = partial(policy.shards.with_full_weights, twin)
+    weights = partial(policy.shards.with_full_weights, twin, settings.keeps_engine)
     return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)

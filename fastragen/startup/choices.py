@@ -20,6 +20,9 @@ _FULL_BUDGETS = (16384, 8192, 4096)
 _SMALL_BUDGETS = (2048, 1024, 512)
 _CPU_BUDGET = 4096
 _CPU_VLLM_SHARE = 0.35  # of the host's memory
+# The share of the usable memory that an update may plan to fill beside a kept engine. The trial pass runs before the
+# engine holds anything, so it would not show that the estimate is too low.
+_SHARE_WITH_ENGINE = 0.9
 
 
 def choose(config: Config, shape: Shape, machine: Machine) -> Estimate:
@@ -38,7 +41,7 @@ def choose(config: Config, shape: Shape, machine: Machine) -> Estimate:
         parts = estimate.update() if shape.whole.trained else estimate.rollout()
         return max(0, sum(parts.values()) - estimate.usable)
 
-    return min(estimates, key=excess)
+    return _keeping_the_engine_if_free(min(estimates, key=excess))
 
 
 def recomputation_rule(estimate: Estimate) -> Callable[[Load], bool] | None:
@@ -59,6 +62,8 @@ def describe_settings(estimate: Estimate) -> str:
         words.append("fused layers")
     if settings.keep_gathered:
         words.append("weights kept gathered")
+    if settings.keeps_engine:
+        words.append("the engine keeps its memory and graphs")
     if estimate.machine.engine == "vllm":
         between_rollouts = "sleeps between rollouts" if settings.vllm_sleeps else "stays awake"
         words.append(f"vLLM has {settings.vllm_share:g} of the memory and {between_rollouts}")
@@ -80,6 +85,19 @@ def describe_cache(estimate: Estimate) -> str:
     elif estimate.vllm is not None and estimate.config.eval.every and held < estimate.vllm.validation.tokens:
         text += f" A validation's can reach {estimate.vllm.validation.tokens:,}, which would slow it."
     return text
+
+
+def _keeping_the_engine_if_free(estimate: Estimate) -> Estimate:
+    """Let the native engine keep its memory, and so its CUDA graphs, if that costs the update nothing."""
+    config, shape, machine = estimate.config, estimate.shape, estimate.machine
+    can_capture = machine.can_capture and machine.kernels == "triton" and shape.abilities.can_capture
+    if not (machine.engine == "native" and config.rollout.cuda_graphs and can_capture and shape.whole.trained):
+        return estimate
+    if estimate.settings.recompute and config.train.activation_checkpointing is None:
+        return estimate  # each pass recomputes only if it must, and with less memory more of them would
+    keeping = replace(estimate, settings=replace(estimate.settings, keeps_engine=True))
+    has_room = sum(keeping.phases["update"].values()) <= _SHARE_WITH_ENGINE * keeping.usable
+    return keeping if has_room and keeping.fits else estimate
 
 
 def _with_vllm_shares(estimates: list[Estimate]) -> Iterator[Estimate]:

@@ -23,6 +23,8 @@ OBSERVATION_TOKENS = 256
 _GPU_RUNTIME = 2 * GIB  # CUDA's context, NCCL, cuBLAS and graphs
 _CPU_RUNTIME = GIB // 2  # Python, torch and transformers
 _KEPT_LOGITS = {"triton": 1280 << 20, "torch on a GPU": GIB, "torch": 224 << 20}  # the fused head's limits
+_MOST_CACHED_TOKENS = 2**31 - 1  # the cache's slots are 32-bit numbers
+_LEAST_KEPT_CACHE = GIB // 2  # so that a cache which is small, but larger than estimated, is kept too
 
 Parts = dict[str, int]
 
@@ -37,6 +39,7 @@ class Settings:
     keep_gathered: bool
     vllm_sleeps: bool
     vllm_share: float = 0.0  # of the device's memory; 0 with the native engine
+    keeps_engine: bool = False  # whether the native engine's weights, cache and CUDA graphs outlast the update
 
     @property
     def prefill_tokens(self) -> int:
@@ -118,6 +121,30 @@ class Estimate:
         return held < needed
 
     @property
+    def cache_limit(self) -> int:
+        """The most tokens that the native engine's KV cache may hold. One episode always fits."""
+        if not self._cache_per_token:
+            return _MOST_CACHED_TOKENS
+        rollout = self.rollout() | {"KV cache": 0, "the vision encoder": self._encoders()}
+        room = self.usable - sum(rollout.values()) - self._fragmentation(self.usable)
+        # The cache grows a layer at a time, and holds that layer's keys and values twice while it copies them.
+        copied = max(2 * layer.key_heads * layer.head_size for layer in self.shape.attention) * self._size
+        tokens = min(room // (self._cache_per_token + copied), _MOST_CACHED_TOKENS)
+        return max(tokens, self.prompt_tokens + self.episode_tokens)
+
+    @property
+    def kept_cache(self) -> int | None:
+        """The most tokens of the native engine's cache that may stay allocated in the update, if it keeps any."""
+        if not self.settings.keeps_engine:
+            return None
+        if not self._cache_per_token:
+            return _MOST_CACHED_TOKENS
+        active = self._active_episodes
+        prompts = math.ceil(active / self.config.rollout.group_size)
+        expected = int(GROWTH * (active * self.episode_tokens + prompts * self.prompt_tokens))
+        return min(max(expected, _LEAST_KEPT_CACHE // self._cache_per_token), self.cache_limit)
+
+    @property
     def host_memory(self) -> int:
         """What a node with GPUs needs beside them: weights on their way from or to the files, and offloaded state."""
         # Each pass's gradients arrive beside the sum of the earlier ones.
@@ -145,20 +172,10 @@ class Estimate:
             # After a sleep the weights are synced before the cache is mapped, and so within vLLM's share.
             sync = 0 if self.settings.vllm_sleeps else self.vllm.sync
             return parts | {"vLLM": self._vllm_share, "weight sync": sync}
-        rollout = self.config.rollout
-        shape = self.shape
-        validated = self.config.eval.episodes if self.config.eval.every or not shape.whole.trained else 0
-        options = self.config.filter
-        further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
-        episodes = max(rollout.prompts * (rollout.group_size + further_pilots), validated)
-        active = min(rollout.max_active, math.ceil(episodes / self.machine.ranks))
+        active = self._active_episodes
         tokens = min(self.settings.prefill_tokens, active * self.episode_tokens)
-        return parts | {
-            "the engine's weights": 0 if self._engine_shares_weights else shape.whole.total * self._size,
-            "KV cache": int(GROWTH * active * self.episode_tokens * self._cache_per_token),
-            "recurrent states": state_capacity(active) * self._state_bytes,
-            "a pass": max(self._layer(tokens) + self._attention_workspace(), 3 * 4 * active * shape.vocab),
-        }
+        a_pass = max(self._layer(tokens) + self._attention_workspace(), self._sampling(active))
+        return parts | self._native_engine(int(GROWTH * active * self.episode_tokens)) | {"a pass": a_pass}
 
     def must_recompute(self, load: Load) -> bool:
         """Whether a pass with gradients would overfill the device if it kept its activations."""
@@ -188,6 +205,16 @@ class Estimate:
     @property
     def _is_whole_on_device(self) -> bool:
         return self.machine.shards == 1 and not self.config.parallel.cpu_offload
+
+    @property
+    def _active_episodes(self) -> int:
+        """The most episodes that one rank's native engine plays at once."""
+        rollout = self.config.rollout
+        validated = self.config.eval.episodes if self.config.eval.every or not self.shape.whole.trained else 0
+        options = self.config.filter
+        further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
+        episodes = max(rollout.prompts * (rollout.group_size + further_pilots), validated)
+        return min(rollout.max_active, math.ceil(episodes / self.machine.ranks))
 
     @property
     def _engine_shares_weights(self) -> bool:
@@ -221,6 +248,25 @@ class Estimate:
     def _fragmentation(self, tensors: int) -> int:
         """Freed memory that malloc keeps on a CPU. A GPU's allocator returns its own when memory runs short."""
         return 0 if self.machine.is_gpu else min(tensors // 4, GIB)
+
+    def _native_engine(self, cached_tokens: int) -> Parts:
+        """What the native engine holds between its passes."""
+        return {
+            "the engine's weights": 0 if self._engine_shares_weights else self.shape.whole.total * self._size,
+            "KV cache": cached_tokens * self._cache_per_token,
+            "recurrent states": state_capacity(self._active_episodes) * self._state_bytes,
+        }
+
+    def _kept_engine(self) -> Parts:
+        if (tokens := self.kept_cache) is None:
+            return {}
+        # The graphs share one pool, which nothing else can use. It holds a step of the largest padded batch.
+        rows = 1 << (self._active_episodes - 1).bit_length()
+        return self._native_engine(tokens) | {"CUDA graphs": self._layer(rows) + self._sampling(rows)}
+
+    def _sampling(self, rows: int) -> int:
+        """The logits in fp32, and two more tensors of their size."""
+        return 3 * 4 * rows * self.shape.vocab
 
     def _idle_vllm(self) -> int:
         if self.vllm is None:
@@ -257,6 +303,7 @@ class Estimate:
             "gradients": gradients,
             "gathered weights": gathered,
             "vLLM": self._idle_vllm(),
+            **self._kept_engine(),
         }
 
     def _gathered(self, weights: Weights) -> int:

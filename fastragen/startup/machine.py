@@ -23,6 +23,7 @@ class Machine:
     dtype: "torch.dtype"
     engine: str
     kernels: str
+    can_capture: bool = True  # false if this GPU is known not to run the model under a CUDA graph
 
 
 def device_memory(device: "torch.device", world: "World") -> tuple[int, int]:

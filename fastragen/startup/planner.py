@@ -12,6 +12,7 @@ from fastragen.config.schema import Config
 from fastragen.distributed.world import World
 from fastragen.errors import UserError
 from fastragen.model.hf.architecture import read_model_config
+from fastragen.model.hf.probe import captures_on
 from fastragen.startup.choices import choose
 from fastragen.startup.estimate import OBSERVATION_TOKENS, Estimate
 from fastragen.startup.machine import GIB, Machine, device_memory
@@ -49,7 +50,9 @@ class Planner:
         has_gpu = torch.cuda.is_available() and config.model.device != "cpu"
         self.is_gpu = is_asked or has_gpu or config.model.device == "cuda"
         device = torch.device("cuda", 0) if self.is_gpu else torch.device("cpu")
-        if gpu_gib is None and has_gpu == self.is_gpu:
+        is_here = gpu_gib is None and has_gpu == self.is_gpu
+        self._own_gpu = device if is_here and self.is_gpu else None
+        if is_here:
             memory, available = device_memory(device, World())
             dtype = choose_dtype(config.model.dtype, device)
             kernels = choose_kernels(config.train.kernels, device)
@@ -73,7 +76,10 @@ class Planner:
         node = max(count for count in range(1, _GPUS_IN_A_NODE + 1) if ranks % count == 0)
         shards = config.parallel.shard_size or node
         machine = replace(self._machine, ranks=ranks, shards=shards, engine=engine)
-        return choose(config, self._shapes[config.lora.rank], machine)
+        shape = self._shapes[config.lora.rank]
+        if self._own_gpu is not None:
+            machine = replace(machine, can_capture=captures_on(shape.abilities, self._own_gpu, machine.dtype))
+        return choose(config, shape, machine)
 
     def remedies(self, is_cured: Callable[[Estimate], bool]) -> Remedies:
         """Return minimal sets of changes after which the run `is_cured`, the simplest first."""

@@ -141,7 +141,9 @@ def fit_to_memory(config: Config, plan: Plan, world: World) -> Estimate:
     memory, available = min(world.gather(device_memory(plan.device, world)), key=lambda sizes: sizes[1])
     shards = config.parallel.shard_size or world.local_size
     is_gpu = plan.device.type == "cuda"
-    machine = Machine(is_gpu, world.size, shards, memory, available, plan.dtype, plan.engine, plan.kernels)
+    machine = Machine(
+        is_gpu, world.size, shards, memory, available, plan.dtype, plan.engine, plan.kernels, plan.cuda_graphs
+    )
     estimate = choose(config, plan.shape, machine)
     if not estimate.fits:
         logger.warning("By its estimate this run may not fit in memory. `fastragen plan` says what to change.")

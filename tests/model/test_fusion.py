@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -104,6 +105,33 @@ def test_a_new_token_count_never_recompiles_and_scoring_uses_the_training_graphs
         scorer.logprobs(targets)
     assert graphs[0] > 0
     assert {*graphs, counters["stats"]["unique_graphs"]} == {graphs[0]}
+
+
+@pytest.mark.slow
+def test_the_engine_copies_no_columns_and_compiles_once_for_any_number_of_rows(monkeypatch):
+    model, copied, graphs = with_trained_norms(make_model("qwen3")), [], []
+    engine = NativeEngine(decoder_for(fused_copy(model)), 1000)
+    call = fusion.RowFunction.__call__
+
+    def watching(function, rows, weights=()):
+        given = {tensor.untyped_storage().data_ptr() for tensor in rows}
+        with patch.object(fusion, "_plain", wraps=fusion._plain) as plain:
+            results = call(function, rows, weights)
+        read = {arguments[0].untyped_storage().data_ptr() for arguments, _ in plain.call_args_list}
+        copied.append((function.name, not all(tensor.is_contiguous() for tensor in rows), not given <= read))
+        return results
+
+    monkeypatch.setattr(fusion.RowFunction, "__call__", watching)
+    for count in (2, 3, 8, 64):
+        requests = [request([seed + 10, *PROMPT], seed, 3) for seed in range(count)]
+        with engine.awake():
+            completions = generate(engine, requests)
+        assert_logprobs_are_the_models(model, requests[:3], completions[:3])
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert len(set(graphs)) == 1
+    assert {name for name, is_strided, _ in copied if is_strided} == {"norm", "gated activation"}
+    assert not any(is_copied for *_, is_copied in copied)
+    assert not fusion.RowFunction.reads_columns
 
 
 @pytest.mark.slow

@@ -39,12 +39,16 @@ def test_onednn_in_values_and_gradients(model_type, through_onednn):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at 0
             torch.nn.init.normal_(parameter, std=0.2)
+    decoder_for(model)  # the probe also tries a pass with frozen weights
+    through_onednn.clear()
     check_against_plain_scoring(model, [30, 1000])
     assert set(through_onednn) == {False}
     assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_repacked_weights_last_for_one_rollout(through_onednn):
+    decoder_for(random_model())  # the probe also tries passes with weights that are not frozen
+    through_onednn.clear()
     check_that_nothing_cached_survives_a_change_of_weights()
     assert set(through_onednn) == {True}
 

@@ -23,7 +23,7 @@ from fastragen.model.pieces import Load
 from fastragen.model.scoring import Scorer
 from fastragen.startup import preflight
 from fastragen.startup.assembly import trial_pass
-from fastragen.startup.choices import choose, recomputation_rule
+from fastragen.startup.choices import choose, describe_settings, recomputation_rule
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.shape import model_shape
 from tests.support.families import RECURRENT, TEXT, make_model
@@ -128,6 +128,50 @@ def test_auto_takes_the_fastest_settings_that_fit(found, budget, recompute, keep
     assert sum(found.update().values()) <= 0.92 * found.machine.available
 
 
+@pytest.mark.parametrize(
+    ("model", "overrides", "changes", "keeps"),
+    [
+        ("0.5B", [], {}, True),
+        ("3B", [], {"ranks": 8, "shards": 8, "available": 140 * GIB}, True),
+        ("3B", [], {}, False),  # its update fills the GPU
+        ("0.5B", ["rollout.cuda_graphs=false"], {}, False),
+        ("0.5B", [], {"engine": "vllm"}, False),
+        ("0.5B", [], {"kernels": "torch"}, False),
+        ("0.5B", [], {"can_capture": False}, False),
+        ("0.5B", [], {"frozen": True}, False),
+        ("0.5B", ["train.token_budget=100000", "train.mini_batch=128"], {}, False),  # more passes would recompute
+        ("mamba", [], {}, False),
+    ],
+)
+def test_the_engine_is_kept_only_where_the_update_loses_nothing(model, overrides, changes, keeps):
+    found = estimate(model, *overrides, **changes)
+    without = estimate(model, *overrides, "rollout.cuda_graphs=false", **changes)
+    assert found.settings == replace(without.settings, keeps_engine=keeps)
+    assert (found.kept_cache is not None) == ("keeps its memory" in describe_settings(found)) == keeps
+    if keeps:
+        update, rollout = found.phases.values()
+        assert update["the engine's weights"] == 2 * found.shape.whole.total
+        assert update["KV cache"] == rollout["KV cache"]
+        assert found.kept_cache <= found.cache_limit
+        assert sum(update.values()) <= 0.9 * found.usable
+        assert not found.must_recompute(Load(found.settings.token_budget, found.episode_tokens))
+
+
+def test_a_pass_beside_a_kept_engine_recomputes_sooner():
+    kept, freed = estimate("0.5B"), estimate("0.5B", "rollout.cuda_graphs=false")
+    loads = [Load(tokens, 0) for tokens in range(1024, 100_000, 1024)]
+    assert sum(map(kept.must_recompute, loads)) > sum(map(freed.must_recompute, loads))
+
+
+def test_the_cache_may_fill_what_the_rollout_leaves():
+    found, layer = estimate("3B"), 2 * 2 * 128 * 2  # the bytes of a token's keys and values
+    others = sum(found.phases["rollout"].values()) - found.rollout()["KV cache"]
+    assert 0 <= found.usable - others - found.cache_limit * (36 + 1) * layer < (36 + 1) * layer
+    assert estimate("3B", available=GIB).cache_limit == 5 * (400 + 256)
+    assert estimate("3B", "rollout.max_context=24000", available=GIB).cache_limit == 24_000
+    assert replace(found, shape=replace(found.shape, attention=())).cache_limit > 10**9
+
+
 def test_vllms_share_holds_the_episodes_of_an_agent_where_a_fixed_one_starved():
     fixed = estimate("Qwen3-8B", *AGENT, "rollout.gpu_memory=0.35", **NODE)
     assert (fixed.settings.vllm_share, fixed.fits, fixed.cache_starves) == (0.35, True, True)
@@ -202,6 +246,7 @@ def test_a_run_says_when_vllms_cache_would_starve(monkeypatch, caplog, share, wa
     monkeypatch.setattr(preflight, "device_memory", lambda *_: (79 * GIB, 79 * GIB))
     node = SimpleNamespace(size=8, local_size=8, gather=lambda value: [value] * 8)
     on_a_gpu = {"device": torch.device("cuda"), "dtype": torch.bfloat16, "engine": "vllm", "kernels": "triton"}
+    on_a_gpu["cuda_graphs"] = False
     preflight.fit_to_memory(config, SimpleNamespace(shape=model_shape(config, MODELS["Qwen3-8B"]), **on_a_gpu), node)
     assert ("can reach 144,000. If they do, it starves" in caplog.text) == warns
 

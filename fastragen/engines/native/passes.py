@@ -106,7 +106,7 @@ class PrefillLayout:
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         keys, values = self.cache.write(layer, self.slots, key, value)
         route = choose_route(self.backend, query.device, query.dtype, self.flash)
-        return route.forward(query, [Source(keys, values, self.chunk.visibility)], options).output
+        return route.forward(query.contiguous(), [Source(keys, values, self.chunk.visibility)], options).output
 
 
 @dataclass
@@ -128,7 +128,7 @@ class DecodeLayout:
         from fastragen_kernels.decoding import decode_attention
 
         keys, values = self.cache.write(layer, self._slots, key, value)
-        return decode_attention(query, keys, values, self.paths, self.starts, self.depths, *options)
+        return decode_attention(query.contiguous(), keys, values, self.paths, self.starts, self.depths, *options)
 
 
 def decoding_inputs(segments: Sequence[Segment], state_rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, Indices]:

@@ -27,7 +27,7 @@ class Layout(Protocol):
         """Its counterpart for the layers that carry a state."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        """All tensors are [tokens, heads, size], and hold this pass's own tokens."""
+        """All tensors are [tokens, heads, size], and hold this pass's own tokens. They need not be contiguous."""
 
 
 def choose_route(backend: str, device: torch.device, dtype: torch.dtype, flash: Flash | None = None) -> Route:

@@ -71,6 +71,7 @@ class PieceLayout:
         return recurrence_of(self._piece, self.trunk.recurrent, self._device, self.backend)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         if torch.is_grad_enabled():
             return _Attention.apply(self, layer, options._replace(sinks=None), query, key, value, options.sinks)
         output = self.forward(layer, options, query, key, value).output

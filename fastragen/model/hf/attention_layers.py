@@ -51,8 +51,9 @@ def _attend(
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
     layout = _layouts[module]()
-    # Under autocast, rotary embeddings leave queries and keys in fp32.
-    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    if not query.dtype == key.dtype == value.dtype:  # under autocast, rotary embeddings leave these two in fp32
+        query, key = query.to(value.dtype), key.to(value.dtype)
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
     if (missing := key.shape[2] - value.shape[2]) > 0:  # latent attention's values are narrower than its keys
         padded = nn.functional.pad(value, (0, missing))

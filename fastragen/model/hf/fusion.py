@@ -1,17 +1,20 @@
 """`train.fuse_layers`: a decoder's norms, rotary embeddings and gated MLP activations, each compiled as one kernel.
 
 A function gets one forward graph, which serves training, scoring and decoding alike, and a backward graph that
-recomputes what it needs from the inputs. So nothing but the inputs is saved, and there is little to compile.
+recomputes what it needs from the inputs. So nothing but the inputs is saved, and there is little to compile. The native
+engine adds a forward graph for each function that it gives columns of a joint product.
 
 The kernels are compiled from the model's own code, so its variations carry over. Matmuls and attention stay as they
 are, and with them adapters, hooks and sharding.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +52,20 @@ def fuse_layers(model: Any, compiles: bool = True) -> None:
             module.forward = partial(_gated_mlp, _fused_gate(fuse, activation), module)
         elif _has_fusable_rotary(forward := inspect.unwrap(type(module).forward)):
             module.forward = MethodType(_with_fused_rotary(fuse, forward), module)
+
+
+@contextmanager
+def reading_columns_in_place() -> Iterator[None]:
+    """Inside, a pass without gradients does not copy inputs that are some columns of a wider tensor.
+
+    That takes graphs of their own. Scoring does without, so that it gives the same bits as a pass with gradients.
+    """
+    before = RowFunction.reads_columns
+    RowFunction.reads_columns = True
+    try:
+        yield
+    finally:
+        RowFunction.reads_columns = before
 
 
 def is_fusable_norm(module: nn.Module) -> bool:
@@ -101,6 +118,8 @@ def _norm(fused: Fused, module: Any, *inputs: Tensor) -> Tensor:
         return _norm(fused, module, *(tensor.transpose(1, 2) for tensor in inputs)).transpose(1, 2)
     weights = list(module.parameters())
     row = hidden.shape[-weights[0].ndim if weights else -1 :]
+    if RowFunction.reads_columns and hidden.ndim == 4 and not hidden.is_contiguous():
+        row = hidden.shape[2:]  # a row for each token, as one for each head would take a copy
     (rows,) = fused([tensor.reshape(-1, *row) for tensor in inputs], weights)
     return rows.view(hidden.shape)
 
@@ -172,14 +191,23 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 class RowFunction:
     """Calls `function(*rows, *weights)`, compiled. The first dimension of `rows` and of the results may vary."""
 
+    reads_columns = False  # see `reading_columns_in_place`
+
     def __init__(self, name: str, function: Function) -> None:
         self.name = name
         self.function = function
         self._graphs: dict[Hashable, Function] = {}
+        self._on_columns: dict[tuple[_Columns | None, ...], RowFunction] = {}
 
     def __call__(self, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         if len(rows[0]) < 2:  # torch.compile would make separate graphs for these sizes
             return self.function(*rows, *weights)
+        if self.reads_columns and not torch.is_grad_enabled() and any(columns := tuple(map(_columns_of, rows))):
+            # The graph takes the wider tensors and cuts them itself, so that its strides are constants.
+            if columns not in self._on_columns:
+                self._on_columns[columns] = RowFunction(self.name, partial(_on_columns, self.function, columns))
+            wide = [own.whole(part) if own else part.contiguous() for part, own in zip(rows, columns, strict=True)]
+            return self._on_columns[columns].run([*wide, *map(Tensor.contiguous, weights)], len(rows))
         inputs = [tensor.contiguous() for tensor in (*rows, *weights)]
         if torch.is_grad_enabled():
             return _Differentiable.apply(self, len(rows), *inputs)
@@ -200,6 +228,36 @@ class RowFunction:
             return self._graphs[key](*plain)
         except torch._dynamo.exc.FailOnRecompileLimitHit as error:
             raise RunError(f"The fused {self.name} has had to be compiled again and again.\n{ADVICE}") from error
+
+
+class _Columns(NamedTuple):
+    """Where a tensor lies in a contiguous matrix that has as many rows."""
+
+    width: int  # of the matrix
+    start: int
+    row_shape: tuple[int, ...]
+
+    def whole(self, part: Tensor) -> Tensor:
+        return part.as_strided((len(part), self.width), (self.width, 1), 0)
+
+    def part(self, whole: Tensor) -> Tensor:
+        return whole[:, self.start : self.start + math.prod(self.row_shape)].unflatten(1, self.row_shape)
+
+
+def _columns_of(tensor: Tensor) -> _Columns | None:
+    """Return which columns of a wider matrix the tensor is, if it is any."""
+    if tensor.is_contiguous() or not tensor[0].is_contiguous():
+        return None
+    width = tensor.stride(0)
+    row_shape = tuple(tensor.shape[1:])
+    start = int(tensor.storage_offset())
+    is_stored = len(tensor) * width * tensor.element_size() <= tensor.untyped_storage().nbytes()
+    return _Columns(width, start, row_shape) if start + math.prod(row_shape) <= width and is_stored else None
+
+
+def _on_columns(function: Function, columns: Sequence[_Columns | None], *tensors: Tensor) -> tuple[Tensor, ...]:
+    rows = [own.part(tensor) if own else tensor for tensor, own in zip(tensors, columns, strict=False)]
+    return function(*rows, *tensors[len(columns) :])
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from fastragen.model.forest import Target, forest_of
 from fastragen.model.hf.anatomy import rope_types
 from fastragen.model.hf.cached_batch import CachedBatch, takes_cache
 from fastragen.model.hf.fusion import fuse_layers
+from fastragen.model.hf.joint_projections import sibling_layers
 from fastragen.model.hf.miniature import VOCAB, build_miniature, small_settings
 from fastragen.model.pieces import cut, longest_trunk, padded_batches
 from fastragen.model.recurrence.protocol import Steps
@@ -36,6 +37,8 @@ _BATCHES: dict[CacheUse, list[int]] = {
     "single prompts": [0],
 }
 _PROBED: dict[tuple[type, str, str | None], Abilities] = {}
+
+_Computation = Callable[[Decoder], Iterator[tuple[Any, Tensor]]]
 
 _DOWNLOADS = {"tolist", "numpy", "__array__", "cpu"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -84,11 +87,14 @@ def _probe(
             if (obstacle := trial.fault(trial.in_pieces, abilities)) is None:
                 decoder = Decoder(trial.model, abilities, torch.device("cpu"))
                 judged = _with_capture_judged(decoder, experts_implementation)
+                judged = trial.with_joining_judged(trial.in_pieces, judged)
                 fuse_layers(trial.model, compiles=False)
                 return replace(judged, can_fuse=trial.fault(trial.in_pieces, abilities) is None)
     abilities = Abilities(obstacle, can_pad=True)
     uses = (use for use, members in _BATCHES.items() if not trial.fault(partial(trial.from_cache, members), abilities))
-    return Abilities(obstacle, can_pad=trial.fault(trial.in_a_batch, abilities) is None, cache=next(uses, None))
+    found = Abilities(obstacle, can_pad=trial.fault(trial.in_a_batch, abilities) is None, cache=next(uses, None))
+    as_the_engine = trial.in_a_batch if found.cache is None else partial(trial.from_cache, _BATCHES[found.cache])
+    return trial.with_joining_judged(as_the_engine, found)
 
 
 class _Trial:
@@ -112,17 +118,22 @@ class _Trial:
         if not self.logits.std() > 0:
             raise ValueError("its logits are constant or not finite")
 
-    def fault(self, compute: Callable[[Decoder], Iterator[tuple[Any, Tensor]]], abilities: Abilities) -> str | None:
+    def fault(self, compute: _Computation, abilities: Abilities) -> str | None:
         """Say what is wrong with a way to compute the logits, if anything is."""
         try:
             decoder = Decoder(self.model, abilities, torch.device("cpu"))
-            with decoder.engaged():
+            with decoder.engaged(frozen=abilities.can_join):
                 errors = [decoder.logits(hidden) - self.logits[slots] for slots, hidden in compute(decoder)]
         except Exception as error:  # an architecture may fail on another path in any way
             return f"a test of that on a miniature of this model failed ({first_line(error)})"
         if torch.cat(errors).abs().max() <= _TOLERANCE * self.logits.std():
             return None
         return "that changed the results of a miniature of this model, whose tokens must mix in a way of their own"
+
+    def with_joining_judged(self, compute: _Computation, abilities: Abilities) -> Abilities:
+        """The columns of a joint product are not contiguous, which an architecture may rely on."""
+        joining = replace(abilities, can_join=True)
+        return joining if any(sibling_layers(self.model)) and self.fault(compute, joining) is None else abilities
 
     def in_pieces(self, decoder: Decoder) -> Iterator[tuple[Any, Tensor]]:
         """The first piece is a prefix alone. The second starts on a trunk, and holds all the branches."""
@@ -196,7 +207,7 @@ class _Unmixed:
         self.recurrence = self
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-        return query
+        return query.contiguous()
 
     def convolve(self, layer: nn.Module, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return inputs
