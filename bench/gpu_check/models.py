@@ -14,6 +14,7 @@ from fastragen.engines.protocol import Request, Sampling
 from fastragen.model.devices import relative_error
 from fastragen.model.forest import Target
 from fastragen.model.hf.fusion import fuse_layers
+from fastragen.model.hf.joint_projections import make_adjacent, sibling_parameters
 from fastragen.model.hf.probe import captures_on, decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support import reference
@@ -91,6 +92,8 @@ def decoding(rig, model_type):
     narrow = copy.deepcopy(model)
     for parameter in narrow.parameters():
         parameter.data = parameter.data.bfloat16()
+    for siblings in sibling_parameters(narrow):  # as in a run, so that they share a matmul
+        make_adjacent(siblings)
     decoder = decoder_for(narrow)
     cuda_graphs = not rig.rehearse and captures_on(decoder.abilities, rig.device, torch.bfloat16)
     engine = NativeEngine(decoder, 64, cuda_graphs=cuda_graphs, backend="triton")

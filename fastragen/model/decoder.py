@@ -112,6 +112,7 @@ class Decoder:
             with ExitStack() as stack:
                 if frozen and self.abilities.can_join:  # first, so that their parts are not repacked as well
                     stack.enter_context(joining_projections(self.model))
+                if frozen:
                     stack.enter_context(reading_columns_in_place())
                 stack.enter_context(faster_linears(self.model, self.device, frozen))
                 if self.shares_prefixes:

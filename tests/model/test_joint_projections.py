@@ -168,3 +168,23 @@ def test_a_frozen_models_twin_holds_no_copy(shards_for):
         assert_siblings_are_adjacent(twin)
         assert list(map(id, storages(twin))) == list(map(id, storages(shards.model)))
         torch.testing.assert_close(twin.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_graph_captured_before_a_sync_computes_with_the_weights_after_it(make_config, gpu, products):
+    trainer = make_trainer(make_config(rollout={"max_context": 32}, train={"kernels": "torch"}))
+    shards, inputs = trainer.parts.policy.shards, torch.randn(2, 32, device="cuda", dtype=torch.bfloat16)
+    twin, graph = shards.skeleton(), torch.cuda.CUDAGraph()
+    mlp = twin.model.layers[0].mlp
+    products.clear()
+    with torch.no_grad():
+        with shards.with_full_weights(twin, keeps_memory=True), joining_projections(twin), torch.cuda.graph(graph):
+            replayed = mlp(inputs)
+        assert len(products) == 1
+        products.clear()
+        before = mlp(inputs)
+        shards.model.model.layers[0].mlp.up_proj.weight.mul_(2)
+        with shards.with_full_weights(twin, keeps_memory=True):
+            graph.replay()
+    torch.testing.assert_close(replayed.cpu(), 2 * before.cpu())
+    trainer.world.disconnect()

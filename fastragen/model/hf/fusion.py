@@ -197,17 +197,17 @@ class RowFunction:
         self.name = name
         self.function = function
         self._graphs: dict[Hashable, Function] = {}
-        self._on_columns: dict[tuple[_Columns | None, ...], RowFunction] = {}
+        self._on_columns: dict[tuple[_Place, ...], RowFunction] = {}
 
     def __call__(self, rows: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         if len(rows[0]) < 2:  # torch.compile would make separate graphs for these sizes
             return self.function(*rows, *weights)
-        if self.reads_columns and not torch.is_grad_enabled() and any(columns := tuple(map(_columns_of, rows))):
+        if self.reads_columns and not torch.is_grad_enabled() and any(map(_is_columns, rows)):
             # The graph takes the wider tensors and cuts them itself, so that its strides are constants.
-            if columns not in self._on_columns:
-                self._on_columns[columns] = RowFunction(self.name, partial(_on_columns, self.function, columns))
-            wide = [own.whole(part) if own else part.contiguous() for part, own in zip(rows, columns, strict=True)]
-            return self._on_columns[columns].run([*wide, *map(Tensor.contiguous, weights)], len(rows))
+            matrices, places = _matrices_holding(rows)
+            if places not in self._on_columns:
+                self._on_columns[places] = RowFunction(self.name, partial(_on_columns, self.function, places))
+            return self._on_columns[places].run([*matrices, *map(Tensor.contiguous, weights)], len(matrices))
         inputs = [tensor.contiguous() for tensor in (*rows, *weights)]
         if torch.is_grad_enabled():
             return _Differentiable.apply(self, len(rows), *inputs)
@@ -230,34 +230,44 @@ class RowFunction:
             raise RunError(f"The fused {self.name} has had to be compiled again and again.\n{ADVICE}") from error
 
 
-class _Columns(NamedTuple):
-    """Where a tensor lies in a contiguous matrix that has as many rows."""
+class _Place(NamedTuple):
+    """The columns that a tensor takes up in one of several matrices."""
 
-    width: int  # of the matrix
+    matrix: int
     start: int
     row_shape: tuple[int, ...]
 
-    def whole(self, part: Tensor) -> Tensor:
-        return part.as_strided((len(part), self.width), (self.width, 1), 0)
 
-    def part(self, whole: Tensor) -> Tensor:
-        return whole[:, self.start : self.start + math.prod(self.row_shape)].unflatten(1, self.row_shape)
-
-
-def _columns_of(tensor: Tensor) -> _Columns | None:
-    """Return which columns of a wider matrix the tensor is, if it is any."""
+def _is_columns(tensor: Tensor) -> bool:
+    """Whether this is some columns of a contiguous matrix that begins where its storage does."""
     if tensor.is_contiguous() or not tensor[0].is_contiguous():
-        return None
+        return False
     width = tensor.stride(0)
-    row_shape = tuple(tensor.shape[1:])
-    start = int(tensor.storage_offset())
     is_stored = len(tensor) * width * tensor.element_size() <= tensor.untyped_storage().nbytes()
-    return _Columns(width, start, row_shape) if start + math.prod(row_shape) <= width and is_stored else None
+    return is_stored and int(tensor.storage_offset()) + math.prod(tensor.shape[1:]) <= width
 
 
-def _on_columns(function: Function, columns: Sequence[_Columns | None], *tensors: Tensor) -> tuple[Tensor, ...]:
-    rows = [own.part(tensor) if own else tensor for tensor, own in zip(tensors, columns, strict=False)]
-    return function(*rows, *tensors[len(columns) :])
+def _matrices_holding(tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[_Place, ...]]:
+    """Return contiguous matrices, each once, and the place of each tensor in them."""
+    matrices: dict[Hashable, Tensor] = {}
+    places = []
+    for tensor in tensors:
+        if _is_columns(tensor):
+            start = int(tensor.storage_offset())
+            matrix = tensor.as_strided((len(tensor), tensor.stride(0)), (tensor.stride(0), 1), 0)
+        else:
+            start = 0
+            matrix = tensor.contiguous().flatten(1)
+        key = matrix.data_ptr(), matrix.shape
+        matrices.setdefault(key, matrix)
+        places.append(_Place(list(matrices).index(key), start, tuple(tensor.shape[1:])))
+    return list(matrices.values()), tuple(places)
+
+
+def _on_columns(function: Function, places: Sequence[_Place], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Call `function` on these places of the first `tensors`, and on the other tensors, which are its weights."""
+    rows = [tensors[matrix].narrow(1, start, math.prod(shape)).unflatten(1, shape) for matrix, start, shape in places]
+    return function(*rows, *tensors[1 + max([place.matrix for place in places]) :])
 
 
 def _plain(tensor: Tensor) -> Tensor:
