@@ -163,7 +163,7 @@ class ShardedModel:
 
     def _lay_out_siblings(self, twin: nn.Module) -> None:
         """Make the weights of an empty twin's joint projections adjacent, without adding a copy of any."""
-        names = {parameter: name for name, parameter in twin.named_parameters()}
+        names: dict[Tensor, str] = {parameter: name for name, parameter in twin.named_parameters()}
         # A layer that has an adapter holds its weight under another name.
         ready = {
             name: parameter
