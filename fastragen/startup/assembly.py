@@ -141,7 +141,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     elif config.algorithm.kl_coef:
         reference = with_starting_encoder(load(lambda model: model.requires_grad_(False))).logprobs
     critic = with_starting_encoder(load(adapt_critic)) if config.algorithm.traits.has_critic else None
-    return Parts(policy, reference, critic, engine or _native_engine(policy, plan, settings), encoders, context)
+    return Parts(policy, reference, critic, engine or _native_engine(policy, plan, estimate), encoders, context)
 
 
 def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:
@@ -224,9 +224,18 @@ def _placement(config: Config, plan: Plan, settings: Settings, world: World) -> 
     return Placement(world, mesh, plan.device, plan.dtype, config.parallel.cpu_offload, settings.keep_gathered)
 
 
-def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngine:
+def _native_engine(policy: Scorer, plan: Plan, estimate: Estimate) -> NativeEngine:
+    settings = estimate.settings
+    engine = partial(
+        NativeEngine,
+        token_budget=settings.prefill_tokens,
+        backend=plan.kernels,
+        encoder=policy.encoder,
+        drafts=estimate.config.rollout.drafts,
+        cache_limit=estimate.cache_limit,
+    )
     if policy.shards is None:
-        return NativeEngine(policy.decoder, settings.prefill_tokens, backend=plan.kernels, encoder=policy.encoder)
+        return engine(policy.decoder)
     # Ranks sample at their own pace, so they cannot gather layers together: each borrows a whole copy.
     twin = policy.shards.skeleton()
     if settings.fuse_layers:
@@ -234,4 +243,4 @@ def _native_engine(policy: Scorer, plan: Plan, settings: Settings) -> NativeEngi
     decoder = decoder_for(twin, policy.decoder.device)
     decoder.flash = plan.flash
     weights = partial(policy.shards.with_full_weights, twin, settings.keeps_engine)
-    return NativeEngine(decoder, settings.prefill_tokens, weights, plan.cuda_graphs, plan.kernels, policy.encoder)
+    return engine(decoder, weights=weights, cuda_graphs=plan.cuda_graphs, kept_cache=estimate.kept_cache)

@@ -7,6 +7,7 @@ import torch
 
 from fastragen.config.schema import Config
 from fastragen.engines.native.cache import GROWTH
+from fastragen.engines.native.drafts import most_rows
 from fastragen.engines.native.states import state_capacity
 from fastragen.model.attention.torch_route import TILE_SIDE
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
@@ -175,7 +176,7 @@ class Estimate:
             return parts | {"vLLM": self._vllm_share, "weight sync": sync}
         active = self._active_episodes
         tokens = min(self.settings.prefill_tokens, active * self.episode_tokens)
-        a_pass = max(self._layer(tokens) + self._attention_workspace(), self._sampling(active))
+        a_pass = max(self._layer(tokens) + self._attention_workspace(), self._sampling(self._decoding_rows))
         return parts | self._native_engine(int(GROWTH * active * self.episode_tokens)) | {"a pass": a_pass}
 
     def must_recompute(self, load: Load) -> bool:
@@ -216,6 +217,11 @@ class Estimate:
         further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
         episodes = max(rollout.prompts * (rollout.group_size + further_pilots), validated)
         return min(rollout.max_active, math.ceil(episodes / self.machine.ranks))
+
+    @property
+    def _decoding_rows(self) -> int:
+        """The most tokens in one of the native engine's decoding steps."""
+        return most_rows(self._active_episodes, self.config.rollout.drafts)
 
     @property
     def _engine_shares_weights(self) -> bool:
@@ -262,7 +268,7 @@ class Estimate:
         if (tokens := self.kept_cache) is None:
             return {}
         # The graphs share one pool, which nothing else can use. It holds a step of the largest padded batch.
-        rows = 1 << (self._active_episodes - 1).bit_length()
+        rows = 1 << (self._decoding_rows - 1).bit_length()
         return self._native_engine(tokens) | {"CUDA graphs": self._layer(rows) + self._sampling(rows)}
 
     def _sampling(self, rows: int) -> int:

@@ -39,6 +39,7 @@ class PrefixCache:
 
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
+        self.has_hit_the_limit = False  # whether it has ever had to evict what was held, or to refuse
         self.allocated = 0  # slots in each pool. Eviction goes by `capacity`, which no earlier rollout affects.
         self.states = StateCache()
         self._pools: dict[Hashable, Tensor] = {}
@@ -107,6 +108,7 @@ class PrefixCache:
         least, wanted = (taken - sum(len(node.slots) for node in nodes if node not in kept) for kept in (pinned, held))
         if least > max(self.limit, self.capacity):
             if not at_any_cost:
+                self.has_hit_the_limit = True
                 return False
             self._grow(int(least / _FULL))
         elif wanted > _FULL * self.capacity:
@@ -114,8 +116,15 @@ class PrefixCache:
         # A little more than is needed goes, or every step would be back here.
         self._evict([node for node in nodes if node not in held], count + self.capacity // 8)
         if self._free_count < count:
+            self.has_hit_the_limit = True
             self._evict([node for node in nodes if node in held and node not in pinned], count + self.capacity // 64)
         return True
+
+    def grow_pools(self) -> None:
+        """Have the pools reach their size now, and not when a layer next asks for them."""
+        for name in list(self._pools):
+            self._pool(name, self._pools[name])
+        self.states.grow_pools()
 
     def pools(self, layer: Hashable, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return a layer's keys and values, each [slots, key heads, size]."""

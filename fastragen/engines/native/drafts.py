@@ -15,7 +15,7 @@ from fastragen.engines.native.sampling import Running
 
 Drafts = int | Literal["auto"]
 
-MOST_AUTOMATIC_DRAFTS = 8
+_MOST_AUTOMATIC_DRAFTS = 8
 MOST_AUTOMATIC_ROWS = 256
 # Steps without drafts, after they were found not to pay. A pause that follows another is twice as long.
 _SHORTEST_PAUSE = 2
@@ -36,10 +36,17 @@ SPARE_ARITHMETIC = Price(fixed=250, drafting=75)
 SCARCE_ARITHMETIC = Price(fixed=16, drafting=2)
 
 
+def most_rows(lanes: int, drafts: Drafts) -> int:
+    """Return the most tokens in a step of so many lanes."""
+    if drafts == "auto":
+        return max(lanes, min(MOST_AUTOMATIC_ROWS, lanes * (1 + _MOST_AUTOMATIC_DRAFTS)))
+    return lanes * (1 + drafts)
+
+
 class Drafter:
     def __init__(self, most: Drafts, price: Price) -> None:
         self._is_automatic = most == "auto"
-        self.most = MOST_AUTOMATIC_DRAFTS if most == "auto" else most
+        self.most = _MOST_AUTOMATIC_DRAFTS if most == "auto" else most
         self._price = price
         self.earlier_replies: Sequence[list[int]] = ()
         self.clear()

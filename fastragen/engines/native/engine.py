@@ -46,6 +46,7 @@ class NativeEngine:
         self.decoder = decoder
         self.weights = weights
         self.kept_cache = kept_cache
+        self._has_said_it_was_full = False
         self.loaded = Reentrant(self._loaded)
         if drafts and (decoder.has_states or not decoder.shares_prefixes):
             if drafts != "auto":
@@ -88,6 +89,16 @@ class NativeEngine:
                 yield
             finally:
                 self._runner.clear()
+                self._say_if_the_cache_was_full()
+
+    def _say_if_the_cache_was_full(self) -> None:
+        if self._passes is not None and self._passes.cache.has_hit_the_limit and not self._has_said_it_was_full:
+            self._has_said_it_was_full = True
+            logger.warning(
+                "The engine's cache has reached the %s tokens that memory allows, so some episodes waited or were "
+                "computed again. The results are right, but a lower rollout.max_active may be faster.",
+                f"{self._passes.cache.limit:,}",
+            )
 
     def recall(self, replies: Sequence[list[int]]) -> None:
         self._drafter.earlier_replies = replies

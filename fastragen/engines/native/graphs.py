@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +51,7 @@ class DecodeGraphs:
         self._lanes = lanes
         self._heads = heads
         self._weights: list[tuple[weakref.ref, int]] = []
+        self._checked_sizes: set[int] = set()
         self.forget()
 
     def forget(self) -> None:
@@ -124,17 +125,23 @@ class DecodeGraphs:
 
     def _checked_capture(self, graph: _Graph, count: int) -> Callable[[], Tensor]:
         paths = self._lanes.on_device()
+        step = partial(self._step, graph, paths)
+        # Graphs may be captured again after every sync, and an uncaptured step costs as much as the capture.
+        is_new = graph.tiling.queries not in self._checked_sizes
         try:
-            expected = self._step(graph, paths)[0][:count]  # which also compiles the kernels and grows the cache
-            replay, (hidden, drawn) = capture(lambda: self._step(graph, paths), self._memory)
-            hidden.zero_()
-            replay()
+            self.cache.grow_pools()
+            expected = step()[0][:count] if is_new else None  # which also compiles the kernels
+            replay, (hidden, drawn) = capture(step, self._memory, warms_up=is_new)
+            if expected is not None:
+                hidden.zero_()
+                replay()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise RunError(f"Decoding under a CUDA graph failed: {first_line(error)}\n{_ADVICE}") from error
-        if expected.isfinite().all() and not relative_error(hidden[:count], expected) < 1e-2:
+        if expected is not None and expected.isfinite().all() and not relative_error(hidden[:count], expected) < 1e-2:
             raise RunError(f"A CUDA graph gave other hidden states than the model itself.\n{_ADVICE}")
+        self._checked_sizes.add(graph.tiling.queries)
 
         def replayed() -> Tensor:
             replay()
@@ -154,13 +161,14 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def capture(step: Callable[[], Result], memory: list[Any]) -> tuple[Callable[[], None], Result]:
+def capture(step: Callable[[], Result], memory: list[Any], warms_up: bool = True) -> tuple[Callable[[], None], Result]:
     """Capture `step`. Return a function that replays it, and the tensors that it fills. All graphs share `memory`."""
     graph = torch.cuda.CUDAGraph()
     stream = _side_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # cuBLAS sets up a workspace for each stream, which it cannot do during a capture
+    if warms_up:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # cuBLAS sets up a workspace for each stream, which it cannot do during a capture
     # NCCL's watchdog calls CUDA from another thread.
     with torch.cuda.graph(graph, memory[0] if memory else None, stream, capture_error_mode="thread_local"):
         result = step()

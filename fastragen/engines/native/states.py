@@ -86,6 +86,10 @@ class StateCache:
         if self._rows:
             self._drop([slot for slot in slots.tolist() if slot in self._rows])
 
+    def grow_pools(self) -> None:
+        for name in list(self._pools):
+            self.pool(name, self._pools[name])
+
     def pool(self, name: Hashable, like: Tensor) -> Tensor:
         """One layer's states of one kind. `like` is a stack of such."""
         pool = self._pools.get(name, like[:0])
