@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +60,13 @@ def race(benchmark, pytestconfig):
         return error
 
     return run
+
+
+@pytest.fixture
+def data():
+    if "FASTRAGEN_TEST_DATA" not in os.environ:
+        pytest.skip("set FASTRAGEN_TEST_DATA to a folder with the data sets that CONTRIBUTING.md lists")
+    return Path(os.environ["FASTRAGEN_TEST_DATA"])
 
 
 @pytest.fixture

@@ -1,13 +1,9 @@
 """The tasks' speed and memory, and how much their search finds."""
 
 import json
-import os
 import time
 import timeit
 import tracemalloc
-from pathlib import Path
-
-import pytest
 
 from fastragen.envs.math.judge import is_right
 from fastragen.envs.search import Search
@@ -18,13 +14,6 @@ from tests.support.experts import shop_for
 from tests.support.math_answers import LOOPS
 
 TRAIN = {"split": "train"}
-
-
-@pytest.fixture
-def data():
-    if "FASTRAGEN_TEST_DATA" not in os.environ:
-        pytest.skip("set FASTRAGEN_TEST_DATA to a folder with the data sets that CONTRIBUTING.md lists")
-    return Path(os.environ["FASTRAGEN_TEST_DATA"])
 
 
 def cost(build):

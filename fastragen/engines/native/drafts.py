@@ -33,7 +33,7 @@ class Price(NamedTuple):
 # A GPU reads a dense model's weights in the time that it computes about 250 rows. A CPU has far less arithmetic to
 # spare. So has a mixture of experts, whose further rows visit further experts.
 SPARE_ARITHMETIC = Price(fixed=250, drafting=75)
-SCARCE_ARITHMETIC = Price(fixed=16, drafting=2)
+SCARCE_ARITHMETIC = Price(fixed=32, drafting=2)
 
 
 def most_rows(lanes: int, drafts: Drafts) -> int:
