@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter as Totals
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -24,18 +25,20 @@ from transformers import AutoConfig
 from bench.inductor import writing_triton
 from bench.paper import WORKLOAD, paper_trainer, reply_length
 from fastragen.engines.native.graphs import DecodeGraphs
-from fastragen.engines.native.sharing_runner import SharingRunner
+from fastragen.engines.native.passes import Passes
 from fastragen.engines.protocol import Request, Sampling
 from fastragen.episode import Episode, Turn
 from fastragen.model.hf import fusion
 from fastragen.model.hf.architecture import empty_model
 from fastragen.startup.choices import choose, describe_settings
 from fastragen.startup.machine import Machine
+from fastragen.startup.preflight import preflight
+from fastragen_kernels.decoding import sampling
 from tests.support.counting import Counter, outside_modes
 from tests.support.synthetic import QWEN25_3B, TINY, byte_tokenizer, random_model, save_model
 
 H100_MEMORY = 79 * 2**30
-AS_ON_A_GPU = ["model.dtype=bfloat16", "train.kernels=triton", "rollout.engine=native"]
+AS_ON_A_GPU = ["model.dtype=bfloat16", "train.kernels=triton", "rollout.engine=native", "rollout.drafts=0"]
 
 
 @contextmanager
@@ -52,11 +55,15 @@ def weightless_trainer(shape, overrides, model_type="qwen2"):
         stack.enter_context(patch("fastragen.trainer.trial_pass", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.fit_to_memory", _fit_to_an_h100))
         stack.enter_context(_counting_compiled_kernels())
+        stack.enter_context(_under_graphs())
         counter = stack.enter_context(Counter())
         trainer = paper_trainer(folder, f"{folder}/run", [*AS_ON_A_GPU, *overrides])
         stack.callback(trainer.world.disconnect)
-        trainer.parts.engine.cuda_graphs = True
         yield counter, trainer
+
+
+def _under_graphs():
+    return patch("fastragen.trainer.preflight", lambda *given: replace(preflight(*given), cuda_graphs=True))
 
 
 def _no_files(_, config):
@@ -121,17 +128,29 @@ def decoding_step(counter, trainer):
     """One token for each of 128 sequences, from the forward pass to the sampled ids on the host."""
     engine, rng = trainer.parts.engine, random.Random(0)
     prompts = [rng.choices(range(300), k=WORKLOAD.prompt_words + 40) for _ in range(WORKLOAD.prompts)]
-    # A replay launches what the captured step did.
-    with patch.object(DecodeGraphs, "_checked_capture", lambda _, step: (step, step())), engine.awake():
+    sample_tokens = sampling.sample_tokens
+
+    def zeros_for_tokens(logits, draws):
+        drawn = sample_tokens(logits, draws)  # which is counted, and not run
+        with outside_modes():
+            return drawn.zero_()
+
+    def uncaptured(graphs, graph, _):
+        """A replay launches what the captured step did."""
+        return lambda: graphs._step(graph, graphs._lanes.on_device())[1]
+
+    with (
+        patch.object(DecodeGraphs, "_checked_capture", uncaptured),
+        patch.object(sampling, "sample_tokens", zeros_for_tokens),
+        engine.awake(),
+    ):
         for key in range(WORKLOAD.prompts * WORKLOAD.group_size):
             request = Request(prompts[key % len(prompts)], 10, Sampling(), key, frozenset(), lambda _: False)
             type(engine).submit(engine, key, request)
-        counter.computes_fp32 = True
         engine.step()
         engine.step()
         with counter.counting() as tally:
             engine.step()
-        counter.computes_fp32 = False
     return _figures(tally)
 
 
@@ -147,32 +166,39 @@ def _figures(tally, repeats=1):
 def rollout(token_budget):
     """How the native engine schedules a step's episodes. That does not depend on the model, so none is run."""
     totals = Totals()
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _under_graphs(),
+        patch("fastragen.trainer.check_device", lambda *_: ""),
+    ):
         model = save_model(folder, random_model(max_position_embeddings=32768))
-        trainer = paper_trainer(model, f"{folder}/run", ["rollout.engine=native", f"train.token_budget={token_budget}"])
+        overrides = "rollout.engine=native", "rollout.drafts=0", f"train.token_budget={token_budget}"
+        trainer = paper_trainer(model, f"{folder}/run", overrides)
     engine = trainer.parts.engine
-    engine.cuda_graphs = True
-    step, prefill = engine.step, SharingRunner._prefill
+    step, prefill = engine.step, Passes._prefill
 
     def counted_step():
         totals["steps"] += 1
         return step()
 
-    def counted_prefill(runner, chunk, unwritten):
-        decoding = {sequence.path[-1] for sequence in engine._running.values() if sequence.logprobs}
+    def counted_prefill(passes, decoding, chunk, unwritten):
         totals["passes outside a graph"] += 1
-        totals["sequence-steps decoded outside a graph"] += len(decoding.intersection(chunk.slots))
-        return prefill(runner, chunk, unwritten)
+        totals["sequence-steps decoded outside a graph"] += 0 if decoding is None else len(decoding.slots)
+        return prefill(passes, decoding, chunk, unwritten)
 
-    def capture(_, step):
+    def random_tokens(_, draws):
+        return torch.stack([(3 + 256 * draws[1]).floor(), -draws[1]], 1)
+
+    def capture(_, graph, __):
         totals["captures"] += 1
-        return lambda: None, step()
+        return lambda: random_tokens(None, graph.draws)
 
     engine.step = counted_step
     engine.decoder.hidden_states = lambda inputs, *_: torch.zeros(len(inputs.ids), TINY["hidden_size"])
     with (
         patch.object(DecodeGraphs, "_checked_capture", capture),
-        patch.object(SharingRunner, "_prefill", counted_prefill),
+        patch.object(Passes, "_prefill", counted_prefill),
+        patch.object(sampling, "sample_tokens", random_tokens),
     ):
         for number in (1, 2):  # the first also grows the cache
             totals.clear()

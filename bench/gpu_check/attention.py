@@ -11,8 +11,17 @@ from fastragen.model.attention.flash import flashes_on
 from fastragen.model.attention.routes import choose_route
 from fastragen.model.attention.sources import Options, Source, Visibility
 from fastragen.model.devices import relative_error, upload
+from fastragen_kernels.decoding.plan import Tiling, plan_reads
+from tests.support.decoding import batch_of, groups_behind
 
 OURS = "Triton"
+ONE_PATH_EACH = "one path for each sequence"
+DECODING_CASES = {  # groups, their members, the tokens that those share, and each one's own
+    "8 × 16 behind 16,000": (8, 16, 16000, 200),
+    "8 × 16 behind 400": (8, 16, 400, 400),
+    "128 of 1,000": (128, 1, 900, 100),
+    "4 of 20,000": (4, 1, 19900, 100),
+}
 _LAYERS = 12  # with keys of their own, so that no call finds them in the L2 cache
 
 
@@ -52,35 +61,39 @@ def _both_ways(route, query, sources, options, upstream):
 
 
 def decoding(rig):
-    """Under a graph, beside PyTorch's flash decoding. The sequences share nothing, as that cannot."""
+    """Under a graph: beside the same kernel on one path for each sequence, and PyTorch's where nothing is shared."""
     figures = {}
-    for sequences, length in ((128, 1000), (16, 1000), (4, 20000)):
-        for name, step in _decoding_steps(rig, sequences, length).items():
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                step()
-            figures[f"{sequences} of {length:,}: {name}"] = measure(rig, lambda graph=graph: graph.replay)
+    for case, shape in DECODING_CASES.items():
+        steps = _decoding_steps(rig, *(2, 2, 40, 3) if rig.rehearse else shape)
+        for name, step in steps.items():
+            within({f"{case}: {name}": relative_error(step()[0], steps[OURS]()[0])}, 2e-2)
+            figures[f"{case}: {name}"] = measure(rig, lambda step=step: step if rig.rehearse else _captured(step))
     return figures
 
 
-def _decoding_steps(rig, sequences, length):
-    from fastragen_kernels.decoding import decode_attention
+def _captured(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
+
+def _decoding_steps(rig, groups, members, prompt, tail):
+    from fastragen_kernels.decoding.attention import decode_attention
+
+    batch, table = batch_of(*groups_behind(groups, members, prompt, tail))
     draw = partial(torch.randn, device=rig.device, dtype=torch.bfloat16)
-    query, layers = draw(sequences, 16, 128), draw(_LAYERS, 2, sequences, length, 2, 128)
-    places = (
-        np.arange(sequences * length, dtype=np.int32),
-        np.arange(sequences) * length,
-        np.full(sequences, length - 1),
-    )
-    places = [upload(array, rig.device) for array in places]
+    heads = 2 if rig.rehearse else 16
+    query, layers = draw(groups * members, heads, 128), draw(1 if rig.rehearse else _LAYERS, 2, table.max() + 1, 2, 128)
+    tiling = Tiling(len(query), heads // 2, 2)
+    paths, depths = upload(table, rig.device), upload(batch.lengths - 1, rig.device)
 
-    def ours():
-        return [decode_attention(query, *cache.flatten(1, 2), *places, 128**-0.5, None, None) for cache in layers]
+    def ours(batch):
+        tables = paths, depths, upload(plan_reads(batch, tiling), rig.device), *tiling[1:]
+        return lambda: [decode_attention(query, *pools, *tables, 128**-0.5, None, None) for pools in layers]
 
-    def peer():
-        attend = torch.ops.aten._scaled_dot_product_flash_attention
-        return [attend(query[:, :, None], *cache.transpose(2, 3))[0][:, :, 0] for cache in layers]
-
-    within({"output": relative_error(ours()[0], peer()[0])}, 2e-2)
-    return {OURS: ours, "PyTorch": peer}
+    if members > 1:
+        return {OURS: ours(batch), ONE_PATH_EACH: ours(batch._replace(overlaps=0 * batch.overlaps))}
+    dense = layers.index_select(2, paths).unflatten(2, (groups, -1)).transpose(3, 4)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention
+    return {OURS: ours(batch), "PyTorch": lambda: [attend(query[:, :, None], *pools)[0][:, :, 0] for pools in dense]}

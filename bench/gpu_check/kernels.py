@@ -3,9 +3,11 @@
 import warnings
 from functools import partial
 
+import numpy as np
 import torch
 
 from bench.gpu_check.rig import within
+from fastragen.engines.native.sampling import draw_tokens
 from fastragen.model.attention.flash import flashes_on
 from fastragen.model.devices import relative_error
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
@@ -16,6 +18,7 @@ from fastragen.startup.selfcheck import (
     check_fla,
     check_flash,
     check_recurrent_decoding,
+    check_sampling,
 )
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
 from tests.support import reference
@@ -144,6 +147,20 @@ def decoding(rig, dtype):
     for heads, head_size, softcap in _ATTENTION_SHAPES:
         check_decoding(rig.device, dtype, head_size, softcap, heads)
     return {}
+
+
+def sampling(rig):
+    """Beside PyTorch's sampler in float64. Rounding may move a draw that is near a border to the next token."""
+    check_sampling(rig.device, rig.vocab)
+    torch.manual_seed(0)
+    count = 4 if rig.rehearse else 256
+    logits = 5 * torch.randn(count, rig.vocab, device=rig.device)
+    settings = np.resize([(1, 1, 0), (0, 1, 0), (0.7, 0.9, 0), (1.3, 0.95, 50)], (count, 3))
+    draws = np.vstack([np.arange(count), np.random.default_rng(0).random(count), settings.T])
+    actual, expected = draw_tokens(logits, draws, True), draw_tokens(logits.double(), draws, False)
+    is_equal = actual[:, 0] == expected[:, 0]
+    others = within({"share of other tokens": 1 - is_equal.double().mean().item()}, 0.02)
+    return others | within({"logprobs": relative_error(actual[is_equal, 1], expected[is_equal, 1])}, 1e-4)
 
 
 def wide_heads_and_sinks(rig):

@@ -18,6 +18,7 @@ from fastragen.model.hf.joint_projections import make_adjacent, sibling_paramete
 from fastragen.model.hf.probe import captures_on, decoder_for
 from fastragen.model.scoring import Scorer
 from tests.support import reference
+from tests.support.generation import generate, request
 from tests.support.synthetic import random_model
 
 
@@ -74,7 +75,7 @@ def recompiles(rig):
 
 
 def decoding_waits(rig):
-    """A step under a graph waits once, for its tokens, however they are sampled."""
+    """A step waits only for the last step's event, which this does not count, however its tokens are sampled."""
     model = random_model(**rig.small_model).to(rig.device, torch.bfloat16)
     fuse_layers(model)
     engine = NativeEngine(decoder_for(model), 4096, cuda_graphs=True)
@@ -83,11 +84,14 @@ def decoding_waits(rig):
             engine.submit(key, Request([key, 8, 9], 9, sampling, key, frozenset(), lambda _: False))
         engine.step()
         engine.step()  # the capture
-        return within({"waits": count_waits(engine.step)}, 1)
+        return within({"waits": count_waits(engine.step)}, 0)
 
 
-def decoding(rig, model_type):
-    """Two turns of a group under CUDA graphs, in bf16, against transformers' own pass in fp32."""
+def decoding(rig, model_type, drafts=0):
+    """Two turns of a group under CUDA graphs, in bf16, against transformers' own pass in fp32.
+
+    That is done twice, so that the graphs are also captured again.
+    """
     model = rig.make_model(model_type).to(rig.device)
     narrow = copy.deepcopy(model)
     for parameter in narrow.parameters():
@@ -96,18 +100,16 @@ def decoding(rig, model_type):
         make_adjacent(siblings)
     decoder = decoder_for(narrow)
     cuda_graphs = not rig.rehearse and captures_on(decoder.abilities, rig.device, torch.bfloat16)
-    engine = NativeEngine(decoder, 64, cuda_graphs=cuda_graphs, backend="triton")
-    prompts = [list(range(10, 22 if rig.rehearse else 200))] * 3
+    engine = NativeEngine(decoder, 64, cuda_graphs=cuda_graphs, backend="triton", drafts=drafts)
+    engine.recall([list(range(model.config.vocab_size))])  # so that any token has a draft
     turns = []
-    with engine.awake():
-        for _ in range(2):
-            for key, prompt in enumerate(prompts):
-                engine.submit(key, Request(prompt, 2 + key, Sampling(), key, frozenset(), lambda _: False))
-            done = {}
-            while len(done) < len(prompts):
-                done |= engine.step()
-            turns += [(prompt, done[key]) for key, prompt in enumerate(prompts)]
-            prompts = [[*prompt, *done[key].tokens, 7, 8] for key, prompt in enumerate(prompts)]
+    for _ in range(1 if rig.rehearse else 2):
+        prompts = [list(range(10, 22 if rig.rehearse else 200))] * 3
+        with engine.awake():
+            for _ in range(2):
+                done = generate(engine, [request(prompt, key, 2 + key, 1.0) for key, prompt in enumerate(prompts)])
+                turns += zip(prompts, done, strict=True)
+                prompts = [[*prompt, *own.tokens, 7, 8] for prompt, own in zip(prompts, done, strict=True)]
 
     @torch.no_grad()
     def plain(model):
@@ -117,4 +119,4 @@ def decoding(rig, model_type):
     expected = plain(model)
     sampled = torch.tensor([logprob for _, done in turns for logprob in done.logprobs])
     errors = within({"logprobs": relative_error(sampled, expected)}, 3 * relative_error(plain(narrow), expected))
-    return errors | {"under graphs": engine.cuda_graphs}
+    return errors | {"under graphs": cuda_graphs}

@@ -33,6 +33,7 @@ def essentials(rig):
     yield Check("attention, bf16", partial(kernels.attention, dtype=BF16))
     yield Check("FlashAttention's rectangles", kernels.flash_attention, needs_gpu=True)
     yield Check("decoding kernel, bf16", partial(kernels.decoding, dtype=BF16))
+    yield Check("sampling kernel", kernels.sampling)
     yield Check("fused layers, Qwen2", partial(models.scoring, model_type="qwen2", dtype=BF16, fused=True))
     yield _training("bf16")
     for model, width in [smallest, *larger[-1:]]:
@@ -46,15 +47,25 @@ def paper(rig):
 
 
 def paper_vllm(rig):
-    """The paper's workload on vLLM."""
+    """The paper's workload on vLLM, and the same behind long prompts."""
     workload = partial(training.paper_workload, engine="vllm")
     yield Check("the paper's workload, vLLM", workload, ("pydantic", "vllm"), needs_gpu=True, is_timed=True)
+    workload = partial(workload, workload="long")
+    yield Check("a step behind long prompts, vLLM", workload, ("pydantic", "vllm"), needs_gpu=True, is_timed=True)
+
+
+def drafts(rig):
+    """The paper's workload with and without drafts, on a model that often repeats a token."""
+    yield Check("decoding with wrong drafts, Qwen2", partial(models.decoding, model_type="qwen2", drafts=3))
+    for setting in (0, "auto"):
+        workload = partial(training.paper_workload, engine="native", drafts=setting)
+        yield Check(f"repetitive replies, drafts={setting}", workload, ("pydantic",), is_timed=True)
 
 
 def long(rig):
     """Long prompts: attention's speed, an update, and a whole step."""
     yield Check("attention's speed", attention.training, is_timed=True)
-    yield Check("the decoding kernel's speed", attention.decoding, is_timed=True, needs_gpu=True)
+    yield Check("the decoding kernel's speed", attention.decoding, is_timed=True)
     yield Check("an update behind a long prompt", long_prompts.update, is_timed=True)
     workload = partial(training.paper_workload, engine="native", workload="long")
     yield Check("a step behind long prompts, native", workload, ("pydantic",), is_timed=True)
@@ -63,7 +74,7 @@ def long(rig):
 def layers(rig):
     """Fused layers and each attention route, on several architectures."""
     yield Check("a new token count does not recompile", models.recompiles)
-    yield Check("a decoding step waits once", models.decoding_waits, needs_gpu=True)
+    yield Check("a decoding step never waits for its own pass", models.decoding_waits, needs_gpu=True)
     for model_type in ["qwen3"] if rig.rehearse else ["qwen3", "llama", "gemma3_text", "phi3"]:
         fused = partial(models.scoring, model_type=model_type, dtype=BF16, fused=True)
         yield Check(f"fused layers, {model_type}", fused)
@@ -160,6 +171,7 @@ PARTS = {
     "essentials": essentials,
     "paper": paper,
     "paper-vllm": paper_vllm,
+    "drafts": drafts,
     "long": long,
     "layers": layers,
     "models": todays_models,

@@ -1,5 +1,6 @@
 """The results as the Markdown table of docs/performance.md."""
 
+from bench.gpu_check.attention import DECODING_CASES, ONE_PATH_EACH
 from fastragen.model.attention.flash import PackageFlash, TorchFlash
 
 NOT_MEASURED = "Not measured"
@@ -14,6 +15,20 @@ def table(device, checks):
     for engine, goal in _STEP_GOALS.items():
         figures = checks.get(f"the paper's workload, {engine}", {})
         rows.append((f"The paper's workload, {engine}: a step", f"< {goal} s", _step(figures)))
+    paper = checks.get("the paper's workload, native", {})
+    rows += [
+        ("Its rollout, native", "< 4 s", f"{paper['time/rollout']:.1f} s" if "time/rollout" in paper else NOT_MEASURED),
+        (
+            "A rollout's speed behind long prompts, over vLLM's",
+            "≥ 2",
+            _rollouts(checks, "a step behind long prompts, vLLM", "a step behind long prompts, native"),
+        ),
+        (
+            "A rollout's speed on repetitive replies with drafts, over none",
+            "",
+            _rollouts(checks, "repetitive replies, drafts=0", "repetitive replies, drafts=auto"),
+        ),
+    ]
     update, attention = checks.get("an update behind a long prompt", {}), checks.get("attention's speed", {})
     rows += [
         ("A step behind prompts of 16,400 tokens", "", _step(checks.get("a step behind long prompts, native", {}))),
@@ -38,14 +53,10 @@ def table(device, checks):
             for flash in (PackageFlash, TorchFlash)
         ]
     decoding = checks.get("the decoding kernel's speed", {})
-    rows += [
-        (
-            f"The decoding kernel's speed over PyTorch's, {case} tokens",
-            "",
-            _ratio(decoding, [f"{case}: PyTorch"], f"{case}: Triton"),
-        )
-        for case in ("128 of 1,000", "4 of 20,000")
-    ]
+    for case, (_, members, *_) in DECODING_CASES.items():
+        peer = ONE_PATH_EACH if members > 1 else "PyTorch"
+        ratio = _ratio(decoding, [f"{case}: {peer}"], f"{case}: Triton")
+        rows.append((f"The decoding kernel's speed over {peer}, {case} tokens", "", ratio))
     for model, (forward, both, peers) in _HEAD_GOALS.items():
         figures = checks.get(f"head's speed, {model}", {})
         ours = "forward and backward: linear_logprobs"
@@ -84,6 +95,11 @@ def _step(figures):
         f"{step:.1f} s: rollout {rollout:.1f}, update {update:.1f}; MI adds {mi:.1f} at every fifth. "
         f"{figures['reserved GiB']:.0f} GiB reserved, {figures['estimated GiB']:.0f} estimated"
     )
+
+
+def _rollouts(checks, numerator, denominator):
+    times = [checks.get(name, {}).get("time/rollout") for name in (numerator, denominator)]
+    return NOT_MEASURED if None in times else f"{times[0] / times[1]:.2f}"
 
 
 def _ratio(figures, numerators, denominator):

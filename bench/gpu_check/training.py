@@ -1,6 +1,7 @@
 """Real training runs, each in processes of its own."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -65,16 +66,34 @@ def two_steps(rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=Fals
     return within(gaps, 1e-3 if dtype == "float32" else 5e-2) | {"ran as": ran_as} | times
 
 
-def paper_workload(rig, engine, workload="paper"):
-    """A warm step of the `sokoban` preset, as bench/paper.py makes it."""
+def paper_workload(rig, engine, workload="paper", drafts=None):
+    """A warm step of the `sokoban` preset, as bench/paper.py makes it. With `drafts`, the model repeats itself."""
     with tempfile.TemporaryDirectory() as folder:
         with rig.device:
-            save_model(folder, random_model(attention="sdpa", **rig.paper_model).bfloat16())
+            model = random_model(attention="sdpa", **rig.paper_model)
+            save_model(folder, (model if drafts is None else repeating(model)).bfloat16())
+            del model
         result = Path(folder) / "result.json"
         options = f"--workload={workload}", *["--toy"] * rig.rehearse
-        python(rig, "bench.paper", folder, result, *options, f"rollout.engine={engine}")
+        overrides = f"rollout.engine={engine}", f"rollout.drafts={'auto' if drafts is None else drafts}"
+        python(rig, "bench.paper", folder, result, *options, *overrides)
         figures = json.loads(result.read_text())
     return {key: value for key, value in figures.items() if not (rig.rehearse and key.startswith("time/"))}
+
+
+@torch.no_grad()
+def repeating(model, odds=4):
+    """Make a random model repeat its last token at about these odds, at the same cost. Nothing else could be drafted.
+
+    The layers then add little to a token's embedding, which the head matches with itself.
+    """
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight *= 1e-4
+        layer.mlp.down_proj.weight *= 1e-4
+    embeddings = model.get_output_embeddings().weight.copy_(model.get_input_embeddings().weight)
+    vocab, width = embeddings.shape
+    model.model.norm.weight.fill_(math.log(odds * vocab) / (embeddings.norm(dim=1).mean().item() * width**0.5))
+    return model
 
 
 @torch.no_grad()

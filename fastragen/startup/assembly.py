@@ -229,6 +229,7 @@ def _native_engine(policy: Scorer, plan: Plan, estimate: Estimate) -> NativeEngi
     engine = partial(
         NativeEngine,
         token_budget=settings.prefill_tokens,
+        cuda_graphs=plan.cuda_graphs,
         backend=plan.kernels,
         encoder=policy.encoder,
         drafts=estimate.config.rollout.drafts,
@@ -243,4 +244,4 @@ def _native_engine(policy: Scorer, plan: Plan, estimate: Estimate) -> NativeEngi
     decoder = decoder_for(twin, policy.decoder.device)
     decoder.flash = plan.flash
     weights = partial(policy.shards.with_full_weights, twin, settings.keeps_engine)
-    return engine(decoder, weights=weights, cuda_graphs=plan.cuda_graphs, kept_cache=estimate.kept_cache)
+    return engine(decoder, weights=weights, kept_cache=estimate.kept_cache)

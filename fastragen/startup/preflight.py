@@ -128,7 +128,7 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if config.rollout.engine == "auto" and config.rollout.demands_drafts:
         engine += " (for rollout.drafts)"
     elif config.rollout.engine == "auto" and plan.engine == "native":
-        engine += " (vLLM is faster, but is not installed)" if device.type == "cuda" else " (no GPU)"
+        engine += " (vLLM is not installed)" if device.type == "cuda" else " (no GPU)"
     lora = " and LoRA" if config.lora.rank else ""
     fsdp = ", FSDP2" if plan.sharded else ""
     return (

@@ -108,7 +108,7 @@ assert all(map(importlib.util.find_spec, ["trl", "verl", "liger_kernel", "fla"])
     [
         exhaustive_case(["essentials", "paper", "layers"]),
         exhaustive_case(["long", "runs", "kernels", "tiles"]),
-        exhaustive_case(["models", "qwen3.5"]),
+        exhaustive_case(["models", "qwen3.5", "drafts"]),
         ["images"],
     ],
     ids=" ".join,

@@ -42,7 +42,6 @@ class Counter:
 
     def __init__(self):
         self.tally = Tally()
-        self.computes_fp32 = False  # a sampler branches on its logits, so needs real ones
 
     def __enter__(self):
         self._stack = stack = ExitStack()
@@ -110,7 +109,7 @@ class _Operators(TorchDispatchMode):
 
     def _is_skipped(self, tensor):
         is_large_fp32 = tensor.dtype == torch.float32 and tensor.numel() > _LARGE
-        return tensor.element_size() == 2 or (is_large_fp32 and not self.counter.computes_fp32)
+        return tensor.element_size() == 2 or is_large_fp32
 
     def _without_arithmetic(self, operator, arguments, keywords):
         if operator._schema.is_mutable:
