@@ -60,7 +60,7 @@ def draws_for(sequences: Sequence[Running], numbers: Sequence[int], rows: Sequen
 
 
 def check_finite(logprobs: Sequence[float] | NDArray[np.float64]) -> None:
-    if not np.isfinite(logprobs).all():
+    if not np.isfinite(np.asarray(logprobs)).all():
         raise RunError("The model's logits are not finite. If training has diverged, lower train.lr.")
 
 
