@@ -1,5 +1,7 @@
 """Run a step's decoding rows and prefill chunks on the device, and draw its tokens there."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -69,7 +71,10 @@ class Passes:
         if not chunks:
             assert decoding is not None
             rows, layout = self._decoding_layout(decoding)
-            hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
+            # On a CPU this spares a twentieth of the step. A pool that grew inside could not be written outside.
+            self.cache.grow_pools()
+            with torch.inference_mode() if isinstance(layout, TorchLayout) else nullcontext():
+                hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
         else:
             joined = [decoding, *[None] * (len(chunks) - 1)]
             hidden = torch.cat([self._prefill(*pair, unwritten) for pair in zip(joined, chunks, strict=True)])

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from fastragen_kernels.decoding.runs import Batch, Indices, number_parts, runs_of, spread
 
-# These three count numbers of the cache. A stack's keys should still be in the processor's cache when they are read.
-_STACK_SIZE = {"cpu": 600_000, "gpu": 64_000_000}
-_CALL_COST = {"cpu": 100_000, "gpu": 20_000_000}  # what the calls for a stack take by themselves
+# These two count the keys' numbers. A gathered stack should still be in the processor's cache when it is read.
+_STACK_SIZE = {"cpu": 1_500_000, "gpu": 64_000_000}
+_CALL_COST = {"cpu": 200_000, "gpu": 20_000_000}  # what the calls for a stack take by themselves
 _QUERY_COST = 1 / 16  # scoring a key against one more query head, as a share of reading it
 _MOST_SCORES = 2**22
 _SHORTEST_RUN = 16
@@ -27,17 +27,19 @@ class Stack(NamedTuple):
     queries: Tensor  # [runs, queries]; padding repeats a run's last
     parts: Tensor  # flat: where each of those puts its part, in [all queries, parts]
     keys: Tensor | slice  # rows of a pool that is seen as [slots × key heads, size], or consecutive slots
-    mask: Tensor | None  # [runs, 1, queries, 1, keys], to add to the scores
+    mask: Tensor  # to add to the scores, which are [runs × key heads, queries × the heads that share one, keys]
 
 
 class Stacks(NamedTuple):
     stacks: list[Stack]
     parts: int  # the most that a query has
+    is_plain: bool  # whether one stack has each query once, in order
 
 
 def plan_stacks(batch: Batch, paths: NDArray, query: Tensor, key_heads: int, window: int | None) -> Stacks:
     """Plan for all layers that have this window, and a `query` of this shape. `paths` is the table, on the host."""
     _, heads, size = query.shape
+    dtype = torch.promote_types(query.dtype, torch.float32)
     kind = "cpu" if query.is_cpu else "gpu"
     call_cost, stack_keys = (limit[kind] // (key_heads * size) for limit in (_CALL_COST, _STACK_SIZE))
     owners, numbers = spread(batch.queries)
@@ -74,12 +76,15 @@ def plan_stacks(batch: Batch, paths: NDArray, query: Tensor, key_heads: int, win
         is_hidden = steps[:, None] > np.minimum(depths[queries], high[own, None] - 1)[..., None]
         if window is not None:
             is_hidden |= steps[:, None] <= depths[queries][..., None] - window
-        mask = send(is_hidden[:, None, :, None] * np.float32(_HIDDEN)) if is_hidden.any() else None
+        mask = query.new_zeros((), dtype=dtype)
+        if is_hidden.any():
+            mask = send(is_hidden.repeat(heads // key_heads, 1).repeat(key_heads, 0)).to(dtype).mul_(_HIDDEN)
         places = queries * parts + (first_parts[owners] + numbers)[own, None]
         return Stack(send(queries), send(places.ravel()), keys, mask)
 
     alike = _alike((stop - first) * (heads // key_heads), high - low, call_cost, stack_keys, _MOST_SCORES // key_heads)
-    return Stacks([stack_of(own) for own in alike], parts)
+    stacks = [stack_of(np.sort(own)) for own in alike]
+    return Stacks(stacks, parts, len(stacks) == parts == 1 and stacks[0].queries.numel() == len(depths))
 
 
 def _alike(rows: Indices, keys: Indices, call_cost: int, most_keys: int, most_scores: int) -> Iterator[Indices]:
@@ -106,29 +111,35 @@ def decode_attention(
 ) -> Tensor:
     """`query` is [queries, heads, size], and the cache's pools are [slots, key heads, size]."""
     count, heads, size = query.shape
-    scaled = query.to(torch.promote_types(query.dtype, torch.float32)) * scale
-    if plan.parts == 1 and sinks is None:
-        output = torch.empty_like(scaled, memory_format=torch.contiguous_format)
-        for stack in plan.stacks:
-            output.index_copy_(0, stack.parts, _attend(scaled, keys, values, stack, softcap, False)[0])
-        return output.to(query.dtype)
+    wide = query.to(plan.stacks[0].mask.dtype)
+    if plan.is_plain and sinks is None:
+        return _attend(wide, keys, values, plan.stacks[0], scale, softcap, False)[0].to(query.dtype)
 
-    parts = scaled.new_zeros(count * plan.parts, heads, size)
-    normalizers = scaled.new_full((count * plan.parts, heads, 1), _HIDDEN)
+    is_merged = plan.parts > 1 or sinks is not None
+    results = [wide.new_zeros(count * plan.parts, heads, size)]
+    results += [wide.new_full((count * plan.parts, heads, 1), _HIDDEN)] if is_merged else []
     for stack in plan.stacks:
-        for whole, own in zip((parts, normalizers), _attend(scaled, keys, values, stack, softcap, True), strict=True):
-            whole.index_copy_(0, stack.parts, own)
-    normalizers = normalizers.view(count, plan.parts, heads, 1)
+        own = _attend(wide.index_select(0, stack.queries.view(-1)), keys, values, stack, scale, softcap, is_merged)
+        for whole, part in zip(results, own, strict=True):
+            whole.index_copy_(0, stack.parts, part)
+    if not is_merged:
+        return results[0].to(query.dtype)
+    parts, normalizers = (result.view(count, plan.parts, heads, -1) for result in results)
     if sinks is not None:
-        normalizers = torch.cat([normalizers, sinks.to(scaled.dtype)[:, None].expand(count, 1, heads, 1)], 1)
-    shares = normalizers.softmax(1)[:, : plan.parts]
-    return parts.view(count, plan.parts, heads, size).mul_(shares).sum(1).to(query.dtype)
+        normalizers = torch.cat([normalizers, sinks.to(wide.dtype)[:, None].expand(count, 1, heads, 1)], 1)
+    return parts.mul_(normalizers.softmax(1)[:, : plan.parts]).sum(1).to(query.dtype)
 
 
 def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, stack: Stack, softcap: float | None, with_normalizers: bool
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    stack: Stack,
+    scale: float,
+    softcap: float | None,
+    with_normalizers: bool,
 ) -> list[Tensor]:
-    """Return the stack's outputs, and perhaps their log-sum-exps, each as [runs × queries, heads, its size]."""
+    """Return the outputs of the stack's queries, and perhaps their log-sum-exps, each as [queries, heads, its size]."""
     runs, queries = stack.queries.shape
     _, key_heads, size = keys.shape
 
@@ -137,17 +148,18 @@ def _attend(
             return pool[stack.keys].transpose(0, 1).to(query.dtype)
         return pool.view(-1, size).index_select(0, stack.keys).view(runs * key_heads, -1, size).to(query.dtype)
 
-    rows = query.index_select(0, stack.queries.view(-1)).view(runs, queries, key_heads, -1).transpose(1, 2)
-    scores = torch.bmm(rows.reshape(runs * key_heads, -1, size), read(keys).mT)
-    if softcap is not None:
-        scores.div_(softcap).tanh_().mul_(softcap)
-    if stack.mask is not None:
-        scores.view(runs, key_heads, queries, -1, scores.shape[2]).add_(stack.mask)
+    if queries > 1:
+        query = query.reshape(runs, queries, key_heads, -1).transpose(1, 2)
+    rows = query.reshape(runs * key_heads, -1, size)
+    if softcap is None:
+        scores = torch.baddbmm(stack.mask, rows, read(keys).mT, alpha=scale)
+    else:
+        scores = torch.bmm(rows, read(keys).mT).mul_(scale / softcap).tanh_().mul_(softcap).add_(stack.mask)
     weights = scores.softmax(2)
     results = [torch.bmm(weights, read(values))]
     if with_normalizers:  # from the likeliest key, which spares a second pass of exponentials
         results.append(scores.amax(2, keepdim=True) - weights.amax(2, keepdim=True).log_())
-    return [
-        result.view(runs, key_heads, queries, -1).transpose(1, 2).reshape(runs * queries, -1, result.shape[2])
-        for result in results
-    ]
+    sizes = [result.shape[2] for result in results]
+    if queries > 1:
+        results = [result.view(runs, key_heads, queries, -1).transpose(1, 2) for result in results]
+    return [result.reshape(runs * queries, -1, size) for result, size in zip(results, sizes, strict=True)]
