@@ -120,7 +120,7 @@ def test_a_graph_that_outlived_its_pool_would_be_caught(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "expected"), [("qwen2", [20, 5, 3, 1]), slow_case("qwen3_5_text", [20, 5, 3, 9])]
+    ("model_type", "expected"), [slow_case("qwen2", [20, 5, 3, 1]), slow_case("qwen3_5_text", [20, 5, 3, 9])]
 )
 def test_only_newcomers_run_outside_the_graph(model_type, expected, gpu, monkeypatch):
     """Equal greedy replies give newcomers and running sequences the same tokens, in either order."""

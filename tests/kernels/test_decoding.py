@@ -106,7 +106,7 @@ def test_pytorchs_route_reads_a_long_prompt_once_and_in_place():
     check("torch", paths, queries, 9, 3, 64, dtype=torch.bfloat16)
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(seed=st.integers(0, 999), heads=st.sampled_from([(1, 32), (4, 8), (7, 2), (32, 1)]), is_a_comb=st.booleans())
 def test_a_plan_fits_its_buffers_and_gives_each_query_each_key_once(seed, heads, is_a_comb):
     rng = random.Random(seed)

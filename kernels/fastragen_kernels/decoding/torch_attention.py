@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from fastragen_kernels.decoding.runs import Batch, Indices, number_parts, runs_of, spread
 
@@ -27,6 +28,7 @@ class Stack(NamedTuple):
     queries: Tensor  # [runs, queries]; padding repeats a run's last
     parts: Tensor  # flat: where each of those puts its part, in [all queries, parts]
     keys: Tensor | slice  # rows of a pool that is seen as [slots × key heads, size], or consecutive slots
+    bags: Tensor | None  # on a CPU, if each run has one query: the same rows again for each of its heads
     mask: Tensor  # to add to the scores, which are [runs × key heads, queries × the heads that share one, keys]
 
 
@@ -69,10 +71,14 @@ def plan_stacks(batch: Batch, paths: NDArray, query: Tensor, key_heads: int, win
         steps = low[own, None] + np.arange((high - low)[own].max())
         # Padding repeats the last key, since other slots may hold NaN, which no mask would hide.
         slots = paths[starts[own, None] + np.minimum(steps, high[own, None] - 1)].astype(np.int64)
+        bags = None
         if len(own) == 1 and (np.diff(slots) == 1).all():
             keys: Tensor | slice = slice(int(slots[0, 0]), int(slots[0, -1]) + 1)
         else:
-            keys = send((slots[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel())
+            rows = slots[:, None] * key_heads + np.arange(key_heads)[:, None]
+            keys = send(rows.ravel())
+            if kind == "cpu" and query.dtype == dtype and queries.shape[1] == 1:
+                bags = send(rows.repeat(heads // key_heads, 1).reshape(-1, rows.shape[2]))
         is_hidden = steps[:, None] > np.minimum(depths[queries], high[own, None] - 1)[..., None]
         if window is not None:
             is_hidden |= steps[:, None] <= depths[queries][..., None] - window
@@ -80,7 +86,7 @@ def plan_stacks(batch: Batch, paths: NDArray, query: Tensor, key_heads: int, win
         if is_hidden.any():
             mask = send(is_hidden.repeat(heads // key_heads, 1).repeat(key_heads, 0)).to(dtype).mul_(_HIDDEN)
         places = queries * parts + (first_parts[owners] + numbers)[own, None]
-        return Stack(send(queries), send(places.ravel()), keys, mask)
+        return Stack(send(queries), send(places.ravel()), keys, bags, mask)
 
     alike = _alike((stop - first) * (heads // key_heads), high - low, call_cost, stack_keys, _MOST_SCORES // key_heads)
     stacks = [stack_of(np.sort(own)) for own in alike]
@@ -156,10 +162,14 @@ def _attend(
     else:
         scores = torch.bmm(rows, read(keys).mT).mul_(scale / softcap).tanh_().mul_(softcap).add_(stack.mask)
     weights = scores.softmax(2)
-    results = [torch.bmm(weights, read(values))]
+    if stack.bags is None:
+        results = [torch.bmm(weights, read(values))]
+    else:  # this sums the values where they lie, which is twice as fast as gathering them
+        shares = weights.flatten(0, 1)
+        results = [embedding_bag(stack.bags, values.view(-1, size), mode="sum", per_sample_weights=shares)]
     if with_normalizers:  # from the likeliest key, which spares a second pass of exponentials
         results.append(scores.amax(2, keepdim=True) - weights.amax(2, keepdim=True).log_())
-    sizes = [result.shape[2] for result in results]
+    sizes = [result.shape[-1] for result in results]
     if queries > 1:
         results = [result.view(runs, key_heads, queries, -1).transpose(1, 2) for result in results]
     return [result.reshape(runs * queries, -1, size) for result, size in zip(results, sizes, strict=True)]
