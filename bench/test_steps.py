@@ -1,5 +1,6 @@
 """Whole steps beside TRL's, the update and MI beside plain PyTorch, and how cost grows with the batch."""
 
+import math
 import random
 from importlib.util import find_spec
 
@@ -108,7 +109,7 @@ def test_update(model, note):
     plain, norm = timed(lambda: padded_update(model, episodes, torch.optim.AdamW(model.parameters(), 0, fused=True)))
     scorer = Scorer(decoder_for(model), token_budget=4096)
     selection = Selection(episodes, [1.0] * 8, 1.0, {})
-    ours, metrics = timed(lambda: Learner(scorer, None, None, config).update(selection, 1, check=lambda _: None))
+    ours, metrics = timed(lambda: Learner(scorer, None, None, config).update(selection, 1, episodes, max_gap=math.inf))
     tokens = scorer.costs.take()
     note(
         f"update, 8 episodes of 5 turns, {DEVICE}: padded {plain:.1f} s, fastragen {ours:.1f} s, {plain / ours:.2f}×; "

@@ -1,6 +1,7 @@
 """Decoding under CUDA graphs, on the simulated device, against the same models on the CPU."""
 
 import copy
+import gc
 from dataclasses import replace
 
 import pytest
@@ -163,7 +164,7 @@ def test_a_step_is_launched_before_the_last_is_read_and_waits_for_nothing_else(g
             gpu.clear()
             replays_at_a_token.clear()
             engine.step()
-    assert (gpu.graphs, gpu.waits.total(), replays_at_a_token) == ({"replays": 1}, 1, [1, 1, 1])
+        assert (gpu.graphs, gpu.waits.total(), replays_at_a_token) == ({"replays": 1}, 1, [1, 1, 1])
 
 
 def test_a_groups_drafts_are_verified_under_a_graph_behind_its_prompt(gpu):
@@ -197,6 +198,36 @@ def test_graphs_last_from_a_validation_to_the_next_rollout_but_cached_tokens_do_
             completions = completions_of(engine, requests)
     assert (gpu.graphs["captures"], engine.tokens_computed) == (1, 2 * (len(PROMPT) + 2))
     assert_sampled_from(model, requests, completions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_the_capture", [False, True])
+def test_collecting_an_earlier_engine_does_not_harm_the_graphs_of_the_next(in_the_capture, gpu):
+    model, requests = host_model(**FEW_HEADS), [request(PROMPT[:3], max_tokens=2)]
+    earlier, engine = [engine_for(model, kept_cache=1024)], engine_for(model, kept_cache=1024)
+    expected = completions_of(earlier[0], requests)
+
+    def collect_as_python_may(*_):
+        if in_the_capture and torch.cuda.is_current_stream_capturing() and gc.isenabled():
+            earlier.clear()
+            gc.collect()
+
+    engine.decoder.model.model.norm.register_forward_hook(collect_as_python_may)
+    assert completions_of(engine, requests) == expected and gc.isenabled()
+    earlier.clear()
+    gc.collect()
+    assert completions_of(engine, requests) == expected
+
+
+@pytest.mark.slow
+def test_graphs_are_not_given_up_while_one_may_be_running(gpu):
+    engine = engine_for(host_model(**FEW_HEADS))
+    with engine.awake():
+        engine.submit(0, request(PROMPT[:3], max_tokens=9))
+        for _ in range(2):
+            engine.step()
+        gpu.clear()
+    assert gpu.waits.total() == 1
 
 
 def test_a_graph_that_is_wrong_or_cannot_be_captured_stops_the_run(gpu):

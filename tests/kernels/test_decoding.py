@@ -13,7 +13,7 @@ from fastragen.engines.native.sampling import draw_tokens
 from fastragen_kernels.decoding import plan, sampling, torch_attention
 from fastragen_kernels.decoding.attention import decode_attention, store_keys
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
-from fastragen_kernels.decoding.runs import spread
+from fastragen_kernels.decoding.runs import Batch, spread
 from tests.support.decoding import batch_of, groups_behind, keys_requested, reads_in
 from tests.support.helpers import assert_near
 from tests.support.tiers import slow_case
@@ -139,6 +139,21 @@ def test_a_shared_prompt_is_requested_once_and_a_few_sequences_fill_a_gpu(heads)
     for groups in (1, 4):
         batch, _ = batch_of(*groups_behind(groups, 4 // groups, 19900, 100))
         assert len(reads_in(plan_reads(batch, Tiling(16, *heads)))) * heads[1] >= 132
+
+
+@pytest.mark.parametrize("groups", [3, 8, 9, 17, 20, 34])
+def test_long_prompts_keep_most_of_an_h100_busy(groups):
+    """An SM holds one wide program at a time, and takes the next when that ends."""
+    starts = np.arange(groups * 16) * 16100
+    overlaps = np.where(np.arange(len(starts)) % 16, 16000, 0)
+    batch = Batch(starts, np.full_like(starts, 16100), overlaps, np.ones_like(starts))
+    reads = [read for read in reads_in(plan_reads(batch, Tiling(len(starts), 4, 8))) if read["queries"] > 1]
+    jobs = np.repeat([(read["high"] - read["low"]) / read["splits"] for read in reads], 8)
+    loads = np.zeros(132)
+    for program in range(plan.WIDE_PROGRAMS):
+        loads[loads.argmin()] += jobs[program :: plan.WIDE_PROGRAMS].sum()
+    assert loads.sum() == pytest.approx(groups * 16000 * 8)
+    assert loads.mean() > 0.7 * loads.max()
 
 
 def test_keys_are_stored_except_those_of_padding():

@@ -1,9 +1,10 @@
 """Decode under CUDA graphs. A step is a few milliseconds of a GPU's work, and far more of Python's launches."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,11 +53,15 @@ class DecodeGraphs:
         self._heads = heads
         self._weights: list[tuple[weakref.ref, int]] = []
         self._checked_sizes: set[int] = set()
+        self._memory: list[Any] = []
         self.forget()
 
     def forget(self) -> None:
+        if self._memory:
+            # A step may still be running. With expandable segments, PyTorch would unmap its memory without waiting.
+            torch.cuda.current_stream().synchronize()
         self._graphs: dict[int, _Graph] = {}
-        self._memory: list[Any] = []
+        self._memory = []
         self._sizes = self._pool_sizes()
         self._planned: tuple[int, bytes] | None = None  # what the last step's plan was for
         self._plan_age = 0
@@ -98,6 +103,14 @@ class DecodeGraphs:
             graph.replay = self._checked_capture(graph, count)
         return graph.replay()[:count]
 
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        """A stream that only these graphs' captures use, so that its cuBLAS workspace lies in their own memory.
+
+        PyTorch frees that workspace when any graph that was captured on the stream is destroyed.
+        """
+        return torch.cuda.Stream()
+
     def _pool_sizes(self) -> tuple[int, ...]:
         return self.cache.allocated, self.cache.states.allocated, len(self._lanes.table)
 
@@ -130,8 +143,8 @@ class DecodeGraphs:
         is_new = graph.tiling.queries not in self._checked_sizes
         try:
             self.cache.grow_pools()
-            expected = step()[0][:count] if is_new else None  # which also compiles the kernels
-            replay, (hidden, drawn) = capture(step, self._memory, warms_up=is_new)
+            expected = step()[0][:count] if is_new else None  # which also compiles kernels and starts cuBLAS
+            replay, (hidden, drawn) = capture(step, self._memory, self._capture_stream)
             if expected is not None:
                 hidden.zero_()
                 replay()
@@ -156,21 +169,22 @@ def _send(array: np.ndarray, target: Tensor) -> None:
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
-@cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def capture(
+    step: Callable[[], Result], memory: list[Any], stream: torch.cuda.Stream
+) -> tuple[Callable[[], None], Result]:
+    """Capture `step`, which has run before on another stream. All graphs share `memory`.
 
-
-def capture(step: Callable[[], Result], memory: list[Any], warms_up: bool = True) -> tuple[Callable[[], None], Result]:
-    """Capture `step`. Return a function that replays it, and the tensors that it fills. All graphs share `memory`."""
+    Return a function that replays it, and the tensors that it fills.
+    """
     graph = torch.cuda.CUDAGraph()
-    stream = _side_stream()
-    if warms_up:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # cuBLAS sets up a workspace for each stream, which it cannot do during a capture
-    # NCCL's watchdog calls CUDA from another thread.
-    with torch.cuda.graph(graph, memory[0] if memory else None, stream, capture_error_mode="thread_local"):
-        result = step()
+    was_collecting = gc.isenabled()
+    gc.disable()  # garbage may hold an earlier engine's graphs, and destroying one would invalidate the capture
+    try:
+        # NCCL's watchdog calls CUDA from another thread.
+        with torch.cuda.graph(graph, memory[0] if memory else None, stream, capture_error_mode="thread_local"):
+            result = step()
+    finally:
+        if was_collecting:
+            gc.enable()
     memory.append(graph.pool())
     return graph.replay, result

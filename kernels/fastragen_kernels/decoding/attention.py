@@ -184,7 +184,8 @@ def decode_attention_kernel(
             peak = new_peak
             total = total * decay + tl.sum(weights, 1)
 
-        own = (tl.load(plan + _HEADER + queries, is_row, 0) + tl.load(read + 7)) * (KEY_HEADS * GROUP) + heads
+        part = tl.load(plan + _HEADER + queries, is_row, 0) + tl.load(read + 7)
+        own = part.to(tl.int64) * (KEY_HEADS * GROUP) + heads
         tl.store(parts + own[:, None] * SIZE + dims, result / total[:, None], is_own)
         tl.store(normalizers + own, peak + tl.log(total), is_row)
 
@@ -211,7 +212,7 @@ def merge_parts_kernel(
     result = tl.zeros([BLOCK_SIZE], tl.float32)
     for first in range(tl.load(plan + _HEADER + query), end, BLOCK_PARTS):
         numbers = first + tl.arange(0, BLOCK_PARTS)
-        own = numbers * HEADS + head
+        own = numbers.to(tl.int64) * HEADS + head
         scores = tl.load(normalizers + own, numbers < end, float("-inf"))
         outputs = tl.load(parts + own[:, None] * SIZE + dims, (numbers < end)[:, None] & (dims < SIZE), 0.0)
         new_peak = tl.maximum(peak, tl.max(scores))

@@ -29,6 +29,9 @@ NARROW_PROGRAMS = 3 * 132
 # Writing and merging a part costs about as much as reading a key for each row of its tile, and then some.
 _SHORTEST_RUN = 32
 _SHORTEST_SPLIT = 256
+# Wide programs are bound by arithmetic, so a last round of a few whole long runs would leave most SMs idle for long.
+_LONG_SPLIT = 2048
+_LEAST_LONG_SPLITS = 4
 _UNBOUNDED = 2**30
 
 
@@ -79,6 +82,7 @@ def _plan(batch: Batch, tiling: Tiling, shortest: int) -> tuple[NDArray[np.int32
     narrow_keys, wide_keys = np.bincount(is_wide, tiles * keys * tiling.key_heads, 2)
     span = np.where(is_wide, wide_keys / WIDE_PROGRAMS, narrow_keys / NARROW_PROGRAMS)
     splits = np.maximum(keys // np.maximum(span, _SHORTEST_SPLIT), 1).astype(np.int64)
+    splits = np.maximum(splits, is_wide * np.minimum(keys // _LONG_SPLIT, _LEAST_LONG_SPLITS))
     first_parts, part_counts = number_parts(runs, splits)
     high = runs.high.copy()
     high[runs.shared :] = _UNBOUNDED
@@ -88,9 +92,8 @@ def _plan(batch: Batch, tiling: Tiling, shortest: int) -> tuple[NDArray[np.int32
     owners, numbers = spread(counts[order])
     columns = np.array([runs.first, runs.stop, runs.starts, runs.low, high, width, splits, first_parts])
     reads = columns[:, order[owners]]
-    split, tile = np.divmod(
-        numbers, tiles[order[owners]]
-    )  # tiles of the same keys run together, and share the L2 cache
+    # Tiles of the same keys run together, and share the L2 cache.
+    split, tile = np.divmod(numbers, tiles[order[owners]])
     reads[0] += tile * reads[5]
     reads[1] = np.minimum(reads[1] - reads[0], reads[5])
     reads[5] = split

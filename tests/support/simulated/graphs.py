@@ -35,11 +35,26 @@ def _recorded(tensor):
     return tensor.clone() if place_of(tensor) == HOST and not is_pinned(tensor) else _Address(tensor)
 
 
+class _Workspace:
+    """cuBLAS's memory for one stream. PyTorch frees it along with any graph that was captured on that stream."""
+
+
 class CUDAGraph:
     def __init__(self, keep_graph=False):
+        self._stream = None
+        self.reset()
+
+    def __del__(self):
         self.reset()
 
     def reset(self):
+        if self._stream is not None:
+            self._stream.workspace = None
+            if now.graph is not None:
+                now.graph.is_invalidated = True
+        self._stream = None
+        self._workspace = _Workspace
+        self.is_invalidated = False
         self._launches = []
         self._allocated = {}
 
@@ -47,10 +62,15 @@ class CUDAGraph:
         if streams.current_stream() is streams.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         activity.graphs["captures"] += 1
+        self._stream = streams.current_stream()
+        self._stream.workspace = self._stream.workspace or _Workspace()
+        self._workspace = weakref.ref(self._stream.workspace)
         now.graph = self
 
     def capture_end(self):
         now.graph = None
+        if self.is_invalidated:
+            raise RuntimeError("The capture was invalidated: another CUDA graph was destroyed during it")
         with bare():
             for tensor in self._allocated.values():
                 streams.poison(tensor)
@@ -68,6 +88,8 @@ class CUDAGraph:
 
     def replay(self):
         gc.collect(1)  # Triton's interpreter leaves cycles, which would keep freed tensors alive
+        if self._workspace() is None:
+            raise RuntimeError("A CUDA graph was replayed after another's end had freed its stream's cuBLAS workspace")
         activity.graphs["replays"] += 1
         with bare(), torch.no_grad():
             for name, function, arguments in self._launches:

@@ -47,6 +47,7 @@ _lock = threading.RLock()
 class Stream:
     def __init__(self, device=None, priority=0):
         self.clock = _Clock()
+        self.workspace = None  # cuBLAS's, as far as graphs use it
 
     def wait_stream(self, stream):
         self.clock.catch_up(stream.clock)
