@@ -40,6 +40,8 @@ class Turn:
     rewards: list[float] = field(default_factory=list)  # one for each action taken, then any penalty
     invalid: bool = False
     context: int = 0  # the first token that the model could see
+    # How many steps the weights had finished at its first and its last sampled token. A demonstration has none.
+    versions: list[int] | None = None
     # The rest is set in the chat format only.
     reasoning_offset: int = 0  # how many of the reply's tokens come before its reasoning, such as a marker
     thought: str | None = None  # the text between the markers of reasoning, if the reply has those
@@ -66,6 +68,8 @@ class Episode:
     sampled: list[int] = field(default_factory=list)  # positions of the tokens that the model chose: these carry loss
     logprobs: list[float] = field(default_factory=list)  # the engine's, one for each sampled token
     turns: list[Turn] = field(default_factory=list)
+    # As a turn's `versions`, for each sampled token. It is not saved, and is empty if the episode was not played.
+    token_versions: list[int] = field(default_factory=list, kw_only=True)
     success: bool = False  # never for an episode with an error or a forfeit
     forfeit: Literal["no_answer", "agent_failed"] | None = None  # why nothing could judge what the model did
     unjudged: bool = False  # none of the reward functions that decide success applied to it
@@ -75,7 +79,7 @@ class Episode:
     kept: bool = False  # by the filter
     pilot: bool = False  # screening played it to see whether its group is worth completing
     engine: int = 0  # the rank that played it
-    logprob_gap: float | None = None  # between the engine and the trainer, if the trainer has scored it
+    logprob_gap: float | None = None  # between the engine and the trainer, if that has scored tokens of its own weights
     metrics: dict[str, float] = field(default_factory=dict)  # the latest that the task gave in info["metrics"]
     rewards: dict[str, float] = field(default_factory=dict)  # of each function in env.reward, without its weight
     notes: dict[str, str] = field(default_factory=dict)  # any text that those functions logged
@@ -91,6 +95,10 @@ class Episode:
     @property
     def usable(self) -> bool:
         return self.error is None and bool(self.sampled)
+
+    def stale_tokens(self, version: int) -> int:
+        """How many of its tokens were sampled by weights other than these."""
+        return len(self.token_versions) - self.token_versions.count(version)
 
     def sequences(self) -> list[tuple[list[int], list[int]]]:
         """Each run of tokens that the model saw as one, with the sampled positions in it."""
@@ -116,6 +124,9 @@ class Episode:
 
     def _sampled_between(self, start: int, end: int) -> list[int]:
         return self.sampled[bisect_left(self.sampled, start) : bisect_left(self.sampled, end)]
+
+
+Pick = tuple[Episode, Turn]
 
 
 def has_images(tokens: Iterable[int]) -> bool:

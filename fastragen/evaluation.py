@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import shutil
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import fmean, pvariance
@@ -140,7 +141,7 @@ def _play(config: Config, world: World, samples: int) -> list[Episode]:
         collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
         tasks = _without_repeats(collector.validation_tasks(), plan)
         attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(samples)]
-        with stop.listening():
+        with stop.listening(), closing(collector.driver):
             return collector.validation(attempts)
 
 

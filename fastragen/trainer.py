@@ -6,6 +6,7 @@ Every rank runs all of it, on the same episodes. The work inside each call is sh
 import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,7 @@ class Trainer:
             self.world.on_main(partial(self._start.save, self.record.folder.path))
             self.stepper.begin(self.resources, progress)
             self.learner.weights_have_changed()  # by any checkpoint
-            with self.resources.loaded_engine:
+            with self.resources.loaded_engine, closing(self.driver):
                 while True:
                     if progress.unlogged is not None:
                         self._validate_and_log(progress.unlogged)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench.study import alarms, answers, learning, plan, precision, records, runner, sokoban
+from bench.study import alarms, answers, learning, plan, precision, records, runner, sokoban, stale
 from bench.study.answers import Arms
 from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
@@ -43,6 +43,18 @@ class Study:
         (self.output / "docs").mkdir(exist_ok=True)
         plot_learning(arms, self.output / "docs")
         return learning.tables(arms)
+
+    def corrections(self) -> list[str]:
+        return self._stale(plan.CORRECTIONS)
+
+    def staleness(self) -> list[str]:
+        return self._stale(plan.STALENESS)
+
+    def _stale(self, experiment: plan.Experiment) -> list[str]:
+        self._warm_start(plan.LEARNING, sokoban.phrases(load_config(plan.SOKOBAN)), plan.SOKOBAN_SFT)
+        runner.train_all(experiment.runs(self.runs), self.jobs)
+        results = self._save(f"{experiment.name}_study", {"arms": self._read(experiment, stale.record_of)})
+        return [stale.outcomes(results["arms"])]
 
     def precision(self) -> list[str]:
         self._warm_start(plan.PRECISION, precision.PHRASES, plan.WALKING_SFT)
@@ -95,7 +107,7 @@ class Study:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
-    parts = "collapse", "learning", "precision", "tuning", "quickstart"
+    parts = "collapse", "learning", "precision", "tuning", "quickstart", "corrections", "staleness"
     parser.add_argument("part", nargs="?", choices=parts, default="collapse")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="where the runs go (runs/study)")
     parser.add_argument("--jobs", type=int, help="runs at a time (one for each core, but two at most for quickstart)")

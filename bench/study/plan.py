@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
+
+from fastragen.config.schema import Correction
 
 SETTING = str(Path(__file__).with_name("setting.yaml"))
 SOKOBAN = str(Path(__file__).with_name("sokoban.yaml"))
@@ -31,6 +34,7 @@ class Run:
     config: str
     overrides: tuple[str, ...]
     folder: Path
+    program: str = "fastragen"
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,13 @@ class Experiment:
     seeds: range
     shared: str = ""
     model: str = MODEL  # its folder among the runs; if empty, the config names it
+    program: str = "fastragen"
 
     def runs(self, root: Path) -> list[Run]:
         """Seed by seed, so that an unfinished study has every arm."""
         model = [f"model.name={root / self.model}"] if self.model else []
         return [
-            Run(arm, seed, self.config, (*model, *f"{self.shared} {own} seed={seed}".split()), folder)
+            Run(arm, seed, self.config, (*model, *f"{self.shared} {own} seed={seed}".split()), folder, self.program)
             for seed in self.seeds
             for arm, own in self.arms.items()
             for folder in [root / self.name / f"{arm}-{seed}"]
@@ -79,6 +84,24 @@ LEARNING = Experiment(
     {"none": ARMS["none"], "top_p": ARMS["top_p"], "screened": f"{ARMS['top_p']} filter.screen=true"},
     REPORTED_SEEDS[:6],
     model=SOKOBAN_MODEL,
+)
+# At four times the rate, so that the weights move far in a few steps, and the corrections differ.
+CORRECTIONS = Experiment(
+    "corrections",
+    SOKOBAN,
+    {"s0": ""} | {name: f"rollout.staleness=4 algorithm.correction={name}" for name in get_args(Correction)},
+    range(4),
+    "train.steps=100 train.lr=4e-4",
+    SOKOBAN_MODEL,
+    "bench.study.stale",
+)
+STALENESS = Experiment(
+    "staleness",
+    SOKOBAN,
+    {f"s{staleness}": f"rollout.staleness={staleness}" for staleness in (0, 2, 4)},
+    range(200, 206),
+    model=SOKOBAN_MODEL,
+    program="bench.study.stale",
 )
 # It teaches the replies' form, and nothing of the way.
 WALKING_SFT = "env.name=bench.study.precision:Aimless train.steps=40 train.lr=2e-3 train.lr_warmup=10 eval.every=0"

@@ -38,7 +38,16 @@ def warm_start_by_sft(run: Run) -> None:
 
 def _train(run: Run, subcommand: str = "train") -> Path:
     run.folder.parent.mkdir(parents=True, exist_ok=True)
-    command = [*FASTRAGEN, subcommand, run.config, *run.overrides, f"output_dir={run.folder}", "--resume"]
+    command = [
+        sys.executable,
+        "-m",
+        run.program,
+        subcommand,
+        run.config,
+        *run.overrides,
+        f"output_dir={run.folder}",
+        "--resume",
+    ]
     # With one thread, the result does not depend on the number of cores.
     with (log := run.folder.with_suffix(".log")).open("a") as file:
         status = subprocess.call(command, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": "1"})

@@ -8,10 +8,13 @@ import math
 import torch
 from torch import Tensor
 
-from fastragen.config.schema import AlgorithmConfig
+from fastragen.config.schema import AlgorithmConfig, Correction
 
 # exp(20) is finite with room to spare, and far past any clip range.
 _MAX_LOG_RATIO = 20.0
+_DEFAULT_CAP = 2.0
+_TRUSTED_WEIGHTS = 0.5, 5.0
+_TRUSTED_MOVE = 0.2  # in a token's probability
 
 Losses = tuple[Tensor, dict[str, Tensor]]  # one for each token, and figures to log
 
@@ -34,9 +37,32 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
     return torch.maximum((values - returns).square(), (clipped - returns).square()) / 2
 
 
-def importance_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
-    """Truncated weights that correct for the engine having sampled from a slightly different distribution."""
-    return (trainer_logprobs - engine_logprobs).clamp(max=math.log(cap)).exp()
+def importance_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float | None) -> Tensor:
+    """Truncated weights that correct for the tokens having been sampled from another distribution."""
+    return (trainer_logprobs - engine_logprobs).clamp(max=math.log(cap or _DEFAULT_CAP)).exp()
+
+
+def correction_weights(
+    correction: Correction,
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    engine_logprobs: Tensor,
+    advantages: Tensor,
+    cap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Return each token's weight in the loss, and whether that was cut or zeroed. Neither carries a gradient.
+
+    `masked` is known as IcePop, and `dppo` the binary total-variation mask of DPPO (Qi et al. 2026).
+    """
+    if correction == "truncated":
+        is_cut = old_logprobs - engine_logprobs > math.log(cap or _DEFAULT_CAP)
+        return importance_weights(old_logprobs, engine_logprobs, cap), is_cut
+    weights = ratio_of(old_logprobs - engine_logprobs)
+    if correction == "masked":
+        is_dropped = weights.clamp(*_TRUSTED_WEIGHTS) != weights
+    else:
+        is_dropped = (logprobs.detach().exp() - engine_logprobs.exp()) * advantages.sign() > _TRUSTED_MOVE
+    return weights.masked_fill(is_dropped, 0), is_dropped
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:

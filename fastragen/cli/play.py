@@ -14,7 +14,7 @@ from fastragen.cli.shared import add_config, read_config
 from fastragen.config.schema import Config
 from fastragen.data.images.patches import Patch, images_in
 from fastragen.data.images.pictures import Picture
-from fastragen.engines.protocol import Completion, Request, Sampling
+from fastragen.engines.protocol import Begun, Completion, Request, Sampling
 from fastragen.envs.task.mixture import Mixture, config_key
 from fastragen.envs.task.registry import load_task
 from fastragen.envs.task.tools import typed_call
@@ -69,7 +69,9 @@ def play(config: Config, seed: int, split: str, label: str | None) -> None:
     formats = Formats(tokenizer, config.rollout, images)
     person = _Person(formats, episode)
     context = context_length(config, model.get_text_config())
-    rollout = config.rollout.model_copy(update={"outage_wait": 0})  # a person would not want to type it all again
+    rollout = config.rollout.model_copy(
+        update={"outage_wait": 0, "episode_timeout": None}
+    )  # a person types slowly, and once
     driver = Driver(person, formats, {episode.task: task}, rollout, context)
     try:
         driver.play([episode], split, Sampling(), [0])
@@ -103,6 +105,9 @@ class _Person:
 
     def recall(self, replies: Sequence[list[int]]) -> None:
         pass
+
+    def unfinished(self) -> dict[int, Begun]:
+        return {}
 
     def submit(self, key: int, request: Request) -> None:
         self.waiting.append((key, request))

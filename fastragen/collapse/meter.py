@@ -11,7 +11,7 @@ from torch import Tensor
 from fastragen.collapse.alarm import FIRST_TURN, TRAJECTORY
 from fastragen.collapse.metrics import ZSCORE_EPSILON, collapse_metrics
 from fastragen.collapse.reasoning import with_openings
-from fastragen.episode import Episode, Turn
+from fastragen.episode import Episode, Pick, Turn
 from fastragen.model.forest import Indices
 
 _EMA_DECAY = 0.9
@@ -52,17 +52,22 @@ class Meter:
     def load_state_dict(self, averages: dict[str, float]) -> None:
         self._averages = dict(averages)
 
-    def measure(self, episodes: list[Episode], rng: random.Random) -> tuple[dict[str, float], dict[str, dict]]:
+    def draw(
+        self, episodes: list[Episode], rng: random.Random, renewed: Callable[[list[Pick]], list[Pick]] = list
+    ) -> dict[str, Sample]:
+        return _draw_samples(episodes, self.samples, rng, renewed)
+
+    def measure(self, episodes: list[Episode], samples: dict[str, Sample]) -> tuple[dict[str, float], dict[str, dict]]:
         """Return the metrics of both scopes, and for each scope the arguments that `collapse_metrics` was given."""
         metrics: dict[str, float] = {}
         matrices: dict[str, dict] = {}
-        for scope, draw, turns in (
-            (FIRST_TURN, _first_turns, [episode.turns[0] for episode in episodes]),
-            (TRAJECTORY, _trajectory_turns, [turn for episode in episodes for turn in episode.turns]),
+        for scope, turns in (
+            (FIRST_TURN, [episode.turns[0] for episode in episodes]),
+            (TRAJECTORY, [turn for episode in episodes for turn in episode.turns]),
         ):
             values: dict[str, float] = {"empty_reasoning": sum(not _has_reasoning(turn) for turn in turns)}
-            if values["empty_reasoning"] < len(turns):
-                scored, matrices[scope] = self.score(scope, draw(episodes, self.samples, rng))
+            if scope in samples:
+                scored, matrices[scope] = self.score(scope, samples[scope])
                 values |= scored
             metrics |= {f"{scope}/{name}": value for name, value in values.items()}
         return metrics, matrices
@@ -124,7 +129,7 @@ def _has_reasoning(turn: Turn) -> bool:
     return turn.reasoning_end > turn.reasoning_start
 
 
-def _prompts(picks: list[tuple[Episode, Turn]]) -> list[Indices]:
+def _prompts(picks: list[Pick]) -> list[Indices]:
     prompts = with_openings(
         [episode.tokens[turn.context : turn.start] for episode, turn in picks],
         [e.tokens[turn.start : turn.reasoning_start] if _has_reasoning(turn) else None for e, turn in picks],
@@ -146,29 +151,45 @@ def grouped_sample(
     tasks: Sequence[str] | None = None,
 ) -> Sample:
     """Draw a matrix's rows from the reasonings that are not empty. Its columns are the groups' prompts."""
+    eligible = [row for row, reasoning in enumerate(reasonings) if len(reasoning)]
+    rows = sorted(rng.sample(eligible, min(samples, len(eligible))))
+    return _sample_of_rows(groups, prompts, {row: reasonings[row] for row in rows}, tasks)
+
+
+def _sample_of_rows(
+    groups: Sequence[Hashable], prompts: Sequence[Any], reasonings: dict[int, Any], tasks: Sequence[str] | None
+) -> Sample:
     # The prompt is part of the key in case an environment does not keep its promise to be fixed by the seed.
     keys = [(group, np.array(prompt, np.int64).tobytes()) for group, prompt in zip(groups, prompts, strict=True)]
     columns = list(dict.fromkeys(keys))
-    eligible = [row for row, reasoning in enumerate(reasonings) if len(reasoning)]
-    rows = sorted(rng.sample(eligible, min(samples, len(eligible))))
     return Sample(
         [np.frombuffer(prompt, np.int64) for _, prompt in columns],
-        [np.array(reasonings[row], np.int64) for row in rows],
-        [columns.index(keys[row]) for row in rows],
+        [np.array(reasoning, np.int64) for reasoning in reasonings.values()],
+        [columns.index(keys[row]) for row in reasonings],
         [tasks[keys.index(column)] if tasks else "" for column in columns],
     )
 
 
-def _first_turns(episodes: list[Episode], samples: int, rng: random.Random) -> Sample:
-    prompts = _prompts([(episode, episode.turns[0]) for episode in episodes])
-    reasonings = [_reasoning(episode, episode.turns[0]) for episode in episodes]
-    return grouped_sample([e.group for e in episodes], prompts, reasonings, samples, rng, [e.task for e in episodes])
+def _draw_samples(
+    episodes: list[Episode], count: int, rng: random.Random, renewed: Callable[[list[Pick]], list[Pick]] = list
+) -> dict[str, Sample]:
+    """Draw the turns of each scope that has any reasoning. They are measured as they are once `renewed`.
 
+    For the trajectory's scope, an episode is picked uniformly, and then one of its turns. Each is a row and a column.
+    """
+    firsts = [(episode, episode.turns[0]) for episode in episodes]
+    eligible = [row for row, (_, turn) in enumerate(firsts) if _has_reasoning(turn)]
+    rows = sorted(rng.sample(eligible, min(count, len(eligible))))
+    reasoned = [(episode, turns) for episode in episodes if (turns := list(filter(_has_reasoning, episode.turns)))]
+    picks = [(episode, rng.choice(turns)) for episode, turns in rng.choices(reasoned, k=count if reasoned else 0)]
+    drawn = renewed([firsts[row] for row in rows] + picks)
 
-def _trajectory_turns(episodes: list[Episode], samples: int, rng: random.Random) -> Sample:
-    """Pick an episode uniformly, then one of its turns. Each pick is a row and a column."""
-    eligible = [(episode, turns) for episode in episodes if (turns := list(filter(_has_reasoning, episode.turns)))]
-    picks = [(episode, rng.choice(turns)) for episode, turns in rng.choices(eligible, k=samples)]
-    prompts = _prompts(picks)
-    reasonings = [_reasoning(episode, turn) for episode, turn in picks]
-    return Sample(prompts, reasonings, list(range(samples)), [episode.task for episode, _ in picks])
+    samples = {}
+    reasonings = {row: _reasoning(*pick) for row, pick in zip(rows, drawn, strict=False) if _has_reasoning(pick[1])}
+    if reasonings:
+        groups, tasks = [episode.group for episode in episodes], [episode.task for episode in episodes]
+        samples[FIRST_TURN] = _sample_of_rows(groups, _prompts(firsts), reasonings, tasks)
+    if picks := [pick for pick in drawn[len(rows) :] if _has_reasoning(pick[1])]:
+        own = [_reasoning(*pick) for pick in picks]
+        samples[TRAJECTORY] = Sample(_prompts(picks), own, list(range(len(picks))), [e.task for e, _ in picks])
+    return samples

@@ -25,6 +25,12 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"rollout.drafts={rollout.drafts} needs the native engine, as vLLM's drafts would change which tokens are "
             f"sampled. Set rollout.drafts=auto, or {native}"
         )
+    if rollout.staleness and (config.filter.screen or config.algorithm.traits.resamples):
+        key = "filter.screen" if config.filter.screen else f"algorithm.name={config.algorithm.name}"
+        yield (
+            f"With {key} a step's tasks depend on the rewards of the steps before it, so its batch cannot start early. "
+            "Set rollout.staleness=0, or train without that"
+        )
     if config.gradients.every and config.gradients.buckets > rollout.prompts:
         yield (
             f"gradients.buckets ({config.gradients.buckets}) needs a group for each, but rollout.prompts is "
@@ -51,6 +57,7 @@ def _idle_options(config: "Config") -> Iterator[str]:
         ),
         (["algorithm.turn_weight"], algorithm.advantage is not None, "algorithm.advantage=gigpo"),
         (["algorithm.dual_clip"], algorithm.loss not in ("gspo", "cispo"), "the default algorithm.loss"),
+        (["algorithm.importance_cap"], config.correction == "truncated", "algorithm.correction=truncated"),
         (["rollout.max_actions"], config.rollout.format != "chat", "rollout.format=tags"),
         (["rollout.tool_syntax"], config.rollout.format != "tags", "rollout.format=chat"),
         (["train.lr_floor"], config.train.lr_schedule != "constant", "train.lr_schedule=cosine or linear"),

@@ -21,7 +21,7 @@ def for_reinforcement(config: Config) -> Config:
 def for_warm_start(config: Config) -> Config:
     """Return the config with the plain likelihood of each token as its loss, and nothing that needs a group."""
     without_rl = {
-        "algorithm": AlgorithmConfig(entropy_coef=0, aggregation="token-mean"),
+        "algorithm": AlgorithmConfig(entropy_coef=0, aggregation="token-mean", correction="none"),
         "critic": CriticConfig(),
         "filter": FilterConfig(),
         "collapse": CollapseConfig(every=0),

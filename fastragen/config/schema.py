@@ -6,6 +6,7 @@ docs/reference/config.md describes every key.
 import math
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -30,6 +31,10 @@ from fastragen.config.storing import Storable
 Convention = Literal["paper", "ragen"]
 Strategy = Literal["top_p", "top_k", "top_k_abs", "min_p", "none"]
 Mass = Literal["linear", "softmax"]
+Correction = Literal["truncated", "masked", "dppo", "none"]
+
+ACTIVE_IN_A_BATCH = 128
+MOST_STALENESS = 32
 
 
 # Arguments of transformers' apply_chat_template.
@@ -143,10 +148,12 @@ class RolloutConfig(Section):
     context_turns: Count | None = None
     max_actions: Count | None = None
     max_context: Count | None = None
-    max_active: Count = 128
+    max_active: Count = ACTIVE_IN_A_BATCH
+    staleness: Annotated[Integer, Field(ge=0, le=MOST_STALENESS)] = 0
     temperature: Positive = 1.0
     invalid_penalty: NonNegative = 0.1
     env_timeout: Positive = 60.0
+    episode_timeout: Positive | None = None
     outage_wait: NonNegative = 60.0
     save_every: Period = 1
     max_logprob_gap: Positive | None = None
@@ -164,9 +171,21 @@ class RolloutConfig(Section):
         return (self.context_turns or self.max_turns) < self.max_turns
 
     @property
+    def most_cached(self) -> int:
+        """The episodes that the engine's cache should hold. Those that wait in further batches can be evicted."""
+        return min(self.max_active, max(ACTIVE_IN_A_BATCH, self.max_active // (self.staleness + 1)))
+
+    @property
     def demands_drafts(self) -> bool:
         """Whether a number of drafts is asked for, which only the native engine can give."""
         return self.drafts not in ("auto", 0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_for_each_batch(cls, values: Any) -> Any:
+        with suppress(TypeError, LookupError, ValueError, OverflowError):  # the field's own check names those
+            return {"max_active": ACTIVE_IN_A_BATCH * (max(int(values["staleness"]), 0) + 1)} | values
+        return values
 
     @field_validator("template")
     @classmethod
@@ -221,6 +240,7 @@ class AlgorithmConfig(Section):
     kl_coef: NonNegative = 0.0
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     kl_in: Literal["loss", "reward"] = "loss"
+    correction: Literal["auto", Correction] = "auto"
     importance_cap: Annotated[Number, Field(ge=1)] | None = None
     credit: Literal["episode", "turn"] = "episode"
     turn_gamma: Discount = 0.95
@@ -403,6 +423,14 @@ class Config(Section, Storable):
     def is_supervised(self) -> bool:
         """Whether this is the config of a warm start. Each command first sets or clears `sft.data`."""
         return self.sft.data is not None
+
+    @property
+    def correction(self) -> Correction:
+        """How the loss allows for tokens that other weights, or another engine, have sampled."""
+        algorithm = self.algorithm
+        if algorithm.correction != "auto":
+            return algorithm.correction
+        return "truncated" if self.rollout.staleness or algorithm.importance_cap else "none"
 
     @property
     def method(self) -> str:

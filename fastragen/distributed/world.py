@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
@@ -102,6 +103,21 @@ class World:
                 raise RunError(f"Rank {rank} failed with {cause}")
         return result
 
+    @contextmanager
+    def meeting(self, survives_errors: bool) -> Iterator["Meeting"]:
+        """Inside, a rank can say that it is ready, and go on working until the others are. It leaves with them.
+
+        If it `survives_errors`, a rank that fails arrives too, so that the ranks stay in step.
+        """
+        meeting = Meeting(self)
+        try:
+            yield meeting
+        except Exception:
+            if survives_errors:
+                meeting.wait()
+            raise
+        meeting.wait()
+
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Rank 0 does the work, and every rank gets its result or its error."""
         outcome: Any = None
@@ -113,6 +129,25 @@ class World:
         if isinstance(outcome := self.gather(outcome)[0], Exception):
             raise outcome
         return outcome
+
+
+class Meeting:
+    def __init__(self, world: World) -> None:
+        self.has_arrived = False
+        self._world = world
+        self._barrier: Any = None
+
+    def arrive(self) -> bool:
+        """Return, without waiting, whether all ranks have."""
+        if not self.has_arrived and self._world.size > 1:
+            self._barrier = dist.barrier(self._world.messages, async_op=True)
+        self.has_arrived = True
+        return self._barrier is None or self._barrier.is_completed()
+
+    def wait(self) -> None:
+        self.arrive()
+        if self._barrier is not None:
+            self._barrier.wait()
 
 
 @cache

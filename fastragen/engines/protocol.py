@@ -17,10 +17,21 @@ class Sampling:
 
 @dataclass(eq=False)
 class Conversation:
-    """Requests whose prompts may go on from each other's replies. Until it is over, they are worth keeping cached."""
+    """Requests whose prompts may go on from each other's replies. Until it is over, they are worth keeping cached.
+
+    Once it is over, any that is still running ends at its next token.
+    """
 
     group: int = 0  # of its episode. A group's replies tend to be alike.
     is_over: bool = False
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The start of a reply that was broken off, with the log-probs that it was sampled with."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Request:
     end_tokens: frozenset[int]
     is_complete: Callable[[Sequence[int]], bool]  # asked after each token, with all that were sampled so far
     conversation: Conversation = field(default_factory=Conversation)
+    begun: Begun = Begun()  # the reply goes on from here, and its completion starts with this
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Completion:
     tokens: list[int]  # with the token that ended it
     logprobs: list[float]  # under the distribution that was sampled from
     reason: Reason
+    versions: list[int] = field(default_factory=list)  # of the weights, for each token; engines leave it empty
 
 
 class Engine(Protocol):
@@ -59,6 +72,9 @@ class Engine(Protocol):
 
     def step(self) -> list[tuple[int, Completion]]:
         """Advance every request by about a token, or by more with drafts, and return those that finished."""
+
+    def unfinished(self) -> dict[int, Begun]:
+        """Return what the other requests have sampled so far. They end with the `awake` block."""
 
 
 class Reentrant:
@@ -84,6 +100,6 @@ class Reentrant:
 def finish_reason(request: Request, tokens: list[int]) -> Reason | None:
     if tokens[-1] in request.end_tokens:
         return "end_token"
-    if request.is_complete(tokens):
+    if request.conversation.is_over or request.is_complete(tokens):
         return "complete"
     return "length" if len(tokens) >= request.max_tokens else None

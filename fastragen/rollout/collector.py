@@ -1,7 +1,9 @@
 """Draw a batch's tasks, share them among the ranks' engines, and give every rank all the episodes."""
 
 import random
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from fastragen.config.schema import Config
 from fastragen.distributed.signals import StopRequest
@@ -9,8 +11,11 @@ from fastragen.distributed.world import World
 from fastragen.engines.protocol import Sampling
 from fastragen.envs.task.mixture import Mixture
 from fastragen.episode import Episode
-from fastragen.rollout.driver import Driver, Feed
+from fastragen.rollout.batch import Feed
+from fastragen.rollout.driver import Driver
 from fastragen.rollout.scoring import penalize_forfeits
+
+Result = TypeVar("Result")
 
 
 class Collector:
@@ -43,24 +48,56 @@ class Collector:
 
         An episode's draws come from its own seed, so they do not depend on the rank that plays it.
         """
-        seeds = [rng.getrandbits(63) for _ in episodes]
-        mine = self._own_share(episodes)
-        return self.play_shares(episodes[mine], split, sampling, seeds[mine])
+        _, own, seeds = self.own_share(episodes, rng)
+        return self.play_shares(own, split, sampling, seeds)
 
     def play_shares(
         self, own: list[Episode], split: str, sampling: Sampling, seeds: list[int], feed: Feed | None = None
     ) -> list[Episode]:
         """Play the episodes that are this rank's `own`, and return all ranks' results."""
+        return self.gather(self._together(partial(self.driver.play, own, split, sampling, seeds, self.stop, feed)))
+
+    def until_all(
+        self,
+        is_done: Callable[[], bool],
+        play: Callable[[Callable[[], bool], StopRequest], Result],
+        while_waiting: Callable[[], None],
+    ) -> Result:
+        """Call `play` with a condition that holds once every rank `is_done`, so that no engine idles meanwhile."""
+        follows = self.place()[0] is None  # it has to go and repeat the calls of its engine's first rank
+
+        def play_on() -> Result:
+            with self.world.meeting(survives_errors=self.config.rollout.tensor_parallel == 1) as meeting:
+
+                def have_all_ended() -> bool:
+                    if (meeting.has_arrived or is_done()) and (meeting.arrive() or follows):
+                        return True
+                    while_waiting()
+                    return False
+
+                return play(have_all_ended, self.stop)
+
+        return self._together(play_on)
+
+    def gather(self, own: list[Episode]) -> list[Episode]:
+        """Return the episodes that all ranks have played."""
         world = self.world
         for episode in own:
             episode.engine = world.rank
-        play = partial(self.driver.play, own, split, sampling, seeds, self.stop, feed)
-        # The ranks of a tensor-parallel engine wait for each other.
-        own = play() if self.config.rollout.tensor_parallel > 1 else world.together(play)
         played = [episode for share in world.gather(own) for episode in share]
         self.stop.check(world)
         penalize_forfeits(played)  # only now, as a group may have been played on several ranks
         return played
+
+    def own_share(self, episodes: list[Episode], rng: random.Random) -> tuple[int, list[Episode], list[int]]:
+        """Return the index of this rank's first episode, its episodes, and their seeds."""
+        seeds = [rng.getrandbits(63) for _ in episodes]
+        mine = self._own_share(episodes)
+        return mine.start, episodes[mine], seeds[mine]
+
+    def _together(self, play: Callable[[], Result]) -> Result:
+        # The ranks of a tensor-parallel engine wait for each other.
+        return play() if self.config.rollout.tensor_parallel > 1 else self.world.together(play)
 
     def place(self) -> tuple[int | None, int]:
         """Return the engine that this rank plays on, if it is the first of that engine's ranks, and their number."""
@@ -75,7 +112,7 @@ class Collector:
         """
         engine, engines = self.place()
         if engine is None:
-            return slice(0)
+            return slice(0, 0)
         starts = list(range(len(episodes)))
         if self.driver.needs_whole_groups:  # for a reward function that compares a group's episodes
             starts = [at for at in starts if at == 0 or episodes[at].group != episodes[at - 1].group]

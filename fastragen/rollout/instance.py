@@ -1,6 +1,7 @@
 """One instance of a task, which takes an episode's actions and tool calls a turn at a time."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from fastragen.envs.task.rewards import as_number
 from fastragen.envs.task.tools import Output, by_name, offered_tools, timed_out
 from fastragen.episode import ToolCall, Turn
 from fastragen.rollout.runtime.failures import Failure
-from fastragen.rollout.runtime.scheduler import Coroutine, Job
+from fastragen.rollout.runtime.waits import Coroutine, Job
 
 _NO_ANSWER = "Your reply held no answer."
 
@@ -87,6 +88,26 @@ class TaskInstance:
             awaited(self.env.close(), self.timeout)
 
 
+class Lease:
+    """Opens an instance and closes it once, though its episode may be given up at any moment in between."""
+
+    def __init__(self, make: Callable[[], TaskInstance]) -> None:
+        self._make: Callable[[], TaskInstance] | None = make
+        self._instance: TaskInstance | None = None
+        self._lock = threading.Lock()
+
+    def open(self) -> TaskInstance | None:
+        with self._lock:
+            self._instance = self._make and self._make()
+            return self._instance
+
+    def close(self) -> None:
+        with self._lock:
+            instance, self._instance, self._make = self._instance, None, None
+            if instance is not None:
+                instance.close()
+
+
 def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_turn: bool) -> Coroutine:
     """Fill in each call's result, and make the results the instance's next observation.
 
@@ -109,6 +130,7 @@ def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_tur
             Job(
                 partial(instance.tools[call.name].run, call.arguments, instance.timeout),
                 is_blocking or batch is concurrent,
+                f"the tool {call.name}",
             )
             for call in batch
         ]

@@ -16,7 +16,7 @@ from fastragen.rollout.instance import TaskInstance, run_calls
 from fastragen.rollout.prompts import brief_for, next_prompt, note_opening
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import Failure
-from fastragen.rollout.runtime.scheduler import Coroutine, result_of
+from fastragen.rollout.runtime.waits import Coroutine, result_of
 from fastragen.rollout.summary import Notices
 
 _KEPT_OF_AN_OVERSIZED_RESULT = 2000  # characters, in the episode's record
@@ -102,6 +102,7 @@ class TurnPlayer(Player):
             episode.turns.append(
                 reply.as_turn(context_start, start, len(episode.tokens), as_text(instance.observation))
             )
+            episode.turns[-1].versions = sampled.first_and_last_versions
             if failure := (yield from self._act(instance, episode.turns[-1], is_last=not turns_left)):
                 return failure
             if instance.over:

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from fastragen.engines.protocol import Completion, Conversation, Request, Sampling
-from fastragen.episode import PROMPT_END, Episode
+from fastragen.episode import PROMPT_END, Episode, Turn
 from fastragen.model.costs import Costs
-from fastragen.rollout.formats.protocol import ReplyFormat, Tokens
+from fastragen.rollout.formats.protocol import Brief, ReplyFormat, Tokens
 
 _RECALLED_TOKENS = 2**15
 _RECALLED_PROMPT_END = 8
@@ -23,15 +24,29 @@ class Sampled:
     tokens: list[int] = field(default_factory=list)  # with any that the format wrote between its stages
     positions: list[int] = field(default_factory=list)  # of the sampled ones among them
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     is_cut_off: bool = False
     is_out_of_context: bool = False
+
+    @property
+    def first_and_last_versions(self) -> list[int]:
+        return [self.versions[0], self.versions[-1]]
 
     def append_to(self, episode: Episode) -> None:
         episode.sampled += [len(episode.tokens) + position for position in self.positions]
         episode.tokens += self.tokens
         episode.logprobs += self.logprobs
+        episode.token_versions += self.versions
         episode.cut_off += [len(episode.tokens)] if self.is_cut_off else []
         episode.out_of_context |= self.is_out_of_context
+
+
+class _Order(NamedTuple):
+    """How a reply was asked for."""
+
+    max_tokens: int | None
+    is_complete: Callable[[Tokens, Tokens], bool] | None
+    seeds: list[int]  # of the stages that it has taken
 
 
 class Sampler:
@@ -48,6 +63,7 @@ class Sampler:
         self._seed = seed
         self._rng = random.Random(seed)
         self._times_asked: Counter[str] = Counter()
+        self._orders: dict[tuple[int, int], _Order] = {}  # by the prompt's length and a hash of the reply
 
     def reply(
         self,
@@ -59,23 +75,46 @@ class Sampler:
 
         `max_tokens` can only lower the format's limit. `is_complete` takes the place of the format's.
         """
+        order = _Order(max_tokens, is_complete, [])
+        reply = yield from self._sample(prompt, order, self._conversation)
+        self._orders[len(prompt), hash(tuple(reply.tokens))] = order
+        return reply
+
+    def reply_again(self, episode: Episode, turn: Turn) -> Generator[Request, Completion, Episode]:
+        """Return an episode of this turn alone, as the present weights sample it from the same random numbers."""
+        prompt = episode.tokens[turn.context : turn.start]
+        order = self._orders[len(prompt), hash(tuple(episode.tokens[turn.start : turn.end]))]
+        sampled = yield from self._sample(prompt, order, conversation := Conversation(episode.group))
+        conversation.is_over = True
+        again = Episode(episode.group, episode.seed, list(prompt), task=episode.task)
+        sampled.append_to(again)
+        reply = self.reply_format.parse(prompt[-PROMPT_END:], sampled.tokens, Brief(tools=episode.tools))
+        again.turns.append(reply.as_turn(0, len(prompt), len(again.tokens), turn.observation))
+        return again
+
+    def _sample(
+        self, prompt: list[int], order: _Order, conversation: Conversation
+    ) -> Generator[Request, Completion, Sampled]:
+        max_tokens, is_complete, seeds = order
         reply_format = self.reply_format
         reply = Sampled()
-        for stage in reply_format.stages:
+        for number, stage in enumerate(reply_format.stages):
             wanted = min(
                 stage.max_tokens, stage.max_tokens if max_tokens is None else max_tokens - len(reply.positions)
             )
             limit = min(wanted, self.context - len(prompt) - len(reply.tokens))
             whole = prompt + reply.tokens
             has_ended = partial(is_complete or reply_format.is_complete, list(reply.tokens))
-            seed = self._seed_for(whole)
+            if number == len(seeds):
+                seeds.append(self._seed_for(whole))
             completion = yield Request(
-                whole, limit, self.sampling, seed, reply_format.end_tokens, has_ended, self._conversation
+                whole, limit, self.sampling, seeds[number], reply_format.end_tokens, has_ended, conversation
             )
             self.costs.count(represented=len(whole) + len(completion.tokens) - 1)
             reply.positions += range(len(reply.tokens), len(reply.tokens) + len(completion.tokens))
             reply.tokens += completion.tokens
             reply.logprobs += completion.logprobs
+            reply.versions += completion.versions
             reply.is_cut_off = completion.reason == "length"
             reply.is_out_of_context = reply.is_cut_off and limit < wanted
             if not reply.is_cut_off or reply.is_out_of_context or len(reply.positions) == max_tokens:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Generator
 from functools import cached_property, partial
 
 from fastragen.data.images.patches import plain_ids
@@ -13,7 +14,7 @@ from fastragen.episode import DECIMALS, Episode, Turn, by_group, has_images
 from fastragen.rollout.formats.protocol import ReplyFormat
 from fastragen.rollout.play import EpisodeEnding
 from fastragen.rollout.runtime.failures import Failure
-from fastragen.rollout.runtime.scheduler import Coroutine, Job, Scheduler
+from fastragen.rollout.runtime.waits import Coroutine, Gather, Job, Standing
 
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before a reward function whose server is busy is called again
 
@@ -21,17 +22,14 @@ _PAUSES = (0.5, 1.0, 2.0)  # seconds before a reward function whose server is bu
 class Judge:
     """Scores a batch's episodes, given by their indices. It keeps each one's scores until the batch ends."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, trainer_state: TrainerState) -> None:
         self.timeout = timeout
-        self.trainer_state = TrainerState()
+        self.trainer_state = trainer_state
         self._cards: dict[int, Scorecard] = {}
 
     @property
     def waiting(self) -> list[int]:
         return sorted(self._cards)
-
-    def begin_batch(self) -> None:
-        self._cards = {}
 
     def score_episode(
         self, key: int, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: ReplyFormat
@@ -53,13 +51,16 @@ class Judge:
             return None
         return (yield from self._score(cards, [reward for reward in cards[0].task.rewards if reward.takes_a_group]))
 
-    def score_groups(self, scheduler: Scheduler, keys: list[int]) -> dict[int, Failure]:
+    def score_groups(
+        self, keys: list[int], standing: Standing
+    ) -> Generator[Gather, dict[int, Failure], dict[int, Failure]]:
         """Score the groups of these episodes. A function that fails does so for all of its group's."""
         groups = defaultdict(list)
         for key in keys:
             groups[self._cards[key].episode.group].append(key)
         scorings = {group: self.score_group(members) for group, members in groups.items()}
-        return {key: failure for group, failure in scheduler.run(scorings).items() for key in groups[group]}
+        failures = yield Gather(scorings, standing)
+        return {key: failure for group, failure in failures.items() for key in groups[group]}
 
     def expected_returns(self, group: dict[int, Episode]) -> list[float]:
         """Return what these episodes of one group would earn, if the batch ended with the scores that they have."""
@@ -88,7 +89,9 @@ class Judge:
         while rewards:
             results = yield [
                 Job(
-                    partial(reward.score, transcripts, self.trainer_state, self.timeout), is_blocking or reward.is_async
+                    partial(reward.score, transcripts, self.trainer_state, self.timeout),
+                    is_blocking or reward.is_async,
+                    f"the reward {reward.name}",
                 )
                 for reward in rewards
             ]
@@ -102,7 +105,7 @@ class Judge:
                 else:
                     return scores.during(f"In the reward {reward.name}")
             if rewards := refused:
-                yield [Job(partial(time.sleep, pauses.pop(0)), is_blocking=True)]
+                yield [Job(partial(time.sleep, pauses.pop(0)), is_blocking=True, cause="")]
         return None
 
 

@@ -1,11 +1,11 @@
-"""Where a training step's batch comes from. Screening is a third source, in screening/."""
+"""Where a training step's batch comes from. Other sources are in lookahead.py and screening/."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastragen.config.schema import Config
 from fastragen.engines.protocol import Sampling
-from fastragen.episode import Episode, varied_groups
+from fastragen.episode import Episode, Pick, varied_groups
 from fastragen.rollout.collector import Collector
 
 
@@ -35,6 +35,14 @@ class PlainSource:
             self._unplayed(0, drawn), "train", self.sampling, self.config.rng("sampling", step)
         )
         return Played(episodes, episodes, episodes)
+
+    def renewed(self, picks: list[Pick], played: Played) -> list[Pick]:
+        """Return these turns of the batch, with any that older weights began sampled again by the present ones."""
+        return picks
+
+    def witnesses(self) -> list[Episode]:
+        """Return replies of any batch that the present weights sampled, by which to check an engine if need be."""
+        return []
 
     def continue_from(self, state: dict[str, Any]) -> None:
         """Take up a checkpoint's `state`, and keep it up to date in place. It is empty in a new run."""

@@ -65,6 +65,10 @@ class Display:
             parts.append(f"val success {row['val/success']:.0%}")
         if row.get("train/out_of_context"):
             parts.append(f"out of context {row['train/out_of_context']}")
+        if "time/generation" in row:
+            parts.append(f"generating {row['time/generation']:.1f}s  waiting {row['time/environment']:.1f}s")
+        if row.get("rollout/max_staleness"):
+            parts.append(f"staleness {row['rollout/staleness']:.1f}")
         if row.get("critic/updates") and not row["train/updates"]:
             parts.append("(the critic alone was updated)")
         elif step and not row["train/updates"]:

@@ -221,7 +221,8 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
             write_atomically(file, picture.file())
 
     def as_saved(episode: Episode) -> dict[str, Any]:
-        saved = asdict(replace(episode, tokens=[])) | {"tokens": episode.tokens}
+        saved = asdict(replace(episode, tokens=[], token_versions=[])) | {"tokens": episode.tokens}
+        del saved["token_versions"]
         if _holds_images(episode):
             name_images(saved, keep)
         return saved

@@ -3,7 +3,7 @@
 Every format is still at version 1, and has only gained fields and files.
 
 Both ba9744c and 1fbdb0a:
-- lack an episode's `forfeit`, `unjudged` and `cut_off`;
+- lack an episode's `forfeit`, `unjudged` and `cut_off`, and a turn's `versions`;
 - wrote no settings.jsonl, and no `replies` in a checkpoint's progress.json;
 - left secrets in config.yaml, and in the errors of saved episodes;
 - wrote no base_model.json, so their starting model is not checked.
@@ -85,4 +85,5 @@ def with_text_only_names(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _current_turn(saved: dict[str, Any]) -> dict[str, Any]:
-    return {"reasoning_offset": 0, "thought": None, "content": None, "calls": [], "shared": None} | saved
+    lacking: dict[str, Any] = {"reasoning_offset": 0, "thought": None, "content": None, "calls": [], "shared": None}
+    return lacking | {"versions": None} | saved

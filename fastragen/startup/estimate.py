@@ -141,7 +141,7 @@ class Estimate:
             return None
         if not self._cache_per_token:
             return _MOST_CACHED_TOKENS
-        active = self._active_episodes
+        active = self._cached_episodes
         prompts = math.ceil(active / self.config.rollout.group_size)
         expected = int(GROWTH * (active * self.episode_tokens + prompts * self.prompt_tokens))
         return min(max(expected, _LEAST_KEPT_CACHE // self._cache_per_token), self.cache_limit)
@@ -174,7 +174,7 @@ class Estimate:
             # After a sleep the weights are synced before the cache is mapped, and so within vLLM's share.
             sync = 0 if self.settings.vllm_sleeps else self.vllm.sync
             return parts | {"vLLM": self._vllm_share, "weight sync": sync}
-        active = self._active_episodes
+        active = self._cached_episodes
         tokens = min(self.settings.prefill_tokens, active * self.episode_tokens)
         a_pass = max(self._layer(tokens) + self._attention_workspace(), self._sampling(self._decoding_rows))
         return parts | self._native_engine(int(GROWTH * active * self.episode_tokens)) | {"a pass": a_pass}
@@ -211,12 +211,20 @@ class Estimate:
     @property
     def _active_episodes(self) -> int:
         """The most episodes that one rank's native engine plays at once."""
+        return self._episodes_at_once(self.config.rollout.max_active, self.config.rollout.staleness)
+
+    @property
+    def _cached_episodes(self) -> int:
+        return self._episodes_at_once(self.config.rollout.most_cached, batches_ahead=0)
+
+    def _episodes_at_once(self, limit: int, batches_ahead: int) -> int:
         rollout = self.config.rollout
         validated = self.config.eval.episodes if self.config.eval.every or not self.shape.whole.trained else 0
         options = self.config.filter
         further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
-        episodes = max(rollout.prompts * (rollout.group_size + further_pilots), validated)
-        return min(rollout.max_active, math.ceil(episodes / self.machine.ranks))
+        batch = rollout.prompts * (rollout.group_size + further_pilots)
+        episodes = batches_ahead * batch + max(batch, validated)
+        return min(limit, math.ceil(episodes / self.machine.ranks))
 
     @property
     def _decoding_rows(self) -> int:

@@ -19,7 +19,7 @@ from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.hf.anatomy import final_softcap
 from fastragen.model.hf.probe import captures_on
 from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
-from fastragen.rollout.driver import player_of
+from fastragen.rollout.batch import player_of
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose, describe_cache
 from fastragen.startup.estimate import Estimate, is_sharded

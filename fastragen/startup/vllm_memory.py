@@ -106,5 +106,5 @@ class VllmNeeds:
         """Return one engine's part of a batch. A group's episodes play side by side, and share their prompt."""
         rollout = self.config.rollout
         engines = self.machine.ranks // rollout.tensor_parallel
-        active = min(rollout.max_active, math.ceil(episodes / engines))
+        active = min(rollout.most_cached, math.ceil(episodes / engines))
         return Play(active, active * self.episode_tokens + math.ceil(active * prompts / episodes) * self.prompt_tokens)

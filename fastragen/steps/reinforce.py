@@ -8,9 +8,11 @@ import logging
 from functools import partial
 
 from fastragen.collapse.alarm import Alarm
-from fastragen.collapse.meter import Meter
+from fastragen.collapse.meter import Meter, Sample
 from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
+from fastragen.rollout.idleness import explain_idleness
+from fastragen.rollout.lookahead import LookaheadSource
 from fastragen.rollout.replies import replies_to_draft_from
 from fastragen.rollout.screening.source import ScreenedSource
 from fastragen.rollout.source import PlainSource, Played, ResamplingSource
@@ -48,7 +50,8 @@ class Reinforce(Step):
         resources = self.resources
         with resources.phase("rollout", row), resources.loaded_engine:
             played = self._play(number, row)
-        self._measure(played, number, row)
+            samples = self._draw_for_collapse(played, number)
+        self._measure(played, samples, number, row)
         try:
             with resources.phase("update", row):
                 self._update(played, number, row)
@@ -64,6 +67,8 @@ class Reinforce(Step):
         if self.config.rollout.drafts:
             self.resources.record.progress.replies = replies_to_draft_from(episodes)
         self.early_stopping.add(row)
+        if notice := explain_idleness(row, self.resources.rollout_costs, self.config):
+            self.resources.collector.driver.notices.once_in_a_run(*notice)
 
     def note_validation(self, row: Metrics) -> None:
         self.early_stopping.add(row)
@@ -101,14 +106,22 @@ class Reinforce(Step):
         self._had_actions = explanation is None
         return played
 
-    def _measure(self, played: Played, number: int, row: Metrics) -> None:
-        """Run the diagnostics that are due, before the filter and under the weights that sampled the batch."""
+    def _draw_for_collapse(self, played: Played, number: int) -> dict[str, Sample] | None:
+        """Return the turns to cross-score, if that is due. MI needs reasonings of the weights that score them."""
+        if not _is_due(number, self.config.collapse.every):
+            return None
+        episodes = _usable(played.fair_sample or played.unbiased)
+        return self.meter.draw(
+            episodes, self.config.rng("collapse", number), partial(self.source.renewed, played=played)
+        )
+
+    def _measure(self, played: Played, samples: dict[str, Sample] | None, number: int, row: Metrics) -> None:
+        """Run the diagnostics that are due, before the filter and the update."""
         resources = self.resources
         config = self.config
-        if _is_due(number, config.collapse.every):
+        if samples is not None:
             with resources.phase("collapse", row):
-                sample = _usable(played.fair_sample or played.unbiased)
-                metrics, matrices = self.meter.measure(sample, config.rng("collapse", number))
+                metrics, matrices = self.meter.measure(_usable(played.fair_sample or played.unbiased), samples)
                 row |= metrics
                 self.alarm.add(row)
                 row |= self.alarm.metrics()
@@ -123,12 +136,15 @@ class Reinforce(Step):
         candidates = _usable(played.candidates)
         selection = select(candidates, self.config, number, self.plan.device, learner.mean_entropies, watched)
         row |= selection.metrics
-        row |= learner.update(selection, number, _usable(played.episodes), self.plan.max_logprob_gap)
+        sampled = _usable(played.episodes) + self.source.witnesses()
+        row |= learner.update(selection, number, sampled, self.plan.max_logprob_gap)
 
 
 def _source_for(config: Config) -> type[PlainSource]:
     if config.filter.screen:
         return ScreenedSource
+    if config.rollout.staleness:
+        return LookaheadSource
     return ResamplingSource if config.algorithm.traits.resamples else PlainSource
 
 

@@ -78,6 +78,7 @@ class Resources:
     collector: Collector
     record: Record
     loaded_engine: ExitStack = field(default_factory=ExitStack)  # closing it frees the engine's weights
+    rollout_costs: list[dict[str, float]] = field(default_factory=list)  # of each rank, in the last step
 
     def prepare_to_play(self, finished_steps: int) -> None:
         """Sync the engine's weights, unless it has them. It keeps them until a step closes `loaded_engine`.
@@ -88,7 +89,7 @@ class Resources:
         with driver.costs.timing("sync"):
             self.loaded_engine.enter_context(self.parts.engine.loaded())
         self.parts.engine.recall(self.record.progress.replies)
-        driver.judge.trainer_state = TrainerState(finished_steps, self.config.train.steps)
+        driver.trainer_state = TrainerState(finished_steps, self.config.train.steps)
 
     @contextmanager
     def phase(self, name: str, row: Metrics) -> Iterator[None]:
@@ -102,6 +103,7 @@ class Resources:
         costs = self.collector.driver.costs if is_playing else self.parts.policy.costs
         ranks = self.world.gather(costs.take())
         if name == "rollout":
+            self.rollout_costs = ranks
             parts = "generation", "environment", "sync", "decoding_steps"
             row |= {f"time/{part}": max(own[part] for own in ranks) for part in parts}
         if name in ("rollout", "collapse", "update"):

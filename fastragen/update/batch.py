@@ -22,7 +22,7 @@ class Batch:
     engine_logprobs: Tensor
     advantages: Tensor
     returns: Tensor
-    old_logprobs: Tensor | None = None  # under the weights that sampled them; None while those are the current ones
+    old_logprobs: Tensor | None = None  # under the step's first weights; None while those are the current ones
     reference_logprobs: Tensor | None = None  # with a KL term
     old_values: Tensor | None = None  # with a critic
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fastragen.algo.advantages import assign_credit
-from fastragen.algo.losses import kl_estimate, token_weights
+from fastragen.algo.losses import importance_weights, kl_estimate, token_weights
 from fastragen.config.schema import Config
 from fastragen.episode import Episode
 from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
-from fastragen.update.agreement import check_agreement, episodes_to_check
+from fastragen.update.agreement import Gap, check_agreement, episodes_to_check, gaps_of
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
 from fastragen.update.critic import Critic
 from fastragen.update.optimizer import Optimizer
@@ -58,7 +58,7 @@ class Learner:
 
     def _take_functions_of(self, config: Config) -> None:
         self._advantage = find_advantage(config)
-        self._loss = PolicyLoss(find_loss(config), config.algorithm)
+        self._loss = PolicyLoss(find_loss(config), config.algorithm, config.correction)
 
     def state(self) -> dict[str, Any]:
         """The live tensors that a checkpoint holds."""
@@ -75,19 +75,18 @@ class Learner:
 
         Before any weight changes, each engine that has `played` is checked against the trainer's log-probs.
         """
-        others = episodes_to_check(played, selection.episodes)
-        gaps = list(zip(others, self.logprob_gaps(others), strict=True))
+        gaps = self._gaps(episodes_to_check(played, selection.episodes, step - 1), step)
         if not selection.episodes:
-            return _NO_UPDATE | self._accept(selection, gaps, [], max_gap, step)
+            return _NO_UPDATE | self._accept(selection, gaps, max_gap, step)
         whole = self.prepare(selection.episodes)
         whole.advantages *= torch.tensor(selection.weights, device=self.device).repeat_interleave(whole.lengths)
         batches = whole.split(self.config.train.mini_batch)
         policy_step = step - self.config.critic.warmup
         if policy_step < 1:
-            metrics = _NO_UPDATE | self._accept(selection, gaps, self.logprob_gaps(selection.episodes), max_gap, step)
+            metrics = _NO_UPDATE | self._accept(selection, gaps + self._gaps(selection.episodes, step), max_gap, step)
         else:
-            report, selected_gaps = self._first_pass(batches, selection.loss_scale)
-            metrics = self._accept(selection, gaps, selected_gaps, max_gap, step)
+            report, selected_gaps = self._first_pass(batches, selection.loss_scale, step)
+            metrics = self._accept(selection, gaps + selected_gaps, max_gap, step)
             metrics |= self._step_through(batches, report, policy_step, selection.loss_scale)
         return metrics if self.critic is None else self.critic.update(batches, step) | metrics
 
@@ -99,19 +98,17 @@ class Learner:
         report = self.accumulate_gradients(Batch(episodes, unused, unused, unused)).report
         return average([report | self.optimizer.apply_gradients(step)], "train")
 
-    def _accept(
-        self, selection: Selection, gaps: list[tuple[Episode, float]], selected: list[float], limit: float, step: int
-    ) -> dict[str, float]:
+    def _accept(self, selection: Selection, gaps: list[Gap], limit: float, step: int) -> dict[str, float]:
         """Record each episode's gap from its engine, and unless one is over the limit, mark the selection as kept."""
-        gaps = [*gaps, *zip(selection.episodes, selected, strict=True)]
-        for episode, gap in gaps:
-            episode.logprob_gap = gap
-        mean = self.world.together(partial(check_agreement, gaps, limit, step))
+        for gap in gaps:
+            gap.episode.logprob_gap = gap.mean
+        may_be_few = bool(self.config.rollout.staleness)
+        metrics = self.world.together(partial(check_agreement, gaps, limit, step, may_be_few))
         for episode in selection.episodes:
             episode.kept = True
-        return {"rollout/logprob_gap": mean}
+        return metrics
 
-    def _first_pass(self, batches: list[Batch], scale: float) -> tuple[dict[str, float], list[float]]:
+    def _first_pass(self, batches: list[Batch], scale: float, step: int) -> tuple[dict[str, float], list[Gap]]:
         """Accumulate the first mini-batch's gradients. Return its report, and every episode's gap from the engine."""
         first, *later = batches
         for batch in later:  # the first is still on-policy, so its training pass yields these
@@ -121,7 +118,7 @@ class Learner:
         gaps = []
         for batch in batches:
             old_logprobs = self.world.sum(logprobs) if batch.old_logprobs is None else batch.old_logprobs
-            gaps += _mean_gaps(batch.episodes, old_logprobs)
+            gaps += gaps_of(batch.episodes, old_logprobs, step - 1)
         return report, gaps
 
     def _step_through(
@@ -180,9 +177,9 @@ class Learner:
         sums = self.world.sum(torch.stack(list(totals.values()))).tolist()
         return PolicyPass(dict(zip(totals, sums, strict=True)), all_logprobs)
 
-    def logprob_gaps(self, episodes: list[Episode]) -> list[float]:
-        """Score episodes without training on them, and return each one's mean gap from the engine's log-probs."""
-        return _mean_gaps(episodes, self.policy.logprobs(targets_of(episodes))) if episodes else []
+    def _gaps(self, episodes: list[Episode], step: int) -> list[Gap]:
+        """Score episodes without training on them, and compare with their engines' log-probs."""
+        return gaps_of(episodes, self.policy.logprobs(targets_of(episodes)), step - 1) if episodes else []
 
     def mean_entropies(self, episodes: list[Episode]) -> list[float]:
         entropy = self.policy.entropy(targets_of(episodes))
@@ -195,6 +192,10 @@ class Learner:
         terms["loss"] = terms["policy_loss"] - algorithm.entropy_coef * entropy
         if batch.reference_logprobs is not None:
             terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
+            if self.config.rollout.staleness and self.config.correction != "none":  # it is a mean under the policy
+                old_logprobs = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[slots]
+                weights = importance_weights(old_logprobs, batch.engine_logprobs[slots], algorithm.importance_cap)
+                terms["kl"] = terms["kl"] * weights
             if algorithm.kl_in == "loss":
                 terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
         return terms
@@ -228,9 +229,3 @@ def _buckets(ranked: list[int], count: int) -> list[list[int]]:
         return []
     starts = [bucket * (len(ranked) - size) // max(count - 1, 1) for bucket in range(count)]
     return [ranked[start : start + size] for start in starts]
-
-
-def _mean_gaps(episodes: list[Episode], logprobs: Tensor) -> list[float]:
-    """For each episode, the mean absolute difference between these log-probs and the engine's."""
-    pairs = zip(episodes, split_by_episode(logprobs.cpu(), episodes), strict=True)
-    return [(own - torch.tensor(episode.logprobs)).abs().mean().item() for episode, own in pairs]

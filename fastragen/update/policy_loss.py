@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fastragen.algo import losses
-from fastragen.algo.losses import importance_weights
-from fastragen.config.schema import AlgorithmConfig
+from fastragen.algo.losses import correction_weights
+from fastragen.config.schema import AlgorithmConfig, Correction
 from fastragen.errors import first_line
 from fastragen.model.scoring import Scorer
 from fastragen.update.batch import Batch
@@ -28,9 +28,10 @@ _TOKENWISE = (losses.clipped_surrogate, losses.cispo, losses.likelihood)
 
 
 class PolicyLoss:
-    def __init__(self, function: NamedFunction, config: AlgorithmConfig) -> None:
+    def __init__(self, function: NamedFunction, config: AlgorithmConfig, correction: Correction) -> None:
         self.function = function
         self.config = config
+        self.correction = correction
 
     def for_batch(self, batch: Batch, weights: Tensor, policy: Scorer) -> TokenLoss:
         """Return the loss of a batch whose tokens have these `weights`. All ranks must call this."""
@@ -89,11 +90,10 @@ class PolicyLoss:
         has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         values, figures = result if has_figures else (result, {})
         terms = {"policy_loss": self._for_each_token("the loss", values, logprobs)}
-        if self.config.importance_cap is not None:
-            cap = self.config.importance_cap
-            terms["policy_loss"] = terms["policy_loss"] * importance_weights(
-                old_logprobs, batch.engine_logprobs[slots], cap
-            )
+        if self.correction != "none":
+            sampled = logprobs, old_logprobs, batch.engine_logprobs[slots], batch.advantages[slots]
+            weights, is_cut = correction_weights(self.correction, *sampled, self.config.importance_cap)
+            terms = {"policy_loss": terms["policy_loss"] * weights, "corrected_tokens": is_cut.to(logprobs)}
         for name, figure in figures.items():
             figure = logprobs.new_tensor(figure) if isinstance(figure, int | float) else figure
             key = name if name == "clip_fraction" else f"figures/{name}"

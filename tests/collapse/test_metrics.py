@@ -88,10 +88,14 @@ class Recorder:
         return -torch.rand(len(reasonings), len(prompts)) * len(self.calls)
 
 
+def measure(meter, episodes, seed=0):
+    return meter.measure(episodes, meter.draw(episodes, random.Random(seed)))
+
+
 def test_the_two_scopes():
     episodes = [make_episode(0, [[1, 2]]), make_episode(0, [[], [3]]), make_episode(1, [[4], [5], [6], [7]])]
     meter = Meter(recorder := Recorder(), samples=300, convention="paper", context=1000)
-    metrics, matrices = meter.measure(episodes, random.Random(0))
+    metrics, matrices = measure(meter, episodes)
     first, (prompts, reasonings) = recorder.calls
     assert first == ([[100, 99], [101, 99]], [[1, 2], [4]])
     assert matrices[FIRST_TURN]["source"] == [0, 1]
@@ -105,7 +109,7 @@ def test_the_two_scopes():
 def test_each_scope_has_its_own_moving_average():
     episodes = [make_episode(group, [[group + 1] * (group + 1)]) for group in range(4)]
     meter = Meter(Recorder(), 4, "paper", 1000)
-    first, second = (meter.measure(episodes, random.Random(step))[0] for step in range(2))
+    first, second = (measure(meter, episodes, step)[0] for step in range(2))
     for scope, suffix in itertools.product((FIRST_TURN, TRAJECTORY), ("", "_seq")):
         spread, smoothed = f"{scope}/marginal_std{suffix}", f"{scope}/marginal_std_ema{suffix}"
         assert first[smoothed] == pytest.approx(first[spread])
@@ -115,12 +119,12 @@ def test_each_scope_has_its_own_moving_average():
 
 
 def test_no_reasoning_at_all_is_counted_and_not_scored():
-    metrics, matrices = Meter(None, 4, "paper", 1000).measure([make_episode(0, [[], []])], random.Random(0))
+    metrics, matrices = measure(Meter(None, 4, "paper", 1000), [make_episode(0, [[], []])])
     assert (metrics, matrices) == ({f"{FIRST_TURN}/empty_reasoning": 1, f"{TRAJECTORY}/empty_reasoning": 2}, {})
 
 
 def test_no_cell_outgrows_the_context():
     episodes = [make_episode(0, [[1] * 9]), make_episode(1, [[2] * 5, [3]])]
-    metrics, _ = Meter(recorder := Recorder(), 32, "paper", 12).measure(episodes, random.Random(0))
+    metrics, _ = measure(Meter(recorder := Recorder(), 32, "paper", 12), episodes)
     assert all(max(map(len, prompts)) + max(map(len, reasonings)) <= 12 for prompts, reasonings in recorder.calls)
     assert metrics[f"{TRAJECTORY}/clipped_reasoning"] > 0

@@ -241,7 +241,7 @@ def test_a_reward_that_fails_leaves_its_episodes_out(chats, function, cause):
 
 
 def test_a_judge_whose_connection_breaks_is_asked_again_without_playing_again(chats, monkeypatch):
-    monkeypatch.setattr("fastragen.rollout.driver.PAUSE", 0)
+    monkeypatch.setattr("fastragen.rollout.batch.PAUSE", 0)
     faults = [ConnectionResetError()]
 
     def judge(completions):

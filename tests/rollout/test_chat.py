@@ -141,7 +141,8 @@ def test_mi_scores_the_reasoning_alone_behind_the_commonest_opening():
         asked.append(([TOKENIZER.decode(p) for p in prompts], [TOKENIZER.decode(r) for r in reasonings]))
         return torch.zeros(len(reasonings), len(prompts))
 
-    Meter(cross_score, 8, "paper", None).measure(episodes, random.Random(0))
+    meter = Meter(cross_score, 8, "paper", None)
+    meter.measure(episodes, meter.draw(episodes, random.Random(0)))
     prompts, reasonings = asked[0]
     assert reasonings == ["a", "b", "c"]
     assert [prompt.rpartition("assistant\n")[2] for prompt in prompts] == ["<think>"] * 3

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from fastragen.episode import by_group
-from fastragen.rollout import driver
+from fastragen.rollout import batch
 from fastragen.rollout.screening.memory import Memory
 from fastragen.rollout.screening.source import completed
 from fastragen.rollout.summary import summarize
@@ -157,7 +157,7 @@ def test_a_function_that_compares_a_group_scores_the_pilots_and_then_the_whole()
 
 @pytest.mark.parametrize("error", [ValueError, ConnectionError])
 def test_pilots_that_keep_failing_are_kept_and_their_places_filled(error, monkeypatch):
-    monkeypatch.setattr(driver, "PAUSE", 0)
+    monkeypatch.setattr(batch, "PAUSE", 0)
 
     def rate(task):
         if task % 4 == 0:
@@ -175,7 +175,7 @@ class Server:
 
     def __init__(self, monkeypatch, after, error, pauses=10):
         self.calls, self.after, self.error, self.pauses = 0, after, error, pauses
-        monkeypatch.setattr(driver.time, "sleep", self.pause)
+        monkeypatch.setattr(batch.time, "sleep", self.pause)
 
     def pause(self, _):
         self.pauses -= 1

@@ -274,7 +274,7 @@ def test_an_error_that_a_reply_can_cause_is_not_a_servers(error, is_of_a_server)
 @pytest.mark.parametrize("refusals", [2, 9])
 def test_a_busy_judge_is_asked_again(serve, dataset, monkeypatch, refusals):
     monkeypatch.setattr("fastragen.rollout.scoring._PAUSES", (0, 0, 0))
-    monkeypatch.setattr("fastragen.rollout.driver.PAUSE", 0)
+    monkeypatch.setattr("fastragen.rollout.batch.PAUSE", 0)
     statuses = [200] + [429] * refusals
     server = serve(lambda *_: (statuses.pop(), {}))
 

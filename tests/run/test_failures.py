@@ -17,7 +17,7 @@ from fastragen.cli.program import main
 from fastragen.config.loading import dump_config
 from fastragen.distributed.world import World
 from fastragen.errors import Interrupted, RunError, UserError
-from fastragen.rollout import driver
+from fastragen.rollout import batch
 from fastragen.rollout.runtime import time_limits
 from fastragen.trainer import Trainer
 from tests.support.helpers import write_rows
@@ -30,7 +30,7 @@ from tests.support.training import make_trainer, train
 
 @pytest.fixture
 def named(make_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "PAUSE", 0.05)
+    monkeypatch.setattr(batch, "PAUSE", 0.05)
 
     def make(name, steps=4, **changes):
         changes["train"] = {"steps": steps} | changes.get("train", {})

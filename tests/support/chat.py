@@ -96,7 +96,7 @@ class EachItsOwn(ScriptedEngine):
         self.engines = [ScriptedEngine(*map(TOKENIZER.encode, script)) for script in scripts]
 
     def submit(self, key, request):
-        self.engines[key].submit(key, request)
+        self.engines[key % len(self.engines)].submit(key, request)
 
     def step(self):
         return [finished for engine in self.engines for finished in engine.step()]

@@ -14,7 +14,7 @@ from fastragen.collapse import alarm
 
 _KEPT = "#0072b2"
 _DROPPED = "#b6bec7"
-_PHASES = ("rollout", "collapse", "gradients", "update", "validation")
+_PHASES = ("collapse", "gradients", "update", "validation")
 
 
 def colour(index: int) -> str:
@@ -128,11 +128,22 @@ def gradients(run: Run) -> go.Figure:
 
 def step_time(run: Run) -> go.Figure:
     figure = _figure("step", "seconds").update_layout(barmode="stack", bargap=0.1)
-    for index, phase in enumerate(_PHASES):
-        steps, seconds = run.series(f"time/{phase}")
-        if steps:
-            figure.add_bar(x=steps, y=seconds, name=phase, marker={"color": qualitative.Safe[index], "line_width": 0})
+    phases = [(row["step"], _seconds_by_phase(row)) for row in run.rows]
+    for index, phase in enumerate(("generating", "waiting", "other rollout", *_PHASES)):
+        if bars := {step: seconds[phase] for step, seconds in phases if phase in seconds}:
+            marker = {"color": qualitative.Safe[index], "line_width": 0}
+            figure.add_bar(x=list(bars), y=list(bars.values()), name=phase, marker=marker)
     return _whole_ticks(_mark_changes(figure, run))
+
+
+def _seconds_by_phase(row: dict[str, Any]) -> dict[str, float]:
+    """A rollout's parts are those of different ranks, so they are cut to what its whole time leaves."""
+    seconds = {phase: row[f"time/{phase}"] for phase in _PHASES if row.get(f"time/{phase}") is not None}
+    if (rollout := row.get("time/rollout")) is not None:
+        generating = min(row.get("time/generation") or 0, rollout)
+        waiting = min(row.get("time/environment") or 0, rollout - generating)
+        seconds |= {"generating": generating, "waiting": waiting, "other rollout": rollout - generating - waiting}
+    return seconds
 
 
 def _whole_ticks(figure: go.Figure) -> go.Figure:

@@ -17,7 +17,7 @@ from fastragen.engines.native.padded_runner import PaddedRunner
 from fastragen.engines.native.passes import Passes
 from fastragen.engines.native.sampling import Running
 from fastragen.engines.native.sharing_runner import SharingRunner
-from fastragen.engines.protocol import Completion, Reentrant, Request
+from fastragen.engines.protocol import Begun, Completion, Reentrant, Request
 from fastragen.model.decoder import Decoder
 from fastragen.model.hf.anatomy import expert_count
 from fastragen.vision.encoder import ImageEncoder
@@ -47,6 +47,7 @@ class NativeEngine:
         self.weights = weights
         self.kept_cache = kept_cache
         self._has_said_it_was_full = False
+        self._running: dict[int, Running] = {}
         self.loaded = Reentrant(self._loaded)
         if drafts and (decoder.has_states or not decoder.shares_prefixes):
             if drafts != "auto":
@@ -89,6 +90,7 @@ class NativeEngine:
                 yield
             finally:
                 self._runner.clear()
+                self._running.clear()
                 self._say_if_the_cache_was_full()
 
     def _say_if_the_cache_was_full(self) -> None:
@@ -104,8 +106,14 @@ class NativeEngine:
         self._drafter.earlier_replies = replies
 
     def submit(self, key: int, request: Request) -> None:
-        self._runner.submit(Running(key, request))
+        self._running[key] = Running(key, request)
+        self._runner.submit(self._running[key])
 
     def step(self) -> list[tuple[int, Completion]]:
         finished = self._runner.step()
+        for each in finished:
+            self._running.pop(each.key, None)
         return [(each.key, Completion(each.tokens, each.logprobs, each.reason)) for each in finished if each.reason]
+
+    def unfinished(self) -> dict[int, Begun]:
+        return {key: Begun(list(each.tokens), list(each.logprobs)) for key, each in self._running.items()}

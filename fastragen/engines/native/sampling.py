@@ -36,6 +36,8 @@ class Running:
         sampling = self.request.sampling
         self.settings = sampling.temperature, sampling.top_p, sampling.top_k or 0
         self._rng = random.Random(self.request.seed)
+        self.tokens += self.request.begun.tokens
+        self.logprobs += self.request.begun.logprobs
 
     def uniform(self, number: int) -> float:
         """Return the random number for one of its reply's tokens. Asking uses none up, so drafts cannot shift them."""

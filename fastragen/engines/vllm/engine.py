@@ -3,10 +3,11 @@
 import itertools
 import logging
 import os
+import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from transformers import PreTrainedConfig
 
 from fastragen.config.schema import Config
 from fastragen.distributed.world import World
-from fastragen.engines.protocol import Completion, Reentrant, Request, finish_reason
+from fastragen.engines.protocol import Begun, Completion, Reentrant, Request, finish_reason
 from fastragen.engines.vllm.images import (
     ImagePrompt,
     clear_deep_features,
@@ -43,8 +44,9 @@ _NOTHING_TO_LOAD = re.compile(r"(RotaryEmbedding|Gemma4Model|Gemma4SelfDecoderLa
 class _Pending:
     key: int
     request: Request
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    tokens: list[int]
+    logprobs: list[float]
+    cached: int = 0  # of its prompt's tokens
 
 
 class VllmEngine:
@@ -90,6 +92,7 @@ class VllmEngine:
         (self._takes_stacks,) = self.llm.llm_engine.apply_model(takes_stacks)
         (self._has_deep_features,) = self.llm.llm_engine.apply_model(has_deep_features)
         self._speculates = self.llm.llm_engine.vllm_config.speculative_config is not None
+        self._draws_by_position = self.llm.llm_engine.vllm_config.use_v2_model_runner
         if self._speculates:
             count_scheduled_tokens(self.llm, self._count)
         self.loaded = Reentrant(self._loaded)
@@ -141,24 +144,30 @@ class VllmEngine:
     def submit(self, key: int, request: Request) -> None:
         name = next(self._names)
         sampling = request.sampling
-        self._pending[name] = _Pending(key, request)
+        begun = request.begun
+        self._pending[name] = _Pending(key, request, list(begun.tokens), list(begun.logprobs))
+        seed = request.seed
+        if begun.tokens and not self._draws_by_position:  # the same seed would repeat the noise of its first tokens
+            seed = random.Random(f"{seed}/{len(begun.tokens)}").getrandbits(63)
         options = {
-            "max_tokens": request.max_tokens,
+            "max_tokens": request.max_tokens - len(begun.tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or 0,
-            "seed": request.seed,
+            "seed": seed,
             "stop_token_ids": sorted(request.end_tokens),
         }
-        prompt: Prompt = request.prompt
+        tokens = request.prompt + begun.tokens
+        prompt: Prompt = tokens
         if self.encoder is not None and has_images(request.prompt):
-            prompt = ImagePrompt.of(request.prompt, self.encoder)
+            prompt = ImagePrompt.of(tokens, self.encoder)
         self._orders[1].append((name, prompt, options))
 
     def step(self) -> list[tuple[int, Completion]]:
         finished = []
         for output in self._carry_out(self._share(self._take_orders())):
             pending = self._pending[output.request_id]
+            pending.cached = output.num_cached_tokens or 0
             delta = output.outputs[0]
             reason = None
             for token, logprobs in zip(delta.token_ids, delta.logprobs or (), strict=True):
@@ -166,15 +175,22 @@ class VllmEngine:
                 pending.logprobs.append(logprobs[token].logprob)
                 if reason := finish_reason(pending.request, pending.tokens):
                     finished.append((pending.key, Completion(pending.tokens, pending.logprobs, reason)))
-                    if not self._speculates:
-                        inputs = len(pending.request.prompt) + len(pending.tokens) - 1
-                        self._count(inputs - (output.num_cached_tokens or 0))
+                    self._count_inputs(pending)
                     self._orders[0].append(output.request_id)
                     del self._pending[output.request_id]
                     break
             if output.finished and not reason:
                 raise RunError(f"vLLM ended a request early, with the reason {delta.finish_reason!r}.")
         return finished
+
+    def unfinished(self) -> dict[int, Begun]:
+        for pending in self._pending.values():
+            self._count_inputs(pending)
+        return {own.key: Begun(list(own.tokens), list(own.logprobs)) for own in self._pending.values()}
+
+    def _count_inputs(self, pending: _Pending) -> None:
+        if not self._speculates and len(pending.tokens) > len(pending.request.begun.tokens):
+            self._count(len(pending.request.prompt) + len(pending.tokens) - 1 - pending.cached)
 
     def _count(self, tokens: int) -> None:
         self.tokens_computed += tokens

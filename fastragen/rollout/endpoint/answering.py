@@ -47,6 +47,7 @@ class Answerer:
         except Refusal as refusal:
             call.answer.set_exception(refusal)
             return
+        call.is_accepted = True
         self.episode.tools += [tool for tool in query.tools if tool not in self.episode.tools]
         exchange = self.history.begin(call, prompt)
         sampled = yield from self.sampler.reply(prompt, query.max_tokens, partial(self._has_ended, query, prompt))
@@ -84,9 +85,7 @@ class Answerer:
         )
 
     def _has_ended(self, query: Query, prompt: list[int], earlier: Tokens, sampled: Tokens) -> bool:
-        """Whether to stop sampling: the episode is over, or the reply has a stop text outside its reasoning."""
-        if not self.session.is_open:
-            return True
+        """Whether to stop sampling: the reply has a stop text outside its reasoning."""
         if not query.stop:
             return False
         count = 2 + max(len(stop.encode(errors="replace")) for stop in query.stop)  # a token holds a byte or more

@@ -77,6 +77,7 @@ class History:
             exchange.sampled.append_to(episode)
             episode.turns.append(exchange.reply.as_turn(context, start, len(episode.tokens), as_text(messages)))
             episode.turns[-1].shared = exchange.shared
+            episode.turns[-1].versions = exchange.sampled.first_and_last_versions
 
     def _continued_by(self, query: Query) -> Exchange | None:
         """Return the exchange that the query continues: the longest, and of those the latest."""

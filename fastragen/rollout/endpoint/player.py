@@ -18,7 +18,7 @@ from fastragen.rollout.instance import TaskInstance
 from fastragen.rollout.play import EpisodeEnding, Player, Playing, functions_need_an_answer
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import Failure, failure_of, failure_of_a_program
-from fastragen.rollout.runtime.scheduler import Coroutine, Spawn, Wait
+from fastragen.rollout.runtime.waits import Coroutine, Spawn, Wait
 from fastragen.rollout.scoring import reaches
 from fastragen.rollout.summary import Notices
 
@@ -117,7 +117,7 @@ class AgentPlayer(Player):
         from fastragen.rollout.endpoint.server import Server  # its library is an extra
 
         if self._server is None:
-            self._server = Server(host)
+            self._server = Server(host, keeps_alive=bool(self.config.staleness))
         return self._server
 
 
@@ -134,7 +134,7 @@ def _answer_calls(session: Session, answerer: Answerer) -> Generator[Spawn | Wai
 
     unanswered = 0
     while True:
-        event = yield Wait(session.inbox, is_timed=not unanswered)
+        event = yield Wait(session.inbox, is_timed=not unanswered, cause="the agent")
         if isinstance(event, Call):
             unanswered += 1
             yield Spawn(answer(event))

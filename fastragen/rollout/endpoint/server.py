@@ -7,6 +7,7 @@ import logging
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,12 @@ from aiohttp.http import HttpProcessingError
 
 from fastragen.errors import UserError
 from fastragen.rollout.endpoint.chat_completions import ChatCompletion
-from fastragen.rollout.endpoint.protocol import MODEL, Answer, Refusal
+from fastragen.rollout.endpoint.protocol import MODEL, Refusal
 from fastragen.rollout.endpoint.responses import Response
-from fastragen.rollout.endpoint.session import Session, unknown_key
+from fastragen.rollout.endpoint.session import Call, Session, unknown_key
 
 LARGEST_REQUEST = 2**24
+_HEARTBEAT = 0.25  # seconds. Most clients time out only on silence.
 _SESSION = web.RequestKey("session", Session)
 _MODEL = {"id": MODEL, "object": "model", "created": 0, "owned_by": "fastragen"}
 
@@ -30,8 +32,9 @@ _library_log.addFilter(lambda record: not (record.exc_info and isinstance(record
 
 
 class Server:
-    def __init__(self, host: str) -> None:
-        """Listen on a free port."""
+    def __init__(self, host: str, keeps_alive: bool = False) -> None:
+        """Listen on a free port. If it `keeps_alive`, a call that has to wait gets white space meanwhile."""
+        self._heartbeat = _HEARTBEAT if keeps_alive else None
         self._sessions: dict[str, Session] = {}
         try:
             listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -63,8 +66,8 @@ class Server:
             return await self._guarded(request, handler)
 
         app = web.Application(client_max_size=LARGEST_REQUEST, middlewares=[guard])
-        app.router.add_post("/v1/chat/completions", partial(_complete, ChatCompletion))
-        app.router.add_post("/v1/responses", partial(_complete, Response))
+        app.router.add_post("/v1/chat/completions", partial(_complete, ChatCompletion, self._heartbeat))
+        app.router.add_post("/v1/responses", partial(_complete, Response, self._heartbeat))
         app.router.add_get("/v1/models", partial(_constant, {"object": "list", "data": [_MODEL]}))
         app.router.add_get("/v1/models/{name:.+}", partial(_constant, _MODEL))
         runner = web.AppRunner(
@@ -102,7 +105,9 @@ async def _constant(body: dict[str, Any], _: web.Request) -> web.Response:
     return web.json_response(body)
 
 
-async def _complete(api: type[ChatCompletion | Response], request: web.Request) -> web.StreamResponse:
+async def _complete(
+    api: type[ChatCompletion | Response], heartbeat: float | None, request: web.Request
+) -> web.StreamResponse:
     if (request.content_length or 0) > LARGEST_REQUEST:
         raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, request.content_length or 0)
     body = await request.read()
@@ -113,24 +118,47 @@ async def _complete(api: type[ChatCompletion | Response], request: web.Request) 
     # OpenAI's clients count their retries. One may come after an answer that was sent just as the client gave up.
     is_a_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"
     call = request[_SESSION].call_for(exchange.query, hashlib.sha256(body).digest(), is_a_retry)
+    response = web.StreamResponse()
+    response.content_type = "text/event-stream" if exchange.is_streamed else "application/json"
+    response.charset = "utf-8"
+
+    async def beat() -> None:
+        await response.prepare(request)
+        await response.write(b":\n" if exchange.is_streamed else b" ")
+
     call.listeners += 1
     try:
-        answer = await _outcome(call.answer)
+        await _wait_for(call, heartbeat, beat)
+    except ConnectionError:
+        return response
     finally:
         call.listeners -= 1
+    if response.prepared and call.answer.exception() is not None:  # too late for a status
+        if request.transport is not None:
+            request.transport.close()
+        return response
+    answer = call.answer.result()
     call.is_delivered = True
-    if not exchange.is_streamed:
-        return web.json_response(exchange.whole(answer))
-    return web.Response(text="".join(map(_event, exchange.events(answer))), content_type="text/event-stream")
+    text = "".join(map(_event, exchange.events(answer))) if exchange.is_streamed else json.dumps(exchange.whole(answer))
+    if not response.prepared:
+        return web.Response(text=text, content_type=response.content_type)
+    with suppress(ConnectionError):
+        await response.write_eof(text.encode())
+    return response
 
 
-async def _outcome(answer: Any) -> Answer:
+async def _wait_for(call: Call, heartbeat: float | None, beat: Callable[[], Awaitable[None]]) -> None:
     """Wait for an answer. If the connection drops meanwhile, the call goes on, for a client that asks again."""
     loop = asyncio.get_running_loop()
     is_ready = asyncio.Event()
-    answer.add_done_callback(lambda _: loop.call_soon_threadsafe(is_ready.set))
-    await is_ready.wait()
-    return answer.result()
+    call.answer.add_done_callback(lambda _: loop.call_soon_threadsafe(is_ready.set))
+    while not is_ready.is_set():
+        try:
+            async with asyncio.timeout(heartbeat):
+                await is_ready.wait()
+        except TimeoutError:
+            if call.is_accepted:
+                await beat()
 
 
 def _parsed(body: bytes) -> Any:

@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from fastragen.rollout.endpoint.protocol import Answer, MessageReader, Query, Refusal
-from fastragen.rollout.runtime.scheduler import Inbox
+from fastragen.rollout.runtime.waits import Inbox
 
 
 @dataclass(eq=False)
 class Call:
     query: Query
     answer: Future[Answer] = field(default_factory=Future)
+    is_accepted: bool = False  # it can no longer be refused, unless its episode ends
     listeners: int = 0  # the connections that wait for the answer
     is_delivered: bool = False  # only then has the agent seen the reply, and only then is it a turn
 

@@ -1,173 +1,317 @@
-"""Run many coroutines, each of which waits on the engine or on calls to its task, and never on another."""
+"""Run many coroutines, each of which waits on the engine or on calls to its task.
+
+They run on the caller's thread while the engine is awake. If any are left after that, another thread takes them as far
+as they get without the engine, and without the calls that need the main thread.
+"""
 
 import itertools
+import math
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastragen.distributed.signals import StopRequest
 from fastragen.engines.protocol import Engine, Request
 from fastragen.model.costs import Costs
-from fastragen.rollout.runtime.failures import Failure
+from fastragen.rollout.runtime.generation import Generation
+from fastragen.rollout.runtime.places import Line, Places
 from fastragen.rollout.runtime.time_limits import EnvCalls
+from fastragen.rollout.runtime.waits import Coroutine, Deadline, Gather, Job, Overdue, Spawn, Wait
+
+IDLE, BLOCKED, COMPUTING = "idle", "blocked", "computing"  # among the costs, each is followed by a colon and a cause
+_GLANCE = 0.01  # seconds for which to wait, before looking at deadlines and at whether to go on
+_CLEANUP = 3.0  # seconds that tasks have to close, when a run ends
 
 
-class Job(NamedTuple):
-    call: Callable[[], Any]
-    is_blocking: bool
+@dataclass(eq=False)
+class _Strand:
+    """A coroutine that has started."""
+
+    coroutine: Coroutine
+    number: int  # under which the engine knows its request
+    place: tuple[Line, int] | None = None  # with its key there
+    parent: "_Strand | None" = None
+    children: set["_Strand"] = field(default_factory=set)
+    calls: "_Calls | None" = None
+    waited: float = 0.0  # seconds, for other threads
+    is_cleanup: bool = False
+    is_over: bool = False
 
 
-class Inbox:
-    """What other threads have for one coroutine."""
+@dataclass(eq=False)
+class _Calls:
+    """The calls that a strand waits for."""
 
-    def __init__(self) -> None:
-        self._items: deque[Any] = deque()
-        self._deliver: Callable[[Any], None] | None = None
-        self._lock = threading.Lock()
-
-    def post(self, item: Any) -> None:
-        with self._lock:
-            self._items.append(item)
-            self._pass_on()
-
-    def deliver_next(self, deliver: Callable[[Any], None]) -> None:
-        with self._lock:
-            self._deliver = deliver
-            self._pass_on()
-
-    def _pass_on(self) -> None:
-        if self._items and self._deliver is not None:
-            self._deliver(self._items.popleft())
-            self._deliver = None
-
-
-class Wait(NamedTuple):
-    inbox: Inbox
-    is_timed: bool
-
-
-class Spawn(NamedTuple):
-    coroutine: "Coroutine"
-
-
-# For a `Request` it is sent the engine's completion, and for jobs a result or a `Failure` for each. For a `Wait` it is
-# sent the inbox's next item, or a `Failure` if the time is up. What it spawns runs beside it, and does not count as
-# active. It returns any failure of its own.
-Coroutine = Generator[Request | list[Job] | Wait | Spawn, Any, Failure | None]
-
-
-def result_of(call: Callable[[], Any], is_blocking: bool) -> Generator[list[Job], Any, Any]:
-    """In a coroutine, `yield from` this gives the call's result or a `Failure`."""
-    (result,) = yield [Job(call, is_blocking)]
-    return result
+    strand: _Strand
+    asked: list[Job] | Wait
+    results: dict[int, Any] = field(default_factory=dict)
+    began: float | None = None  # on another thread
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, costs: Costs, timeout: float, max_active: int, stop: StopRequest) -> None:
-        self.engine = engine
+    def __init__(self, costs: Costs, timeout: float, max_active: int) -> None:
         self.costs = costs
-        self.timeout = timeout
-        self.max_active = max_active
-        self.stop = stop
+        self.generation = Generation()
+        self.places = Places(max_active)
+        self.generating_time = self.idle_time = 0.0  # seconds so far, while the engine was awake
+        self._calls = EnvCalls(timeout)
+        self._strands: dict[int, _Strand] = {}
+        self._numbers = itertools.count()  # of gathered coroutines
+        self._other_numbers = itertools.count(-1, -1)
+        self._ready: deque[tuple[_Strand, Any]] = deque()  # those that can go on, and what to send them
+        self._deadlines: dict[_Strand, float] = {}
+        self._held_since: dict[_Strand, float] = {}  # those that wait for an update
+        self._held_jobs: list[tuple[_Calls, int, Job]] = []
+        self._unexplained_idle_time = 0.0
+        self._held_up = 0.0  # seconds so far, by calls in the loop itself
+        self._thread: threading.Thread | None = None
+        self._is_called_back = False
+        self._error: BaseException | None = None
 
-    def run(
-        self,
-        coroutines: dict[int, Coroutine],
-        on_progress: Callable[[int, int], None] = lambda ended, total: None,
-        more: Callable[[], dict[int, Coroutine]] = dict,
-    ) -> dict[int, Failure]:
-        """Run the coroutines, `max_active` at a time, until they end or a stop is requested. Return their failures.
+    def start(self, coroutine: Coroutine) -> None:
+        self._call_back()
+        self._start(_Strand(coroutine, next(self._other_numbers)))
 
-        Whenever one ends, `more` is asked for further ones.
+    def run(self, engine: Engine, version: int, is_done: Callable[[], bool], stop: StopRequest) -> None:
+        """Run until `is_done`, or until a stop is requested. The engine must be awake, with this version's weights.
+
+        `is_done` is asked whenever no coroutine can go on.
         """
-        coroutines = dict(coroutines)
-        waiting = deque(coroutines)
-        running: dict[int, Coroutine] = {}  # with the spawned ones
-        spawned_keys = itertools.count(-1, -1)
-        ready: deque[tuple[int, Any]] = deque()  # the coroutines that can go on, and what to send them
-        generating: set[int] = set()
-        active = 0
-        failures = {}
-        jobs = _Jobs(self.timeout)
-        on_progress(0, len(coroutines))
-        with self.stop.interrupting(jobs.calls.cut_short), _closing_all(running):
-            while (waiting or running) and self.stop.signal is None:
-                if ready:
-                    key, result = ready.popleft()
-                    generating.discard(key)
-                    try:
-                        request = running[key].send(result)
-                    except StopIteration as end:
-                        del running[key]
-                        if key in coroutines:
-                            active -= 1
-                            coroutines |= (further := more())
-                            waiting += further
-                            on_progress(len(coroutines) - len(waiting) - active, len(coroutines))
-                        if end.value is not None:
-                            failures[key] = end.value
-                        continue
-                    if isinstance(request, Request):
-                        generating.add(key)
-                        self.engine.submit(key, request)
-                    elif isinstance(request, Spawn):
-                        running[child := next(spawned_keys)] = request.coroutine
-                        ready += [(child, None), (key, None)]
-                    else:
-                        with self.costs.timing("environment"):
-                            jobs.submit(key, request)
-                elif waiting and active < self.max_active:
-                    key = waiting.popleft()
-                    running[key] = coroutines[key]
-                    ready.append((key, None))
-                    active += 1
+        self._call_back()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        for strand in self._held_since.keys() & self._deadlines.keys():
+            self._deadlines[strand] += self._now() - self._held_since[strand]
+        self._held_since.clear()
+        self.generation.resume(engine, version)
+        with stop.interrupting(self._calls.cut_short):
+            while self._held_jobs and stop.signal is None:
+                self._submit(*self._held_jobs.pop(0))
+            self._loop(is_done, stop)
+        self.generation.pause()
+        for number in self.generation.open:
+            self._hold(self._strands[number])
+
+    def go_on_meanwhile(self, stop: StopRequest) -> None:
+        """Leave any coroutines that have not ended to another thread, until the next `start`, `run` or `close`."""
+
+        def go_on() -> None:
+            try:
+                self._loop(lambda: self._is_called_back or not self._strands, stop)
+            except BaseException as error:
+                self._error = error
+
+        if self._strands:
+            self._thread = threading.Thread(target=go_on, name="fastragen rollouts", daemon=True)
+            self._thread.start()
+
+    def clean_up(self, job: Job) -> None:
+        """From a coroutine, start a call that nothing waits for, and that `close` gives a little time."""
+
+        def call() -> Coroutine:
+            yield [job]
+            return None
+
+        self._start(_Strand(call(), next(self._other_numbers), is_cleanup=True))
+
+    def close(self) -> None:
+        """End all coroutines, and let them clean up."""
+        self._call_back()
+        for strand in list(self._strands.values()):
+            if not strand.is_cleanup:
+                self._drop(strand)
+        self.generation = Generation()
+        self.places = Places(self.places.count)
+        timeout = self._calls.timeout
+        end = time.monotonic() + _CLEANUP
+        try:
+            while self._strands and (left := end - time.monotonic()) > 0:
+                self._calls.timeout = min(timeout, left)
+                if self._held_jobs:
+                    calls, index, job = self._held_jobs.pop()
+                    if not calls.strand.is_over:
+                        self._calls.submit((calls, index), job.call, job.is_blocking)
+                elif self._ready:
+                    self._resume(*self._ready.popleft())
                 else:
-                    with self.costs.timing("environment"):
-                        ready += jobs.collect(wait=not generating)
-                    if generating and not ready:
-                        with self.costs.timing("generation"):
-                            ready += self.engine.step()
-                        self.costs.totals["decoding_steps"] += 1
-        return failures
+                    self._collect(_GLANCE)
+        finally:
+            self._calls.timeout = timeout
+            for strand in list(self._strands.values()):
+                self._drop(strand)
 
+    def _call_back(self) -> None:
+        if self._thread is not None:
+            self._is_called_back = True
+            self._calls.wake()
+            self._thread.join()
+            self._thread, self._is_called_back = None, False
 
-@contextmanager
-def _closing_all(running: dict[int, Coroutine]) -> Iterator[None]:
-    """Let the coroutines clean up, if the run ends before they do."""
-    try:
-        yield
-    finally:
-        for coroutine in running.values():
-            coroutine.close()
-
-
-class _Jobs:
-    """Holds back a coroutine's results until all of its jobs have ended."""
-
-    def __init__(self, timeout: float) -> None:
-        self.calls = EnvCalls(timeout)
-        self._counts: dict[int, int] = {}
-        self._results: dict[int, dict[int, Any]] = {}
-
-    def submit(self, key: int, jobs: list[Job] | Wait) -> None:
-        if isinstance(jobs, Wait):
-            jobs.inbox.deliver_next(self.calls.expect((key, None), jobs.is_timed))
-            return
-        self._counts[key] = len(jobs)
-        self._results[key] = {}
-        for number, job in enumerate(jobs):
-            self.calls.submit((key, number), job.call, job.is_blocking)
-
-    def collect(self, wait: bool) -> list[tuple[int, Any]]:
-        finished = []
-        for (key, number), result in self.calls.collect(wait):
-            if number is None:
-                finished.append((key, result))
+    def _loop(self, is_done: Callable[[], bool], stop: StopRequest) -> None:
+        generation = self.generation
+        while stop.signal is None:
+            if self._ready:
+                self._resume(*self._ready.popleft())
+            elif taken := self.places.take():
+                line, key, coroutine = taken
+                self._start(_Strand(coroutine, next(self._numbers), place=(line, key)))
+            elif self._collect(0) or self._end_an_overdue_one():
                 continue
-            self._results[key][number] = result
-            if len(self._results[key]) == self._counts[key]:
-                results = self._results.pop(key)
-                finished.append((key, [results[number] for number in range(self._counts.pop(key))]))
-        return finished
+            elif is_done():
+                return
+            elif self._ready:
+                continue
+            elif generation.open and not generation.is_paused:
+                self._generate()
+            else:
+                self._collect(_GLANCE)
+
+    def _start(self, strand: _Strand) -> None:
+        self._strands[strand.number] = strand
+        self._ready.append((strand, None))
+
+    def _resume(self, strand: _Strand, value: Any) -> None:
+        """Run a coroutine up to what it next asks for."""
+        if strand.is_over:
+            return
+        try:
+            if strand in self._deadlines and self._time_left(strand) <= 0:
+                del self._deadlines[strand]
+                self._held_jobs = [held for held in self._held_jobs if held[0].strand is not strand]
+                self.generation.forget(strand.number)
+                strand.calls = None
+                asked = strand.coroutine.throw(Overdue())
+            else:
+                asked = strand.coroutine.send(value)
+        except StopIteration as end:
+            self._drop(strand)
+            if strand.place is not None:
+                self._leave_line(*strand.place, strand.waited, end.value)
+            return
+        if isinstance(asked, Request):
+            self.generation.submit(strand.number, asked)
+            if self.generation.is_paused:
+                self._hold(strand)
+        elif isinstance(asked, Spawn):
+            strand.children.add(child := _Strand(asked.coroutine, next(self._other_numbers), parent=strand))
+            self._start(child)
+            self._ready.append((strand, None))
+        elif isinstance(asked, Deadline):
+            self._deadlines[strand] = self._now() + (asked.seconds or math.inf)
+            self._ready.appendleft((strand, None))
+        elif isinstance(asked, Gather):
+            self.places.lines.append(line := Line(asked, strand, deque(asked.coroutines.items())))
+            self._answer_if_gathered(line)
+        else:
+            self._call(_Calls(strand, asked))
+
+    def _drop(self, strand: _Strand) -> None:
+        if strand.is_over:
+            return
+        strand.is_over = True
+        del self._strands[strand.number]
+        self._deadlines.pop(strand, None)
+        self.generation.forget(strand.number)
+        strand.coroutine.close()
+        if strand.parent is not None:
+            strand.parent.children.discard(strand)
+        for child in list(strand.children):
+            self._drop(child)
+
+    def _leave_line(self, line: Line, key: int, waited: float, failure: Any) -> None:
+        self.places.give_back(line)
+        line.longest_wait = max(line.longest_wait, waited)
+        if failure is not None:
+            line.gather.failures[key] = failure
+        line.waiting += line.gather.on_end().items()
+        self._answer_if_gathered(line)
+
+    def _answer_if_gathered(self, line: Line) -> None:
+        if not line.waiting and not line.running:
+            self.places.lines.remove(line)
+            line.gather.standing.waited += line.longest_wait
+            self._ready.append((line.asker, line.gather.failures))
+
+    def _generate(self) -> None:
+        began = time.perf_counter()
+        self._ready += [(self._strands[number], completion) for number, completion in self.generation.step()]
+        seconds = time.perf_counter() - began
+        self.generating_time += seconds
+        self.costs.totals["generation"] += seconds
+        self.costs.totals["decoding_steps"] += 1
+
+    def _call(self, calls: _Calls) -> None:
+        calls.strand.calls = calls
+        if isinstance(calls.asked, Wait):
+            calls.began = time.monotonic() if calls.asked.is_timed else None
+            calls.asked.inbox.deliver_next(self._calls.expect((calls, 0), calls.asked.is_timed))
+            return
+        for index, job in enumerate(calls.asked):
+            if job.is_blocking or not self.generation.is_paused:
+                self._submit(calls, index, job)
+            else:
+                self._held_jobs.append((calls, index, job))
+                self._hold(calls.strand)
+
+    def _submit(self, calls: _Calls, index: int, job: Job) -> None:
+        if job.is_blocking:
+            calls.began = time.monotonic()
+            self._calls.submit((calls, index), job.call, blocking=True)
+            return
+        began, computed = time.perf_counter(), time.thread_time()
+        self._calls.submit((calls, index), job.call, blocking=False, at_most=self._time_left(calls.strand))
+        seconds, computed = time.perf_counter() - began, time.thread_time() - computed
+        self._held_up += seconds
+        if calls.strand in self._deadlines:
+            self._deadlines[calls.strand] -= seconds
+        self.costs.totals["environment"] += seconds
+        self.costs.totals[f"{COMPUTING}:{job.cause}"] += computed
+        self.costs.totals[f"{BLOCKED}:{job.cause}"] += seconds - computed
+
+    def _collect(self, patience: float) -> bool:
+        """Take in the calls that have ended, waiting so long for one. Return whether any has."""
+        began = time.perf_counter()
+        ended = self._calls.collect(bool(patience), patience)
+        if patience and not self.generation.is_paused:
+            self._note_idle_time(time.perf_counter() - began, ended)
+        for (calls, index), result in ended:
+            strand, asked = calls.strand, calls.asked
+            calls.results[index] = result
+            if strand.calls is calls and (isinstance(asked, Wait) or len(calls.results) == len(asked)):
+                strand.calls = None
+                strand.waited += 0.0 if calls.began is None else time.monotonic() - calls.began
+                results = [calls.results[index] for index in range(len(calls.results))]
+                self._ready.append((strand, result if isinstance(asked, Wait) else results))
+        return bool(ended)
+
+    def _note_idle_time(self, seconds: float, ended: list[tuple[Any, Any]]) -> None:
+        """The call that ends a wait is taken for its cause."""
+        self.idle_time += seconds
+        self.costs.totals["environment"] += seconds
+        self.costs.totals["without_places"] += seconds * self.places.are_all_taken
+        self._unexplained_idle_time += seconds
+        if ended:
+            (calls, index), _ = ended[0]
+            cause = calls.asked.cause if isinstance(calls.asked, Wait) else calls.asked[index].cause
+            self.costs.totals[f"{IDLE}:{cause}"] += self._unexplained_idle_time
+            self._unexplained_idle_time = 0.0
+
+    def _now(self) -> float:
+        """The clock of deadlines. A call in the loop holds every coroutine up, but counts only against its own."""
+        return time.monotonic() - self._held_up
+
+    def _hold(self, strand: _Strand) -> None:
+        self._held_since.setdefault(strand.parent or strand, self._now())
+
+    def _time_left(self, strand: _Strand) -> float:
+        return self._deadlines.get(strand, math.inf) - (self._held_since.get(strand) or self._now())
+
+    def _end_an_overdue_one(self) -> bool:
+        overdue = next((strand for strand in self._deadlines if self._time_left(strand) <= 0), None)
+        if overdue is not None:
+            self._resume(overdue, None)
+        return overdue is not None

@@ -40,13 +40,15 @@ class EnvCalls:
         self._untimed: dict[int, Any] = {}  # the keys of what is expected with no deadline
         self._results: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
 
-    def submit(self, key: Any, call: Callable[[], Any], blocking: bool) -> None:
+    def submit(self, key: Any, call: Callable[[], Any], blocking: bool, at_most: float = math.inf) -> None:
+        """A call in the main loop is cut short after `at_most` seconds, if that is less than the time limit."""
         number = next(self._numbers)
         self._pending[number] = _Pending(key, time.monotonic() + self.timeout)
         if blocking or not self._limit.is_available:
             # Not a pool: a hung call would hold its worker, and then the interpreter's exit.
             threading.Thread(target=lambda: self._results.put((number, _outcome(call))), daemon=True).start()
             return
+        self._limit.seconds = min(self.timeout, max(at_most, 1e-3))
         try:
             result = self._limit.run(partial(_outcome, call, passing_on=(CutShort, KeyboardInterrupt)))
         except CutShort:
@@ -62,16 +64,17 @@ class EnvCalls:
             self._untimed[number] = key
         return lambda result: self._results.put((number, result))
 
-    def collect(self, wait: bool) -> list[tuple[Any, Any]]:
+    def collect(self, wait: bool, patience: float = math.inf) -> list[tuple[Any, Any]]:
         """Return the calls that have ended, by their keys, each with its result or a `Failure`.
 
-        With `wait`, it returns at least one if any is under way, unless `cut_short` is called.
+        With `wait`, it returns at least one if any is under way, unless `patience` runs out or it is woken.
         """
         ended: list[tuple[Any, Any]] = []
-        while self._pending or self._untimed:
+        end = time.monotonic() + patience
+        while self._pending or self._untimed or (wait and not ended and patience < math.inf):
             oldest = next(iter(self._pending), None)
             deadline = math.inf if oldest is None else self._pending[oldest].deadline
-            longest = _SIGNAL_DELAY if wait and not ended else 0
+            longest = min(max(end - time.monotonic(), 0), _SIGNAL_DELAY) if wait and not ended else 0
             try:
                 message = self._results.get(timeout=min(max(deadline - time.monotonic(), 0), longest))
             except queue.Empty:
@@ -93,6 +96,9 @@ class EnvCalls:
     def cut_short(self) -> None:
         """End the main loop's call or its wait, if there is one. A signal's handler may call this."""
         self._limit.expire()
+        self.wake()
+
+    def wake(self) -> None:
         self._results.put(None)
 
 

@@ -3,8 +3,8 @@
 from statistics import variance
 
 from fastragen.episode import Episode
-from fastragen.rollout.driver import Feed
-from fastragen.rollout.runtime.scheduler import Coroutine
+from fastragen.rollout.batch import Feed
+from fastragen.rollout.runtime.waits import Coroutine
 from fastragen.rollout.scoring import Judge
 from fastragen.rollout.screening.memory import Memory
 
@@ -18,10 +18,9 @@ _GROUPS_THAT_SHOW_AN_OUTAGE = 3
 class Pilots(Feed):
     """Starts the episodes that its `Waves` choose, and reports a group's returns to them once its pilots have ended."""
 
-    def __init__(self, waves: "Waves", episodes: list[Episode], judge: Judge) -> None:
+    def __init__(self, waves: "Waves", episodes: list[Episode]) -> None:
         self._waves = waves
         self._episodes = episodes
-        self._judge = judge
         self._is_sound: dict[int, bool] = {}  # of each pilot that has ended
         self._lost: set[int] = set()  # pilots with an I/O error, which may yet be played again
         self._tried: set[int] = set()
@@ -34,12 +33,12 @@ class Pilots(Feed):
         """Whether a server seems to be down. Lost pilots hold back the next ones, so they are never most of a batch."""
         return len(self._failing_groups) >= _GROUPS_THAT_SHOW_AN_OUTAGE
 
-    def following(self, key: int, play: Coroutine) -> Coroutine:
+    def following(self, key: int, play: Coroutine, judge: Judge) -> Coroutine:
         episode = self._episodes[key]
         self._lost.discard(key)
         failure = yield from play
         if episode.pilot and not (failure and failure.is_io_error):
-            failure = (yield from self._end(key, failure is None and episode.usable)) or failure
+            failure = (yield from self._end(key, judge, failure is None and episode.usable)) or failure
         if not (failure and failure.is_io_error):
             self._failing_groups.clear()
         else:
@@ -50,26 +49,26 @@ class Pilots(Feed):
         self._tried.add(key)
         return failure
 
-    def giving_up(self) -> dict[int, Coroutine]:
+    def giving_up(self, judge: Judge) -> dict[int, Coroutine]:
         """Return the work of judging groups without their lost pilots."""
-        work = {key: self._end(key, False, is_final=True) for key in sorted(self._lost)}
+        work = {key: self._end(key, judge, False, is_final=True) for key in sorted(self._lost)}
         self._lost.clear()
         return work
 
-    def _end(self, key: int, is_sound: bool, is_final: bool = False) -> Coroutine:
+    def _end(self, key: int, judge: Judge, is_sound: bool, is_final: bool = False) -> Coroutine:
         """If scoring the group meets an I/O error, that is returned as this pilot's, so that it is tried again."""
         self._is_sound[key] = is_sound
         members = self._waves.pilots_with(key)
         if not all(member in self._is_sound for member in members):
             return None
         sound = [member for member in members if self._is_sound[member]]
-        failure = yield from self._judge.score_group(sound)
+        failure = yield from judge.score_group(sound)
         if failure and failure.is_io_error and not is_final:
             del self._is_sound[key]
-            self._judge.forget(key)
+            judge.forget(key)
             return failure
         # A function that has failed is called again once the batch is played, and its failure is reported then.
-        returns = [] if failure else self._judge.expected_returns({member: self._episodes[member] for member in sound})
+        returns = [] if failure else judge.expected_returns({member: self._episodes[member] for member in sound})
         self._waves.report(key, returns)
         return None
 

@@ -74,7 +74,7 @@ class ScreenedSource(PlainSource):
             pilots = MIN_PILOTS if self.memory.needs_few_pilots(label, seed) else self.config.filter.pilots
             episodes += [Episode(group, seed, task=label, pilot=member < pilots) for member in range(size)]
         waves = Waves(episodes, size, sum(group < rollout.prompts for group in own), self.memory)
-        feed = Pilots(waves, episodes, self.collector.driver.judge)
+        feed = Pilots(waves, episodes)
         own_seeds = [seed for group in own for seed in seeds[group]]
         return self.collector.play_shares(episodes, "train", self.sampling, own_seeds, feed)
 
