@@ -103,7 +103,9 @@ def weights_by_version(trainer):
 
 
 def test_each_token_has_the_log_prob_of_the_weights_that_sampled_it(make_config, early):
-    config = make_config(rollout={"staleness": 2}, train={"steps": 4, "lr": 1e-2}, eval={"every": 2})
+    config = make_config(
+        rollout={"staleness": 2}, train={"steps": 4, "lr": 1e-2}, eval={"every": 2}, algorithm={"correction": "masked"}
+    )
     batches = []
     trainer = make_trainer(config)
     trainer.callback = lambda _, episodes: batches.append(episodes)
@@ -165,9 +167,10 @@ def test_one_badly_rounded_token_of_a_stale_step_does_not_stop_the_run():
             check_agreement([gap], 0.2, 1, may_be_few)
 
 
-@pytest.mark.parametrize("correction", ["auto", "truncated", "masked", "dppo", "none"])
+@pytest.mark.parametrize("correction", ["auto", "capped", "truncated", "masked", "none"])
 def test_the_corrected_gradient(make_config, correction):
-    algorithm = {"correction": correction, "entropy_coef": 0, "kl_coef": 0.3, "aggregation": "token-mean"}
+    algorithm = {"importance_cap": 2} if correction == "capped" else {"correction": correction}
+    algorithm |= {"entropy_coef": 0, "kl_coef": 0.3, "aggregation": "token-mean"}
     trainer = make_trainer(make_config(rollout={"staleness": 1}, algorithm=algorithm))
     model, tokens = trainer.parts.policy.decoder.model, list(range(5, 12))
     logprobs, _ = sequence_logprobs(model, tokens, range(1, 7))
@@ -179,9 +182,10 @@ def test_the_corrected_gradient(make_config, correction):
     weights, share = {
         "truncated": (truncated, 2 / 6),
         "masked": ([1, 0, 0.8, 3, 0, 0], 3 / 6),
-        "dppo": ([1, 0.4, 0.8, 3, 6, 0], 1 / 6),
+        "auto": ([1, 0.4, 0.8, 3, 6, 0], 1 / 6),
+        "capped": ([1, 0.4, 0.8, 2, 2, 0], 3 / 6),
         "none": ([1] * 6, None),
-    }[trainer.config.correction]
+    }[correction]
     kl = (reference - logprobs).exp() - 1 - (reference - logprobs)
     kl = kl if correction == "none" else kl * torch.tensor(truncated)
     (-advantages * torch.tensor(weights) * logprobs + 0.3 * kl).mean().backward()
@@ -192,7 +196,6 @@ def test_the_corrected_gradient(make_config, correction):
     report = trainer.learner.accumulate_gradients(batch).report
     assert_same_gradients(take_gradients(model), expected, 1e-4)
     assert report.get("corrected_tokens") == pytest.approx(share)
-    assert correction != "auto" or share
 
 
 @pytest.mark.parametrize("changes", [{"filter": {"screen": True, "pilots": 2}}, {"algorithm": {"name": "dapo"}}])

@@ -139,7 +139,9 @@ def test_a_step_on_triton_launches_every_kernel_and_gets_pytorchs_gradients(make
         "query_gradients_kernel",
         "key_gradients_kernel",
         "decode_attention_kernel",
-        "merge_splits_kernel",
+        "merge_parts_kernel",
+        "store_keys_kernel",
+        "sample_kernel",
     }
     assert_same_gradients(results["triton"][0], results["torch"][0], 1e-4)
     assert results["triton"][1] == pytest.approx(results["torch"][1], rel=1e-4, abs=1e-5)

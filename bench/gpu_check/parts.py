@@ -135,6 +135,7 @@ def runs(rig):
     yield _training("a mixture of experts", model_type="qwen3_moe", needs_gpu=True)
     yield _training("FlashAttention", "train.flash_attention=true", "env.prompt_words=2200", needs_gpu=True)
     yield _training("resumed from a snapshot of the GPU", resumed=True, needs_gpu=True)
+    yield _training("replies that go on after an update", stale=True)
     yield _training("offloaded and resumed", "parallel.cpu_offload=true", resumed=True)
     yield _training("fp32, offloaded in each pass", "parallel.cpu_offload=true", *saving, dtype="float32")
 
@@ -144,6 +145,7 @@ def vllm(rig):
     for name, sleeps in (("asleep between rollouts", "true"), ("awake throughout", "false")):
         overrides = "rollout.engine=vllm", f"rollout.vllm_sleep={sleeps}"
         yield _training(f"vLLM {name}", *overrides, needs=["vllm"], needs_gpu=True)
+    yield _training("vLLM across an update", "rollout.engine=vllm", needs=["vllm"], needs_gpu=True, stale=True)
 
 
 def other_kernels(rig):

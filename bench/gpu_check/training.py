@@ -24,7 +24,9 @@ def python(rig, *arguments):
     return result.stdout
 
 
-def two_steps(rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False):
+def two_steps(
+    rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False, stale=False
+):
     """The real command, under FSDP2 on every GPU there is, with a validation that shares its wake with a rollout."""
     words, prompts, group_size, tokens = (4, 2, 3, 4) if rig.rehearse else (300, 8, 8, 32)
     with tempfile.TemporaryDirectory() as folder:
@@ -46,21 +48,25 @@ def two_steps(rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=Fals
             "algorithm": {"kl_coef": 0.01},
             "train": {"steps": 2, "lr": 1e-5, "kernels": "triton"},
             "checkpoint": {"every": int(resumed), "keep": 1},
-            "eval": {"every": 1, "episodes": prompts, "top_p": 0.9},
+            "eval": {"every": int(not stale), "episodes": prompts, "top_p": 0.9},
             "collapse": {"every": 1, "samples": 2 * prompts},
             "output_dir": str(Path(folder) / "run"),
         }  # fmt: skip
         (config := Path(folder) / "config.yaml").write_text(json.dumps(settings))
         arguments = config, *overrides, f"--nproc={max(torch.cuda.device_count(), 1)}"
+        program = ["tests.support.stale", "fastragen"] if stale else ["fastragen"]
+        arguments = (config, *overrides, "rollout.staleness=1") if stale else arguments  # on one GPU
         for extra in (["train.steps=1"], ["--resume"]) if resumed else ([],):
-            output = python(rig, "fastragen", "train", *arguments, *extra)
+            output = python(rig, *program, "train", *arguments, *extra)
         if evaluated:
             python(rig, "fastragen", "eval", *arguments, f"model.name={folder}/run/model")
-        rows = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()][1:]
+        rows = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()][-2:]
     assert all(row["train/updates"] and row["train/grad_norm"] > 0 for row in rows), "a step made no update"
     assert all(None not in row.values() for row in rows), "a metric is not finite"
     assert rows[1]["train/kl"] > 0, "the weights did not change"
-    gaps = {f"logprob_gap at step {row['step']}": row["rollout/logprob_gap"] for row in rows}
+    assert not stale or rows[1]["rollout/stale_tokens"], "no batch started early"
+    key = "rollout/logprob_gap"
+    gaps = {f"logprob_gap at step {row['step']}": row[key] for row in rows if key in row or not stale}
     times = {} if rig.rehearse else {key: value for key, value in rows[1].items() if key.startswith("time/")}
     ran_as = re.search(r"\d+ × .*\n.*", output)[0].replace("\n", "; ")
     return within(gaps, 1e-3 if dtype == "float32" else 5e-2) | {"ran as": ran_as} | times

@@ -54,15 +54,16 @@ def correction_weights(
 
     `masked` is known as IcePop, and `dppo` the binary total-variation mask of DPPO (Qi et al. 2026).
     """
+    log_ratio = old_logprobs - engine_logprobs
+    log_cap = math.log(cap or _DEFAULT_CAP) if cap or correction == "truncated" else _MAX_LOG_RATIO
+    weights, is_cut = log_ratio.clamp(max=log_cap).exp(), log_ratio > log_cap
     if correction == "truncated":
-        is_cut = old_logprobs - engine_logprobs > math.log(cap or _DEFAULT_CAP)
-        return importance_weights(old_logprobs, engine_logprobs, cap), is_cut
-    weights = ratio_of(old_logprobs - engine_logprobs)
+        return weights, is_cut
     if correction == "masked":
-        is_dropped = weights.clamp(*_TRUSTED_WEIGHTS) != weights
+        is_dropped = log_ratio.clamp(*map(math.log, _TRUSTED_WEIGHTS)) != log_ratio
     else:
         is_dropped = (logprobs.detach().exp() - engine_logprobs.exp()) * advantages.sign() > _TRUSTED_MOVE
-    return weights.masked_fill(is_dropped, 0), is_dropped
+    return weights.masked_fill(is_dropped, 0), is_dropped | is_cut
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) -> Tensor:

@@ -57,7 +57,7 @@ def _idle_options(config: "Config") -> Iterator[str]:
         ),
         (["algorithm.turn_weight"], algorithm.advantage is not None, "algorithm.advantage=gigpo"),
         (["algorithm.dual_clip"], algorithm.loss not in ("gspo", "cispo"), "the default algorithm.loss"),
-        (["algorithm.importance_cap"], config.correction == "truncated", "algorithm.correction=truncated"),
+        (["algorithm.importance_cap"], config.correction != "none", "an algorithm.correction"),
         (["rollout.max_actions"], config.rollout.format != "chat", "rollout.format=tags"),
         (["rollout.tool_syntax"], config.rollout.format != "tags", "rollout.format=chat"),
         (["train.lr_floor"], config.train.lr_schedule != "constant", "train.lr_schedule=cosine or linear"),

@@ -430,7 +430,9 @@ class Config(Section, Storable):
         algorithm = self.algorithm
         if algorithm.correction != "auto":
             return algorithm.correction
-        return "truncated" if self.rollout.staleness or algorithm.importance_cap else "none"
+        if self.rollout.staleness:
+            return "dppo"  # docs/study.md compares them
+        return "truncated" if algorithm.importance_cap else "none"
 
     @property
     def method(self) -> str:

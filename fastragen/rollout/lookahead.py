@@ -2,7 +2,7 @@
 
 A batch starts early for one of two reasons, and never more than `rollout.staleness` steps before its own:
 
-- The newest batch has a long tail: it has been down to half of its episodes for as long as it took to get there.
+- The newest batch has a long tail: it has been down to half its episodes for half as long as that took.
 - Recent batches have waited long for their tools, agents and reward functions. Then each starts as many steps early
   as that time would fill.
 """
@@ -117,7 +117,9 @@ class LookaheadSource(PlainSource):
         newest = self._batches[max(self._batches)]
         if newest.thinned is None and 2 * newest.rollout.unfinished <= self._width(newest.rollout):
             newest.thinned = self._clock
-        has_long_tail = newest.thinned is not None and self._clock - newest.thinned > newest.thinned - newest.began
+        has_long_tail = (
+            newest.thinned is not None and 2 * (self._clock - newest.thinned) > newest.thinned - newest.began
+        )
         if has_long_tail and newest.step < min(self._step + self.config.rollout.staleness, self.config.train.steps):
             self._start(newest.step + 1)
 

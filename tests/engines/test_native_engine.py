@@ -20,7 +20,9 @@ from tests.support.generation import (
     PROMPT,
     assert_logprobs_are_the_models,
     check_that_nothing_cached_survives_a_change_of_weights,
+    completions_of,
     generate,
+    launching_ahead,
     request,
 )
 from tests.support.scoring import MAIN_MODELS
@@ -209,3 +211,24 @@ def test_a_sequence_that_outgrows_longropes_short_angles_is_computed_anew():
         for count, (token, logprob) in enumerate(zip(completion.tokens, completion.logprobs, strict=True)):
             logits = model(torch.tensor([prompt + completion.tokens[:count]])).logits[0, -1]
             assert logprob == pytest.approx(logits.log_softmax(0)[token].item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("drafts", "is_ahead"), [(0, True), (3, True), (3, False)])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_reply_that_is_broken_off_goes_on_as_it_would_have(drafts, is_ahead, steps):
+    model = random_model()
+    engine = NativeEngine(decoder_for(model), 1000, drafts=drafts)
+    engine = launching_ahead(engine) if is_ahead else engine
+    requests = [request(PROMPT * 2, seed // 2, max_tokens=24, temperature=0.2) for seed in range(4)]
+    expected = completions_of(engine, requests)
+    with engine.awake():
+        for key, item in enumerate(requests[:3]):
+            engine.submit(key, item)
+        for _ in range(steps):
+            engine.step()
+        begun = engine.unfinished()
+    assert all(len(own.tokens) >= steps - 1 for own in begun.values())
+    resumed = [replace(item, begun=begun.get(key, item.begun)) for key, item in enumerate(requests)]
+    completions = completions_of(engine, resumed)
+    assert [own.tokens for own in completions] == [own.tokens for own in expected]
+    assert_logprobs_are_the_models(model, requests, completions)

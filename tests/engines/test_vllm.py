@@ -14,6 +14,7 @@ from tests.support.families import make_model
 from tests.support.helpers import read_lines, require
 from tests.support.jobs import PYTHON, results, run, running, torchrun
 from tests.support.peers_rewards import assert_rewarded_as_by_the_peer, trl_env, verl_env
+from tests.support.stale import broken_off
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
 from tests.support.tiers import exhaustive_case, tiered
 from tests.support.training import assert_really_trained
@@ -64,6 +65,19 @@ def test_multi_turn_training(with_vllm, tmp_path, layout, ranks, team, tied):
     expected.append("wake_up ")  # to be shut down
     for rank in range(ranks):
         assert re.findall(rf"vllm {rank}: (.*)", output) == expected
+
+
+@pytest.mark.parametrize(("ranks", "team"), [exhaustive_case(1, 1), (2, 2)])
+def test_replies_go_on_across_updates(with_vllm, tmp_path, ranks, team):
+    """The check of the engine would find any token that was sampled from the keys of older weights."""
+    rollout = {"staleness": 2, "tensor_parallel": team}
+    config = with_vllm(
+        PLAIN["tensor parallel"], False, rollout, train={"steps": 4, "lr": 1e-2}, algorithm={"correction": "masked"}
+    )
+    run(config, ranks=ranks, module=["tests.support.stale", *MODULE])
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert_really_trained(config, rows)
+    assert broken_off(config) and max(row.get("train/corrected_tokens", 0) for row in rows) > 0
 
 
 def test_staying_awake_with_a_cache_smaller_than_the_models_context(with_vllm, tmp_path):
@@ -168,6 +182,12 @@ def test_vllms_own_drafts_give_the_right_ends_logprobs_and_counts(with_vllm, tmp
     config = with_vllm(rollout={"max_active": 4, "vllm": OPTIONS | drafts})
     config = config.changed(model={"name": save_model(tmp_path / "counting", model)})
     worker = ["tests.support.vllm_drafts_worker"]
+    assert "checked" in run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
+
+
+@pytest.mark.exhaustive
+def test_a_reply_that_is_broken_off_keeps_its_draws(with_vllm):
+    config, worker = with_vllm(rollout={"max_active": 4}), ["tests.support.vllm_drafts_worker"]
     assert "checked" in run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
 
 

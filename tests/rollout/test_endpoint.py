@@ -474,4 +474,5 @@ def test_a_call_that_outlives_its_agent_is_cut_short_and_refused():
 
     _, episode = outcome(agent, engine)
     callers[0].join(30)
+    engine.step()
     assert ([turn.observation for turn in episode.turns], late, engine.running) == (["2 + 3?"], [401], {})

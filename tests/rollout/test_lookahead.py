@@ -119,7 +119,7 @@ def ticks(monkeypatch):
 
 
 def test_without_a_long_tail_no_batch_starts_early(ticks):
-    with closing(Loop(Plain, Talker(lambda request: 20 + request.seed % 15))) as loop:
+    with closing(Loop(Plain, Talker(lambda request: 30 + request.seed % 15))) as loop:
         assert [loop.step().metrics["rollout/max_staleness"] for _ in range(10)] == [0] * 10
 
 
@@ -131,7 +131,7 @@ def test_behind_a_long_reply_later_batches_start_one_by_one_up_to_the_limit(tick
     engine.submit = lambda key, request: seen.append((engine.steps, request.seed)) or submit(key, request)
     with closing(Loop(Plain, engine, staleness=staleness)) as loop:
         assert max(len(episode.sampled) for episode in loop.step().episodes) > 300
-        assert Counter(tick for tick, _ in seen) == {21 * batch: 8 for batch in range(staleness + 1)}
+        assert Counter(tick for tick, _ in seen) == {16 * batch: 8 for batch in range(staleness + 1)}
         later = [loop.step().metrics for _ in range(staleness + 2)]
     assert [own["rollout/staleness"] for own in later] == [*range(1, staleness + 1), 0, 0]
 

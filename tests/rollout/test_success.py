@@ -284,4 +284,4 @@ def test_a_busy_judge_is_asked_again(serve, dataset, monkeypatch, refusals):
     engine = EachItsOwn(RIGHT, WRONG, WRONG)
     episodes = play_chat(engine, dataset | {"reward": judge}, groups=(0, 0, 0), format="chat")
     assert [(episode.error, episode.total_reward) for episode in episodes] == [(None, 1)] * 3
-    assert len(engine.engines[0].requests[0]) == 1 + refusals // 4
+    assert len(engine.engines[0].requests) == 1 + refusals // 4

@@ -11,7 +11,7 @@ from tests.support.helpers import read_lines
 from tests.support.synthetic import Lottery
 
 
-def start_early(set_attribute=setattr, every=5):
+def start_early(set_attribute=setattr, every=3):
     """Start a batch after each few decoding steps, as far as allowed, so that updates find replies unfinished."""
 
     def start_the_next_if_due(self):

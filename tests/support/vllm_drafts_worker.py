@@ -1,7 +1,8 @@
-"""Sample from vLLM with its own drafts, on the model runner that it takes on a GPU, and check what comes back."""
+"""Sample from vLLM on the model runner that it takes on a GPU, with its own drafts or across a sleep."""
 
 import os
 import sys
+from dataclasses import replace
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -49,6 +50,8 @@ def check(config):
         lambda stacked: weights_for_vllm(model, CPU, torch.float32, stacked),
         0.1,
     )
+    if not config.rollout.vllm.get("speculative_config"):
+        return check_going_on(engine)
     passes = watch_passes(engine)
     # The model counts 50, 51, ..., 55, 50 and so on, as its prompt does.
     prompt = [*range(50, 56), *range(50, 56), 50]
@@ -74,6 +77,23 @@ def check(config):
     assert_logprobs_are_the_models(model, sampled, completions)
     assert any(own.tokens[1:] != [50 + (token - 49) % 6 for token in own.tokens[:-1]] for own in completions)
     assert engine.tokens_computed == sum(passes)
+
+
+def check_going_on(engine):
+    """This runner's noise goes by a token's position, so a reply that is broken off goes on as it would have."""
+    requests = [request([7, 8, 9], seed, temperature=3) for seed in range(3)]
+    with engine.awake():
+        expected = [own.tokens for own in generate(engine, requests)]
+    with engine.awake():
+        for key, item in enumerate(requests):
+            engine.submit(key, item)
+        for _ in range(3):
+            engine.step()
+        begun = engine.unfinished()
+    assert all(0 < len(own.tokens) < 8 for own in begun.values())
+    with engine.awake():
+        completions = generate(engine, [replace(item, begun=begun[key]) for key, item in enumerate(requests)])
+    assert [own.tokens for own in completions] == expected
 
 
 if __name__ == "__main__":
