@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from fastragen.config.schema import Config
 from fastragen.rollout.runtime.scheduler import BLOCKED, COMPUTING, IDLE
-from fastragen.run.progress import Metrics
 
 _NEGLIGIBLE = 1.0  # seconds
 
 
-def explain_idleness(row: Metrics, ranks: Sequence[Mapping[str, float]], config: Config) -> tuple[str, str] | None:
+def explain_idleness(
+    row: Mapping[str, float], ranks: Sequence[Mapping[str, float]], config: Config
+) -> tuple[str, str] | None:
     """Return a notice and its kind, given a step's row and each rank's costs in its rollout."""
     costs = max(ranks, key=lambda own: sum(_causes(own).values()))
     causes = _causes(costs)

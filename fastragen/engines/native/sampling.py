@@ -74,7 +74,7 @@ def draw_tokens(logits: Tensor, draws: Draws, has_kernel: bool) -> Tensor:
         return sample_tokens(logits, upload(draws, logits.device))
     drawn = logits.new_empty(draws.shape[1], 2, dtype=torch.float64)
     for temperature, top_p, top_k in set(zip(*draws[2:].tolist(), strict=True)):
-        own = np.flatnonzero(((temperature, top_p, top_k) == draws[2:].T).all(1))
+        own = np.flatnonzero(np.equal(draws[2:].T, (temperature, top_p, top_k)).all(1))
         rows, uniforms, places = (upload(x, logits.device) for x in (draws[0, own].astype(int), draws[1, own], own))
         tokens, logprobs = sample(logits, rows, uniforms, Sampling(temperature, top_p, int(top_k) or None))
         drawn[places] = torch.stack([tokens.double(), logprobs.double()], 1)
