@@ -130,7 +130,9 @@ class Rollout:
         return {key: feed.following(key, self._play_episode(key), self.judge) for key in keys}
 
     def _outage(self, seems_down: Callable[[], bool] = bool) -> Outage:
-        return Outage(self.started, self.driver.config.outage_wait, self.driver.reached_tasks, seems_down)
+        driver = self.driver
+        clock = driver.scheduler.time_awake
+        return Outage(self.started, driver.config.outage_wait, driver.reached_tasks, clock, seems_down)
 
     def _to_try_again(
         self, tried: list[int], failures: dict[int, Failure], outage: Outage

@@ -39,7 +39,7 @@ class TaskInstance:
             self.opening, info = checked_reset(result)
             own_tools = offered_tools(info)
             self.tools = by_name([*task.tools, *(own_tools or ())])
-        except Exception:
+        except BaseException:  # a time limit may also cut it short
             with suppress(Exception):  # what failed to start often fails to close, and the first error is the cause
                 self.close()
             raise

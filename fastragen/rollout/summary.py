@@ -125,9 +125,8 @@ class Notices:
         self._of_this_batch.setdefault(kind, notice)
 
     def end_batch(self) -> None:
-        for notice in self._of_this_batch.values():
-            logger.warning("%s", notice)
-        self._of_this_batch = {}
+        for kind in list(self._of_this_batch):  # later batches add theirs meanwhile, on another thread
+            logger.warning("%s", self._of_this_batch.pop(kind))
 
 
 def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict[str, float]:

@@ -1,7 +1,9 @@
 """When batches start, what goes on during an update, and deadlines. The engine is scripted, and nothing is trained."""
 
+import itertools
 import logging
 import re
+import signal
 import threading
 import time
 from collections import Counter
@@ -21,7 +23,9 @@ from fastragen.rollout.collector import Collector
 from fastragen.rollout.driver import Driver
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.lookahead import LookaheadSource
+from fastragen.rollout.runtime import scheduler
 from fastragen.rollout.source import PlainSource
+from fastragen.rollout.summary import Notices
 from tests.support.agents import client_of
 from tests.support.chat import TOKENIZER
 from tests.support.scripted import GOOD, ScriptedEngine, play
@@ -307,6 +311,96 @@ def test_a_task_that_is_still_starting_at_its_deadline_is_closed_once_it_has():
             pass
         assert all(episode.error for episode in loop.step().episodes)
     assert closed.acquire(blocking=False) and closed.acquire(blocking=False)
+
+
+@pytest.mark.parametrize("limit", ["episode_timeout", "env_timeout"])
+def test_a_task_whose_reset_is_cut_short_is_closed(limit):
+    class Starting(task(blocking=False)):
+        def reset(self, *, seed, options):
+            opening = super().reset(seed=seed, options=options)
+            time.sleep(0.2)
+            return opening
+
+    with closing(Loop(Starting, staleness=0, prompts=1, **{limit: 0.05})) as loop:
+        assert all(episode.error for episode in loop.step().episodes)
+    assert not Starting.open
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("number", [None, signal.SIGTERM])
+def test_only_a_signal_hurries_the_closing_of_tasks_in_flight(monkeypatch, caplog, blocking, number):
+    class Closing(task(blocking=blocking)):
+        def close(self):
+            time.sleep(0.15)
+            super().close()
+
+    monkeypatch.setattr(scheduler, "_CLEANUP", 0.03)
+    with closing(Loop(Closing, prompts=1)) as loop:
+        loop.source._start(1)
+        loop.driver.run(lambda: len(loop.driver.scheduler.generation.open) == 2, stop := StopRequest())
+        stop.signal = number
+    assert bool(Closing.open) == ("took too long to close" in caplog.text) == bool(number)
+
+
+def test_agents_that_wait_for_the_model_are_given_up_quietly(caplog):
+    is_updating = threading.Event()
+
+    def agent(row, endpoint):
+        if row["seed"] >= loop.first_seed + 1:
+            is_updating.wait(10)
+        client_of(endpoint).chat.completions.create(model="m", messages=[{"role": "user", "content": "Go."}])
+        return 1
+
+    with closing(loop := Loop({"name": "agent", "run": agent}, prompts=1)):
+        loop.start_ahead()
+        loop.step()
+        is_updating.set()
+        wait_until(lambda: len(loop.driver.scheduler.generation.open) == 2)
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def test_an_update_does_not_use_up_the_wait_for_a_server(monkeypatch):
+    """The server comes back in the middle of the second attempt, whose other episode then waits for the update."""
+    is_updating, attempts = threading.Event(), itertools.count(1)
+
+    class Remote(Plain):
+        blocking = True
+
+        def reset(self, *, seed, options):
+            if seed > loop.first_seed and is_updating.wait(10) and next(attempts) <= 3:
+                raise ConnectionRefusedError
+            return super().reset(seed=seed, options=options)
+
+    monkeypatch.setattr("fastragen.rollout.batch.PAUSE", 0.01)
+    with closing(loop := Loop(Remote, prompts=1, steps=2, outage_wait=0.4)):
+        loop.start_ahead()
+        loop.step()
+        is_updating.set()
+        time.sleep(0.5)
+        assert [episode.error for episode in loop.step().episodes] == [None, None]
+
+
+def test_a_wait_that_a_deadline_ends_is_counted_in_its_own_step():
+    is_over = threading.Event()
+    env = task(lambda seed: is_over.wait(10 if seed == loop.first_seed else 0.02))
+    with closing(loop := Loop(env, staleness=0, episode_timeout=0.4)):
+        for is_slow in (True, False):
+            loop.step()
+            costs = loop.driver.costs.take()
+            assert costs["idle:the task"] <= costs["environment"] + 1e-9
+            assert not is_slow or costs["idle:the task"] > 0.2
+    is_over.set()
+
+
+def test_a_later_batch_may_add_a_notice_while_those_of_a_step_are_given(monkeypatch):
+    notices, said = Notices(), []
+    monkeypatch.setattr(
+        "fastragen.rollout.summary.logger.warning",
+        lambda _, notice: said.append(notice) or notices.once_in_a_batch("second", "b"),
+    )
+    notices.once_in_a_batch("first", "a")
+    notices.end_batch(), notices.end_batch()
+    assert said == ["first", "second"]
 
 
 def judge(answer):

@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -85,6 +84,7 @@ class Outage:
         episodes: Mapping[int, Episode],
         patience: float,
         reached_tasks: set[str],
+        clock: Callable[[], float],
         seems_down: Callable[[], bool] = bool,
     ) -> None:
         """`reached_tasks` have begun an episode before. Another task's address may just be wrong.
@@ -96,6 +96,7 @@ class Outage:
         self.episodes = episodes
         self.patience = patience
         self.reached_tasks = reached_tasks
+        self.clock = clock
         self._deadline: float | None = None
 
     def to_play_again(self, failures: dict[int, Failure]) -> list[int]:
@@ -108,7 +109,7 @@ class Outage:
         if not lost or not self.patience:
             return []
         if self._deadline is None:  # a server that is back already has forgotten its episodes, so one attempt is due
-            self._deadline = time.monotonic() + self.patience
+            self._deadline = self.clock() + self.patience
             logger.warning(
                 "%d of %d episodes failed with an I/O error, and are played again. If the task's server is down, it "
                 "has %g s to come back (rollout.outage_wait). The first: %s",
@@ -119,7 +120,7 @@ class Outage:
         is_down = 2 * len(lost) > len(self.episodes) or any(failures[key].was_refused for key in lost)
         if not (is_down or self.seems_down()):
             return []
-        self.has_run_out = time.monotonic() >= self._deadline
+        self.has_run_out = self.clock() >= self._deadline
         return [] if self.has_run_out else lost
 
 

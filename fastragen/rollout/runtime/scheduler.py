@@ -5,6 +5,7 @@ as they get without the engine, and without the calls that need the main thread.
 """
 
 import itertools
+import logging
 import math
 import threading
 import time
@@ -21,9 +22,11 @@ from fastragen.rollout.runtime.places import Line, Places
 from fastragen.rollout.runtime.time_limits import EnvCalls
 from fastragen.rollout.runtime.waits import Coroutine, Deadline, Gather, Job, Overdue, Spawn, Wait
 
+logger = logging.getLogger(__name__)
+
 IDLE, BLOCKED, COMPUTING = "idle", "blocked", "computing"  # among the costs, each is followed by a colon and a cause
 _GLANCE = 0.01  # seconds for which to wait, before looking at deadlines and at whether to go on
-_CLEANUP = 3.0  # seconds that tasks have to close, when a run ends
+_CLEANUP = 3.0  # seconds that tasks have to close, when a signal ends a run
 
 
 @dataclass(eq=False)
@@ -50,6 +53,9 @@ class _Calls:
     results: dict[int, Any] = field(default_factory=dict)
     began: float | None = None  # on another thread
 
+    def cause(self, index: int) -> str:
+        return self.asked.cause if isinstance(self.asked, Wait) else self.asked[index].cause
+
 
 class Scheduler:
     def __init__(self, costs: Costs, timeout: float, max_active: int) -> None:
@@ -67,9 +73,12 @@ class Scheduler:
         self._held_jobs: list[tuple[_Calls, int, Job]] = []
         self._unexplained_idle_time = 0.0
         self._held_up = 0.0  # seconds so far, by calls in the loop itself
+        self._earlier_runs = 0.0  # seconds
+        self._run_began: float | None = None
         self._thread: threading.Thread | None = None
         self._is_called_back = False
         self._error: BaseException | None = None
+        self._stop = StopRequest()  # of the latest `run`
 
     def start(self, coroutine: Coroutine) -> None:
         self._call_back()
@@ -81,20 +90,27 @@ class Scheduler:
         `is_done` is asked whenever no coroutine can go on.
         """
         self._call_back()
+        self._stop, self._unexplained_idle_time = stop, 0.0
         error, self._error = self._error, None
         if error is not None:
             raise error
         for strand in self._held_since.keys() & self._deadlines.keys():
             self._deadlines[strand] += self._now() - self._held_since[strand]
         self._held_since.clear()
+        self._run_began = time.monotonic()
         self.generation.resume(engine, version)
         with stop.interrupting(self._calls.cut_short):
             while self._held_jobs and stop.signal is None:
                 self._submit(*self._held_jobs.pop(0))
             self._loop(is_done, stop)
         self.generation.pause()
+        self._earlier_runs, self._run_began = self.time_awake(), None
         for number in self.generation.open:
             self._hold(self._strands[number])
+
+    def time_awake(self) -> float:
+        """Return the seconds spent in `run` so far. This clock stands still during an update."""
+        return self._earlier_runs + (0.0 if self._run_began is None else time.monotonic() - self._run_began)
 
     def go_on_meanwhile(self, stop: StopRequest) -> None:
         """Leave any coroutines that have not ended to another thread, until the next `start`, `run` or `close`."""
@@ -110,7 +126,7 @@ class Scheduler:
             self._thread.start()
 
     def clean_up(self, job: Job) -> None:
-        """From a coroutine, start a call that nothing waits for, and that `close` gives a little time."""
+        """From a coroutine, start a call that nothing waits for, but for `close`."""
 
         def call() -> Coroutine:
             yield [job]
@@ -119,30 +135,39 @@ class Scheduler:
         self._start(_Strand(call(), next(self._other_numbers), is_cleanup=True))
 
     def close(self) -> None:
-        """End all coroutines, and let them clean up."""
+        """End all coroutines, and let them clean up: for as long as one call may take, or briefly after a signal."""
         self._call_back()
-        for strand in list(self._strands.values()):
+        for strand in reversed(list(self._strands.values())):  # an agent's episode needs its batch's server to end
             if not strand.is_cleanup:
                 self._drop(strand)
         self.generation = Generation()
         self.places = Places(self.places.count)
         timeout = self._calls.timeout
-        end = time.monotonic() + _CLEANUP
         try:
-            while self._strands and (left := end - time.monotonic()) > 0:
-                self._calls.timeout = min(timeout, left)
-                if self._held_jobs:
-                    calls, index, job = self._held_jobs.pop()
-                    if not calls.strand.is_over:
-                        self._calls.submit((calls, index), job.call, job.is_blocking)
-                elif self._ready:
-                    self._resume(*self._ready.popleft())
-                else:
-                    self._collect(_GLANCE)
+            with self._stop.interrupting(self._calls.cut_short):
+                self._finish_cleaning_up()
+            if self._strands:
+                logger.warning("Some tasks took too long to close. What they have started may still be running.")
         finally:
             self._calls.timeout = timeout
             for strand in list(self._strands.values()):
                 self._drop(strand)
+
+    def _finish_cleaning_up(self) -> None:
+        timeout = self._calls.timeout
+        end = time.monotonic() + max(timeout, _CLEANUP)
+        while self._strands and (now := time.monotonic()) < end:
+            if self._stop.signal is not None:
+                end = min(end, now + _CLEANUP)
+            self._calls.timeout = min(timeout, end - now)
+            if self._held_jobs:
+                calls, index, job = self._held_jobs.pop()
+                if not calls.strand.is_over:
+                    self._calls.submit((calls, index), job.call, job.is_blocking)
+            elif self._ready:
+                self._resume(*self._ready.popleft())
+            else:
+                self._collect(_GLANCE)
 
     def _call_back(self) -> None:
         if self._thread is not None:
@@ -296,9 +321,11 @@ class Scheduler:
         self._unexplained_idle_time += seconds
         if ended:
             (calls, index), _ = ended[0]
-            cause = calls.asked.cause if isinstance(calls.asked, Wait) else calls.asked[index].cause
-            self.costs.totals[f"{IDLE}:{cause}"] += self._unexplained_idle_time
-            self._unexplained_idle_time = 0.0
+            self._explain_idle_time(calls.cause(index))
+
+    def _explain_idle_time(self, cause: str) -> None:
+        self.costs.totals[f"{IDLE}:{cause}"] += self._unexplained_idle_time
+        self._unexplained_idle_time = 0.0
 
     def _now(self) -> float:
         """The clock of deadlines. A call in the loop holds every coroutine up, but counts only against its own."""
@@ -313,5 +340,7 @@ class Scheduler:
     def _end_an_overdue_one(self) -> bool:
         overdue = next((strand for strand in self._deadlines if self._time_left(strand) <= 0), None)
         if overdue is not None:
+            if (calls := overdue.calls) is not None and not self.generation.is_paused:
+                self._explain_idle_time(calls.cause(next(i for i in itertools.count() if i not in calls.results)))
             self._resume(overdue, None)
         return overdue is not None
