@@ -42,19 +42,32 @@ class Run:
 
 
 def train(
-    config: Source, resume: bool = False, *, overrides: Overrides = None, callback: Callback | None = None
+    config: Source,
+    resume: bool = False,
+    *,
+    overrides: Overrides = None,
+    callback: Callback | None = None,
+    from_step: int | None = None,
 ) -> Run:
     """Train by RL, as `fastragen train` does.
 
     `config` is a dict, a YAML file or a preset's name, and `overrides` change some of its keys. After each step,
-    `callback(metrics, episodes)` is called on rank 0, and may return True to end the run.
+    `callback(metrics, episodes)` is called on rank 0, and may return True to end the run. With `resume`, `from_step`
+    goes back to that step's checkpoint.
     """
-    return _run(for_reinforcement(_config(config, overrides)), resume, callback)
+    return _run(for_reinforcement(_config(config, overrides)), resume, callback, from_step)
 
 
-def sft(config: Source, resume: bool = False, *, overrides: Overrides = None, callback: Callback | None = None) -> Run:
+def sft(
+    config: Source,
+    resume: bool = False,
+    *,
+    overrides: Overrides = None,
+    callback: Callback | None = None,
+    from_step: int | None = None,
+) -> Run:
     """Warm-start a model on `sft.data`, as `fastragen sft` does. The arguments are those of `train`."""
-    return _run(for_warm_start(_config(config, overrides)), resume, callback)
+    return _run(for_warm_start(_config(config, overrides)), resume, callback, from_step)
 
 
 def evaluate(config: Source, samples: int = 1, *, overrides: Overrides = None) -> dict[str, Any]:
@@ -64,14 +77,16 @@ def evaluate(config: Source, samples: int = 1, *, overrides: Overrides = None) -
         return evaluation.evaluate(checked, samples)
 
 
-def _run(config: Config, resume: bool, callback: Callback | None) -> Run:
+def _run(config: Config, resume: bool, callback: Callback | None, from_step: int | None) -> Run:
+    if from_step is not None and not (type(from_step) is int and from_step >= 0 and resume):
+        raise ValueError(f"from_step must be a step from 0 up, and goes with resume=True, not {from_step!r:.60}")
     if not isinstance(resume, bool):
         raise TypeError(f"resume must be True or False, not {resume!r:.60}. Settings go in overrides={{...}}.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of (metrics, episodes), not {callback!r:.60}")
     folder = Path(config.output_dir).expanduser().absolute()
     with _as_a_guest(), _ctrl_c_as_usual():
-        history, ending = run_to_the_end(config, resume, callback)
+        history, ending = run_to_the_end(config, resume, callback, from_step)
     return Run(folder, folder / "model", ending.reason, [as_logged(row) for row in history])
 
 

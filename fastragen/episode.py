@@ -92,6 +92,10 @@ class Episode:
     def total_reward(self) -> float:
         return round(math.fsum(reward for turn in self.turns for reward in turn.rewards), DECIMALS)
 
+    def reward_from(self, name: str | None) -> float:
+        """One reward function's value, without its weight, or with None the whole return. No value counts as 0."""
+        return self.total_reward if name is None else round(self.rewards.get(name, 0.0), DECIMALS)
+
     @property
     def usable(self) -> bool:
         return self.error is None and bool(self.sampled)
@@ -141,6 +145,6 @@ def by_group(episodes: list[Episode]) -> dict[int, list[Episode]]:
     return members
 
 
-def varied_groups(episodes: list[Episode]) -> list[int]:
-    """The groups whose returns are not all equal."""
-    return [group for group, members in by_group(episodes).items() if len({e.total_reward for e in members}) > 1]
+def varied_groups(episodes: list[Episode], reward: str | None = None) -> list[int]:
+    """The groups whose returns, or values of one `reward`, are not all equal."""
+    return [group for group, own in by_group(episodes).items() if len({e.reward_from(reward) for e in own}) > 1]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastragen.config.objects import name_of
@@ -16,11 +17,13 @@ from fastragen.distributed.signals import StopRequest
 from fastragen.distributed.world import World
 from fastragen.episode import Episode
 from fastragen.errors import Interrupted, RunError, first_line
+from fastragen.recovery import describe, ending_of, plan_recovery
 from fastragen.rollout.collector import Collector
 from fastragen.rollout.summary import summarize, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, tasks_drawn_in
 from fastragen.run.record import Record
+from fastragen.run.rewinding import next_abandoned, read_recoveries, superseded, with_remedies
 from fastragen.run.stopping import Ending
 from fastragen.startup.assembly import assemble, connect, gather_export, make_driver, trial_pass
 from fastragen.startup.choices import describe_memory, describe_settings
@@ -36,11 +39,13 @@ logger = logging.getLogger(__name__)
 Callback = Callable[[Metrics, list[Episode]], Any]  # it returns True to end the run
 
 
-def run_to_the_end(config: Config, resume: bool, callback: Callback | None = None) -> tuple[list[Metrics], Ending]:
+def run_to_the_end(
+    config: Config, resume: bool, callback: Callback | None = None, from_step: int | None = None
+) -> tuple[list[Metrics], Ending]:
     """Train as the config says. Return the rows of metrics, and why the run ended."""
     world = World.from_environment()
     try:
-        trainer = Trainer(config, world, resume, callback)
+        trainer = Trainer(config, world, resume, callback, from_step)
         history = trainer.run()
     except BaseException as error:
         # Otherwise this could wait for a dead rank.
@@ -48,11 +53,23 @@ def run_to_the_end(config: Config, resume: bool, callback: Callback | None = Non
             world.disconnect()
         raise
     world.disconnect()
+    if trainer.ending.is_failure:
+        raise RunError(f"{trainer.ending.reason}. That step's model is in {trainer.record.folder.path / 'model'}")
     return history, trainer.ending
 
 
 class Trainer:
-    def __init__(self, config: Config, world: World, resume: bool = False, callback: Callback | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        resume: bool = False,
+        callback: Callback | None = None,
+        from_step: int | None = None,
+    ) -> None:
+        if resume and config.collapse.alarm == "recover":
+            recoveries = read_recoveries(Path(config.output_dir).expanduser())
+            config = with_remedies(config, recoveries if from_step is None else superseded(recoveries, from_step))
         self.world = world
         self.callback = callback
         self.stop = StopRequest()
@@ -61,13 +78,13 @@ class Trainer:
         config = with_steps(config, stepper.pace)
         description = check_device(config, plan, world)
         connect(config, plan, world)
-        self.record = Record(config, world, resume, stepper.data_digests())
+        self.record = Record(config, world, resume, stepper.data_digests(), from_step)
         self.estimate = fit_to_memory(config, plan, world)
         lines = describe_settings(self.estimate), describe_memory(self.estimate)
         self.record.display.say("\n".join([description, describe_length(config, plan, stepper.pace), *lines]))
         with explaining_out_of_memory("loading"):
             self.config = config = with_whole_model(config, world)
-            self._start = world.on_main(partial(fingerprint_of_start, config))
+            self._start = world.on_main(partial(fingerprint_of_start, config, starts_again=from_step == 0))
             self.parts = parts = assemble(config, plan, self.estimate, world)
             self.learner = Learner(parts.policy, parts.reference, parts.critic, config)
         self._try_out()
@@ -82,14 +99,17 @@ class Trainer:
     def run(self) -> list[Metrics]:
         estimate = self.estimate
         host_memory = estimate.host_memory // self.world.local_size if estimate.machine.is_gpu else estimate.peak
-        with self.stop.listening(), self.record.open(self.learner.state(), host_memory) as progress:
+        with self.stop.listening(), self.record.open(self.learner.state(), host_memory):
             self.world.on_main(partial(self._start.save, self.record.folder.path))
-            self.stepper.begin(self.resources, progress)
+            self.stepper.begin(self.resources, self.record.progress)
             self.learner.weights_have_changed()  # by any checkpoint
             with self.resources.loaded_engine, closing(self.driver):
                 while True:
+                    progress = self.record.progress
                     if progress.unlogged is not None:
                         self._validate_and_log(progress.unlogged)
+                    if self._recovers():
+                        continue
                     if ending := self._ending():
                         break
                     self.stop.check(self.world)
@@ -149,9 +169,36 @@ class Trainer:
             self._is_called_off = any(wishes)
         if every and not is_due and self._is_called_off:
             row = self._with_validation(row)
+        row = row | self.stepper.judge(row)
         self.record.log(row)
         for notice in self.stepper.notices(row):
             logger.warning(notice)
+
+    def _recovers(self) -> bool:
+        """With `collapse.alarm: recover`, go back from any harm that the run has come to. Return whether it has."""
+        record = self.record
+        if self.config.collapse.alarm != "recover" or self._is_called_off or ending_of(record.recoveries):
+            return False
+        if (finding := self.stepper.harm()) is None:
+            return False
+        step = record.progress.step
+        if (back_to := record.last_sound_step()) is None:
+            self.world.failed_together = True
+            raise RunError(
+                f"At step {step}: {finding} No checkpoint is from before that, so add --resume --from-step 0."
+            )
+        abandoned = self.world.on_main(partial(next_abandoned, record.folder.path))
+        recovery = plan_recovery(finding, self.config, record.recoveries, step, back_to, abandoned)
+        self.driver.close()
+        self.resources.loaded_engine.close()
+        record.recover(recovery, with_remedies(record.config, [recovery]), self.learner.state())
+        self.config = self.resources.config = with_remedies(self.config, [recovery])
+        self.learner.reconfigure(self.config)
+        self.learner.weights_have_changed()
+        self.episodes = None
+        self.stepper.begin(self.resources, record.progress)
+        logger.warning(describe(recovery, record.recoveries, self.config))
+        return True
 
     def _with_validation(self, row: Metrics) -> Metrics:
         validation = self.validate(row["step"])
@@ -170,9 +217,11 @@ class Trainer:
         config = self.config
         progress = self.record.progress
         drawn = progress.tasks_drawn + tasks_drawn_in(progress.unlogged or {})
+        if config.collapse.alarm == "recover" and (given_up := ending_of(self.record.recoveries)):
+            return given_up
         # An algorithm that resamples gets through its epochs in fewer steps.
         if progress.step >= config.train.steps or drawn >= tasks_to_draw(config, self.stepper.pace):
-            return Ending("Done")
+            return Ending(self.stepper.summing_up())
         if self._is_called_off:
             return Ending("Stopped by the callback")
         return self.stepper.reason_to_stop()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench.study import alarms, answers, learning, plan, precision, records, runner, sokoban, stale
+from bench.study import alarms, answers, learning, plan, precision, records, recovery, runner, sokoban, stale
 from bench.study.answers import Arms
 from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
@@ -43,6 +43,12 @@ class Study:
         (self.output / "docs").mkdir(exist_ok=True)
         plot_learning(arms, self.output / "docs")
         return learning.tables(arms)
+
+    def recovery(self) -> list[str]:
+        self._train(plan.RECOVERY)
+        return recovery.tables(
+            self._save("recovery_study", {"arms": self._read(plan.RECOVERY, recovery.record_of)})["arms"]
+        )
 
     def corrections(self) -> list[str]:
         return self._stale(plan.CORRECTIONS)
@@ -107,7 +113,7 @@ class Study:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.study", description=__doc__)
-    parts = "collapse", "learning", "precision", "tuning", "quickstart", "corrections", "staleness"
+    parts = "collapse", "learning", "precision", "tuning", "quickstart", "corrections", "staleness", "recovery"
     parser.add_argument("part", nargs="?", choices=parts, default="collapse")
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="where the runs go (runs/study)")
     parser.add_argument("--jobs", type=int, help="runs at a time (one for each core, but two at most for quickstart)")

@@ -103,6 +103,17 @@ STALENESS = Experiment(
     model=SOKOBAN_MODEL,
     program="bench.study.stale",
 )
+_CAUSES = {"unfiltered": ARMS["none"], "bonus": "algorithm.entropy_coef=0.15", "rate": "train.lr=4e-3"}
+RECOVERY = Experiment(
+    "recovery",
+    SETTING,
+    {"top_p": ARMS["top_p"]}
+    # The last two have lost everything long before step 40.
+    | {name: own if name == "unfiltered" else f"{own} train.steps=40" for name, own in _CAUSES.items()}
+    | {f"{name}_recover": f"{own} collapse.alarm=recover checkpoint.every=5" for name, own in _CAUSES.items()},
+    range(300, 306),
+    "rollout.save_every=0",
+)
 # It teaches the replies' form, and nothing of the way.
 WALKING_SFT = "env.name=bench.study.precision:Aimless train.steps=40 train.lr=2e-3 train.lr_warmup=10 eval.every=0"
 PRECISION = Experiment(

@@ -10,6 +10,7 @@ from bench.study import learning
 from bench.study.answers import Arms, column
 from bench.study.plan import Run
 from bench.study.records import Record
+from bench.study.recovery import first_warning
 from bench.study.stats import mean, table
 from fastragen.cli.report.runs import read_run
 from fastragen.rollout.lookahead import LookaheadSource
@@ -26,6 +27,7 @@ _MEANS = {
 def record_of(run: Run) -> Record:
     logged, record = read_run(run.folder, run.arm), learning.record_of(run)
     kept = {key: record[key] for key in ("seed", "final_success", "final_mi", "step", "success")}
+    kept["warning_step"] = first_warning(logged)
     return kept | {name: fmean(logged.series(key)[1] or [0]) for name, key in _MEANS.items()}
 
 

@@ -9,6 +9,7 @@ from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.distributed.launch import follow_launcher
 from fastragen.envs.task.mixture import Mixture
 from fastragen.envs.task.registry import find_task
+from fastragen.errors import UserError
 from fastragen.run.folder import RunFolder
 from fastragen.startup.entry import without_transformers_bars
 
@@ -16,13 +17,16 @@ from fastragen.startup.entry import without_transformers_bars
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--resume", action="store_true", help="continue from the newest checkpoint in output_dir")
+    parser.add_argument("--from-step", type=int, metavar="N", help="with --resume: go back to this step's checkpoint")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config and stop")
     add_nproc(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     follow_launcher()
-    overrides = arguments.overrides
+    overrides, step = arguments.overrides, arguments.from_step
+    if step is not None and (step < 0 or not arguments.resume):
+        raise UserError("--from-step takes a step from 0 up, and goes with --resume.")
     config = (for_warm_start if arguments.command == "sft" else for_reinforcement)(read_config(arguments))
     Mixture(config.env).each(find_task)  # refuses an unknown task or option
     if arguments.resume and not any(override.startswith("output_dir=") for override in overrides):
@@ -35,10 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
         RunFolder(config).check(arguments.resume)  # before the slow imports
     if arguments.nproc > 1:
         flags = ["--resume"] if arguments.resume else []
+        flags += [] if step is None else [f"--from-step={step}"]
         return launch_ranks(config, arguments.nproc, [arguments.command, arguments.config, *overrides, *flags])
 
     from fastragen.trainer import run_to_the_end
 
     with without_transformers_bars():
-        run_to_the_end(config, arguments.resume)
+        run_to_the_end(config, arguments.resume, from_step=step)
     return 0

@@ -17,6 +17,15 @@ NEAR_CHANCE = 0.2  # of the signal
 LOW_ENTROPY = 0.1  # nats a token
 ENTROPY_DROP = 0.25  # a share of the early value
 STANDARD_ERRORS = 2  # by which a signal must lie under NEAR_CHANCE
+NOISE = 4.0  # nats a token: more than any fluent text has
+
+TEMPLATE, EXPLODING, LOW_ENTROPY_COLLAPSE = "template collapse", "exploding entropy", "low-entropy collapse"
+# For runs whose figures are not known, such as another trainer's.
+USUAL_CAUSES = {
+    TEMPLATE: "The usual cause is training on groups whose rewards hardly vary. Filter those out.",
+    EXPLODING: "The usual cause is an entropy bonus or a learning rate that is too high. Lower it.",
+    LOW_ENTROPY_COLLAPSE: "The usual cause is updates that are too large. Lower the learning rate, or add a KL term.",
+}
 
 History = Sequence[Mapping[str, Any]]
 
@@ -49,7 +58,20 @@ class State:
     def regime(self) -> str:
         if self.signal < NEAR_CHANCE and not self.collapsed:  # too noisy for the alarm, but not healthy either
             return "inconclusive"
-        return regime(self.collapsed, self.low_entropy)
+        return regime(
+            self.collapsed, self.low_entropy, self.entropy > NOISE or explodes(self.early.entropy, self.entropy)
+        )
+
+    def evidence(self, task: str) -> str:
+        early = self.early
+        where = f" in {task}" if task else ""
+        what = "Reasoning is hard to match to its prompt"
+        if self.low_entropy:
+            what = "The model gives nearly one reply to every prompt"
+        return (
+            f"{what}{where}: the signal is {self.signal:.2f}, where chance is 0, and began at {early.signal:.2f}. "
+            f"Entropy is {self.entropy:.2f} nats a token, and began at {early.entropy:.2f}."
+        )
 
 
 @dataclass
@@ -59,10 +81,15 @@ class _Series:
     was_healthy: bool = False
 
 
-def regime(low_information: bool, low_entropy: bool) -> str:
+def regime(low_information: bool, low_entropy: bool, is_noise: bool = False) -> str:
+    """Name one of the paper's four regimes, unless the reasoning has become noise, which is no template."""
     if low_information:
-        return "low-entropy collapse" if low_entropy else "template collapse"
+        return LOW_ENTROPY_COLLAPSE if low_entropy else EXPLODING if is_noise else TEMPLATE
     return "compressed reasoning" if low_entropy else "diverse reasoning"
+
+
+def explodes(before: float, now: float) -> bool:
+    return now > max(2 * before, before + 0.5)
 
 
 def signal(metrics: Mapping[str, Any], prefix: str = "") -> float:
@@ -109,14 +136,19 @@ class Alarm:
             "alarm/signal": min(state.signal for state in latest),
         }
 
-    def warnings(self) -> list[str]:
-        """Return a warning for each task that has just passed into collapse."""
+    def warnings(self, advice: str | None = None) -> list[str]:
+        """Return a warning for each task that has just passed into collapse, with this advice or else the usual."""
         return [
-            _describe(task, found[-1])
+            _describe(task, found[-1], advice)
             for task, found in self.states().items()
             if found and found[-1].collapsed and found[-1].step == self._step
             if not any(state.collapsed for state in found[-1 - self._window : -1])
         ]
+
+    def lost(self) -> tuple[str, State] | None:
+        """Return a task whose reasoning once depended on the prompt and has collapsed, with its state."""
+        judged = self._judged().items()
+        return next(((task, s.states[-1]) for task, s in judged if s.was_healthy and s.states[-1].collapsed), None)
 
     def reason_to_stop(self, remedied_after: int | None = None) -> str | None:
         """Return why the alarm stops the run, or None.
@@ -181,11 +213,7 @@ def _judge(readings: list[Reading], window: int, fall: Fall) -> State:
     return State(now.step, now.signal, now.entropy, early, collapsed, low_entropy)
 
 
-def _describe(task: str, state: State) -> str:
-    early = state.early
+def _describe(task: str, state: State, advice: str | None) -> str:
     where = f", in {task}" if task else ""
-    return (
-        f"Collapse alarm at step {state.step}{where}: {state.regime}. Reasoning is hard to "
-        f"match to its prompt: the signal is {state.signal:.2f}, where chance is 0, and began at {early.signal:.2f}. "
-        f"Entropy is {state.entropy:.2f} nats a token, and began at {early.entropy:.2f}."
-    )
+    advice = advice or USUAL_CAUSES[state.regime]
+    return f"Collapse alarm at step {state.step}{where}: {state.regime}. {state.evidence('')} {advice}"

@@ -42,6 +42,8 @@ def _idle_options(config: "Config") -> Iterator[str]:
     """Find keys that differ from their defaults, but that nothing would read."""
     algorithm = config.algorithm
     strategy = config.filter.strategy
+    ranks_by_reward = strategy != "none" and config.filter.metric.startswith("reward")
+    ranks_by_reward |= config.filter.soft_weights or algorithm.traits.resamples
     for keys, in_use, needs in (
         (
             ["algorithm.gamma", "algorithm.lam", "critic.lr", "critic.warmup", "critic.value_clip"],
@@ -64,9 +66,12 @@ def _idle_options(config: "Config") -> Iterator[str]:
         (["algorithm.kl_in", "algorithm.kl_estimator"], algorithm.kl_coef > 0, "an algorithm.kl_coef above 0"),
         (["lora.alpha", "lora.targets", "lora.export"], config.lora.rank is not None, "a lora.rank"),
         (["filter.metric", "filter.keep"], strategy != "none", "a filter.strategy other than none"),
+        (["filter.reward"], ranks_by_reward, "a filter that ranks groups by their rewards"),
         (["filter.skip"], strategy in ("top_k", "top_k_abs"), "filter.strategy=top_k or top_k_abs"),
         (["filter.pilots", "filter.candidates"], config.filter.screen, "filter.screen=true"),
-        (["collapse.alarm", "collapse.window"], config.collapse.every > 0, "a collapse.every above 0"),
+        (["collapse.window"], config.collapse.every > 0, "a collapse.every above 0"),
+        (["collapse.alarm"], config.collapse.every > 0 or config.collapse.alarm != "stop", "a collapse.every above 0"),
+        (["collapse.attempts"], config.collapse.alarm == "recover", "collapse.alarm=recover"),
         (["gradients.buckets"], config.gradients.every > 0, "a gradients.every above 0"),
     ):
         if in_use:
@@ -143,5 +148,7 @@ def _screening(config: "Config") -> Iterator[str]:
             f"filter.screen plays {options.pilots} episodes of a task before the rest, but a group has only "
             f"{config.rollout.group_size}. Raise rollout.group_size, or lower filter.pilots, which must be 2 or more"
         )
+    if options.reward is not None:
+        yield "filter.screen judges a task by its whole returns, so it would overrule filter.reward. Remove one of them"
     if options.keep == "smallest" and options.metric == "reward_variance":
         yield "filter.screen leaves out the groups that filter.keep=smallest looks for. Remove one of them"

@@ -23,7 +23,7 @@ Override = tuple[str, Any]  # a dotted key, and its value
 
 _LARGEST_FILE = 2**20
 _NAMES = ("output_dir", "model.name", "env.name")  # an override of these is taken as typed, even `1.10`
-_NEEDS_REASONING = {"rollout": ("think_budget",), "collapse": ("every", "alarm", "window")}
+_NEEDS_REASONING = {"rollout": ("think_budget",), "collapse": ("every", "alarm", "window", "attempts")}
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:

@@ -38,7 +38,7 @@ def for_warm_start(config: Config) -> Config:
 def for_evaluation(config: Config) -> Config:
     """Return the config without a critic, a reference model or fresh adapters."""
     untrained = {"algorithm": AlgorithmConfig(), "lora": LoraConfig(), "sft": SftConfig()}
-    unscreened = FilterConfig().model_dump(include={"screen", "pilots", "candidates"})
+    unscreened = FilterConfig().model_dump(include={"screen", "pilots", "candidates", "reward"})
     return config.model_copy(update=untrained).changed(
         train={"epochs": None}, vision={"train": False}, filter=unscreened
     )

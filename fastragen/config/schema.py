@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -213,6 +214,7 @@ class FilterConfig(Section):
     metric: Literal["reward_variance", "reward", "reward_sum", "entropy", "entropy_variance", "length"] = (
         "reward_variance"
     )
+    reward: Name | None = None
     keep: Literal["largest", "smallest", "random"] = "largest"
     skip: NonNegative = 0.0
     extremes: Count | None = None
@@ -339,7 +341,8 @@ class EvalConfig(Section):
 class CollapseConfig(Section):
     every: Period = 5
     samples: Annotated[Integer, Field(ge=2)] = 64
-    alarm: Literal["warn", "stop", "none"] = "warn"
+    alarm: Literal["warn", "stop", "recover", "none"] = "warn"
+    attempts: Count = 3
     window: Count = 3
 
 
@@ -446,6 +449,17 @@ class Config(Section, Storable):
         return self.model_copy(
             update={name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
         )
+
+    def overridden(self, changes: dict[str, Any]) -> "Config":
+        """As `changed`, for keys such as "train.steps"."""
+        sections: dict[str, dict[str, Any]] = {}
+        for key, value in changes.items():
+            section, name = key.split(".")
+            sections.setdefault(section, {})[name] = value
+        return self.changed(**sections)
+
+    def value(self, key: str) -> Any:
+        return attrgetter(key)(self)
 
     def rng(self, purpose: str, step: int = 0) -> random.Random:
         """Return the random generator for one purpose in one step.

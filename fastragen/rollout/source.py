@@ -64,7 +64,8 @@ class ResamplingSource(PlainSource):
         first = self.collector.play(self._unplayed(0, drawn), "train", self.sampling, rng)
         episodes = list(first)
         for number in range(1, 1 + self.config.algorithm.max_resamples):
-            if len(varied_groups([episode for episode in episodes if episode.usable])) >= self.config.rollout.prompts:
+            usable = [episode for episode in episodes if episode.usable]
+            if len(varied_groups(usable, self.config.filter.reward)) >= self.config.rollout.prompts:
                 break
             episodes += self.collector.play(self._unplayed(number, drawn), "train", self.sampling, rng)
         return Played(episodes, episodes, first)

@@ -61,15 +61,15 @@ class Checkpoints:
                 + (f"{earlier[-1].name} is intact: make room, then add --resume." if earlier else "Make room.")
             ) from error
 
-    def prune(self, keep: int, ranked_steps: list[int]) -> None:
-        """Keep the newest `keep` checkpoints, and the first of `ranked_steps` that has one."""
+    def prune(self, keep: int, *rankings: list[int]) -> None:
+        """Keep the newest `keep` checkpoints, and of each ranking of steps the first that has one."""
 
         def remove() -> None:
             existing = self.existing()
             steps = set(map(step_of, existing))
-            best_step = next((step for step in ranked_steps if step in steps), None)
+            spared = {next((step for step in ranking if step in steps), None) for ranking in rankings}
             for path in existing[:-keep]:
-                if step_of(path) != best_step:
+                if step_of(path) not in spared:
                     # Renamed first, so that a half-removed one is never taken for a checkpoint.
                     shutil.rmtree(path.rename(path.with_suffix(".partial")))
 
@@ -86,11 +86,21 @@ class Checkpoints:
             for bad, fault in damaged.items():
                 logger.warning("%s is damaged (%s), so %s is used. It is kept as *.damaged.", bad, fault, path.name)
             world.on_main(lambda: _set_aside(damaged))
-            return path, current_progress(json.loads((path / _PROGRESS).read_text(encoding="utf-8")))
+            return path, _progress_of(path)
         if damaged:
             faults = "\n".join(f"  {path}: {fault}" for path, fault in damaged.items())
             raise UserError(f"Every checkpoint is damaged:\n{faults}\nRestore one, or start again in another folder.")
         return None
+
+    def of_step(self, step: int) -> tuple[Path, dict[str, Any]]:
+        """Return a step's checkpoint, with its progress."""
+        existing = {step_of(path): path for path in self.world.on_main(self.existing)}
+        if step not in existing:
+            steps = ", ".join(map(str, sorted({0, *existing})))
+            raise UserError(f"{self.path.parent} has no checkpoint of step {step}. It can go back to these: {steps}.")
+        if fault := self.fault(existing[step]):
+            raise UserError(f"{existing[step]} is damaged ({fault}). Go back to another step.")
+        return existing[step], _progress_of(existing[step])
 
     def fault(self, path: Path) -> str | None:
         """Say how a checkpoint is damaged, or return None if it is sound. All ranks must call this."""
@@ -205,6 +215,10 @@ class _Reader(dcp.FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._metadata
+
+
+def _progress_of(path: Path) -> dict[str, Any]:
+    return current_progress(json.loads((path / _PROGRESS).read_text(encoding="utf-8")))
 
 
 def _set_aside(paths: Iterable[Path]) -> None:

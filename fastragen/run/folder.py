@@ -91,12 +91,12 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def begin(self, progress: Progress) -> Revisions:
+    def begin(self, progress: Progress, announces_changes: bool = True) -> Revisions:
         """Record the config, and take the metrics back to the point from which the run goes on."""
         metrics = self.path / "metrics.jsonl"
         history = progress.history
         if (self.path / "model").exists():
-            if not progress.step:
+            if not progress.step and read_ending(self.path)["step"]:
                 raise UserError(
                     f"The run in {self.path} has finished, and left no checkpoint to continue from. To train its "
                     f"model further, set model.name={self.path / 'model'} and another output_dir."
@@ -107,12 +107,8 @@ class RunFolder:
                     f"The run in {self.path} finished at step {exported}, and its newest checkpoint is from step "
                     f"{progress.step}. To go on from there, raise train.steps past {exported}."
                 )
-        if progress.step > self.config.train.steps:
-            raise UserError(
-                f"The run in {self.path} is at step {progress.step}, past train.steps ({self.config.train.steps}). "
-                f"Set train.steps={progress.step} to end it there."
-            )
-        for key, (old, new) in self._changes().items():
+        self.check_length(progress.step)
+        for key, (old, new) in self._changes().items() if announces_changes else ():
             logger.warning("%s", resuming.describe_change(key, old, new))
         if change := self._new_data():
             logger.warning(change)
@@ -135,6 +131,17 @@ class RunFolder:
                 file.writelines(line + "\n" for line in superseded)
         write_atomically(metrics, "".join(map(_metrics_line, history)))
         return revisions
+
+    def check_length(self, step: int) -> None:
+        if step > self.config.train.steps:
+            raise UserError(
+                f"The run in {self.path} is at step {step}, past train.steps ({self.config.train.steps}). "
+                f"Set train.steps={step} to end it there."
+            )
+
+    def has_a_remedy(self) -> bool:
+        """Whether the run is resumed with a change to what is trained."""
+        return any(map(resuming.may_be_a_remedy, self._changes()))
 
     def append_metrics(self, row: Metrics) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:

@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Metrics = dict[str, Any]
@@ -17,6 +17,7 @@ class Progress:
         self.averages: dict[str, float] = {}  # the collapse monitor's
         self.screening: dict[str, Any] = {}  # what screening remembers of each task
         self.replies: list[list[int]] = []  # some of that step's, from which the engine drafts
+        self.is_sound: Callable[[int], bool] = lambda _: True  # whether a step's weights show no sign of collapse
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
@@ -50,6 +51,13 @@ class Progress:
     @property
     def best_step(self) -> int | None:
         return self._validated[-1]["step"] if self._validated else None
+
+    def sound_steps(self) -> list[int]:
+        """Return the steps that a run could go back to, from the latest down. Unplayed weights are not yet known."""
+        is_validated = (
+            bool(self.history) and self.history[-1]["step"] == self.step and "val/success" in self.history[-1]
+        )
+        return list(filter(self.is_sound, range(self.step if is_validated else self.step - 1, -1, -1)))
 
     def ranked_steps(self) -> list[int]:
         """Return the trained steps that were validated, from the best down. Of equals, the latest comes first."""

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from fastragen.run.console import Display
 from fastragen.run.folder import RunFolder
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, Progress
+from fastragen.run.reading import step_of
 from fastragen.run.resuming import Digests, Revisions
+from fastragen.run.rewinding import Recovery, abandon_after, read_recoveries, superseded, write_recoveries
 from fastragen.run.saver import Saver
 from fastragen.run.sinks import Sinks
 from fastragen.run.stopping import Ending
@@ -28,10 +31,14 @@ _SHARED_FOLDER_PATIENCE = 60  # seconds; NFS caches the absence of a file for up
 
 
 class Record:
-    def __init__(self, config: Config, world: World, resume: bool, digests: Digests) -> None:
+    def __init__(
+        self, config: Config, world: World, resume: bool, digests: Digests, from_step: int | None = None
+    ) -> None:
+        """With `resume`, the run goes on from the newest checkpoint, or else `from_step`."""
         self.config = config
         self.world = world
         self.resume = resume
+        self.from_step = from_step
         self.folder = RunFolder(config, digests)
         self.checkpoints = Checkpoints(self.folder.path, world)
         self.display = Display(config.train.steps, quiet=not world.is_main)
@@ -42,6 +49,9 @@ class Record:
         self._wait = Metrics()
         self._unfinished: tuple[Metrics, dict[str, float]] | None = None
         world.on_main(partial(self.folder.check, resume))
+        self.recoveries = world.on_main(partial(read_recoveries, self.folder.path))
+        if from_step:  # before anything slow is loaded
+            world.on_main(partial(Checkpoints(self.folder.path, World()).of_step, from_step))
 
     @contextmanager
     def open(self, tensors: dict[str, Any], planned_memory: int = 0) -> Iterator[Progress]:
@@ -54,14 +64,11 @@ class Record:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
             found_nothing = self.resume and not self._restore(tensors)
-            self.revisions = self.world.on_main(partial(self.folder.begin, self.progress))
-            if self.progress.step in self.revisions.rescaled_after:
-                self.progress.screening = {}  # its variances are on the old scale
+            self.world.on_main(self._take_over_from_recoveries)
+            self.recoveries = self.world.on_main(partial(read_recoveries, self.folder.path))
+            self._begin()
             if found_nothing:
                 logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
-            if self.world.is_main:
-                is_logged = self.progress.unlogged is None
-                self.sinks.open(self.folder.path, self.progress.step + 1 if is_logged else self.progress.step)
             with self.display.live(), self._saver.watching_memory():
                 try:
                     yield self.progress
@@ -77,6 +84,24 @@ class Record:
             self._saver.abandon()  # only a second Ctrl-C gets here while a checkpoint is being written
             self.sinks.close()
             self.folder.release()
+
+    def last_sound_step(self) -> int | None:
+        """Return the latest step that has a checkpoint and shows no sign of collapse."""
+        self._saver.wait()
+        saved = set(map(step_of, self.world.on_main(self.checkpoints.existing)))
+        return next((step for step in self.progress.sound_steps() if step in saved), None)
+
+    def recover(self, recovery: Recovery, config: Config, tensors: dict[str, Any]) -> None:
+        """Go back to the recovery's checkpoint, and record that the run goes on from there with this `config`."""
+        path, saved = self.checkpoints.of_step(recovery.back_to)
+        self.recoveries.append(recovery)
+        self.world.on_main(partial(write_recoveries, self.folder.path, self.recoveries))
+        self._saved_step = self.progress.step  # so that a failure from here on cannot save half-loaded weights
+        self._load(path, saved, tensors)
+        self.world.on_main(partial(abandon_after, self.folder.path, recovery.back_to, keeps_all_checkpoints=False))
+        self.config = self.folder.config = config
+        self.sinks.close()
+        self._begin(announces_changes=False)
 
     def note_unfinished(self, row: Metrics, averages: dict[str, float]) -> None:
         """Note a step that has failed after it changed the weights, so that they are no longer the last step's."""
@@ -101,7 +126,10 @@ class Record:
             self.sinks.log(row)
             self.display.report(row)
         self._saver.check()
-        if every and (progress.step % every == 0 or progress.step == progress.best_step):
+        if not progress.step and self.config.collapse.alarm == "recover":  # so that there is always one to go back to
+            self._saved_step = 0 if self.world.on_main(self.checkpoints.existing) else -1
+            self._save(in_background=True)
+        elif every and (progress.step % every == 0 or progress.step == progress.best_step):
             self._save(in_background=True)
 
     def take_wait(self) -> Metrics:
@@ -130,9 +158,9 @@ class Record:
             self.world.failed_together = True  # so that the weights go into a checkpoint instead
             raise
         self.display.say(f"{ending.reason}. The model is in {path}")
-        if not self.progress.updates:
+        if not self.progress.updates and not ending.is_failure:
             logger.warning("No step made an update, so the model is as it began.")
-        if ending.override is not None and self.config.checkpoint.every:
+        if ending.override is not None and (self.config.checkpoint.every or ending.is_failure):
             self.display.say(f"To go on, add --resume with a remedy, or --resume {ending.override}.")
 
     def _save(self, in_background: bool = False) -> None:
@@ -171,14 +199,37 @@ class Record:
         self.display.say(f"The run has failed, and is saved as of step {step}. Add --resume to continue.")
 
     def _restore(self, tensors: dict[str, Any]) -> bool:
-        if (found := self.checkpoints.newest_sound()) is None:
-            return False
-        path, saved = found
+        step = self.from_step
+        found = self.checkpoints.newest_sound() if step is None else self.checkpoints.of_step(step) if step else None
+        if found is not None:
+            self._load(*found, tensors)
+            self.display.say(f"Resuming from {found[0]}")
+        if step is not None:
+            self.folder.check_length(step)
+            if left := self.world.on_main(partial(abandon_after, self.folder.path, step, keeps_all_checkpoints=True)):
+                self.display.say(f"The steps after {step} are now in {left}")
+        return found is not None or step is not None
+
+    def _load(self, path: Path, saved: dict[str, Any], tensors: dict[str, Any]) -> None:
         self.checkpoints.load(path, tensors)
         self.progress = Progress.from_saved(saved)
         self._saved_step = self.progress.step
-        self.display.say(f"Resuming from {path}")
-        return True
+
+    def _take_over_from_recoveries(self) -> None:
+        """Going back by hand undoes later recoveries, and other settings give a run that gave up new attempts."""
+        recoveries = self.recoveries if self.from_step is None else superseded(self.recoveries, self.from_step)
+        if recoveries and not recoveries[-1].changes and self.folder.has_a_remedy():
+            recoveries = [replace(own, counts=False) for own in recoveries]
+        if recoveries != self.recoveries:
+            write_recoveries(self.folder.path, recoveries)
+
+    def _begin(self, announces_changes: bool = True) -> None:
+        progress = self.progress
+        self.revisions = self.world.on_main(partial(self.folder.begin, progress, announces_changes))
+        if progress.step in self.revisions.rescaled_after:
+            progress.screening = {}  # its variances are on the old scale
+        if self.world.is_main:
+            self.sinks.open(self.folder.path, progress.step + 1 if progress.unlogged is None else progress.step)
 
     def _check_folder_is_shared(self) -> None:
         deadline = time.monotonic() + _SHARED_FOLDER_PATIENCE

@@ -50,7 +50,7 @@ class Saver:
         """Save the tensors as they are now, after any earlier write has ended. All ranks must call this."""
         self.wait()
         self.has_failed = True  # unless the end is reached
-        arguments = self._files, progress.step, progress.to_json(), progress.ranked_steps()
+        arguments = self._files, progress.step, progress.to_json(), [progress.ranked_steps(), progress.sound_steps()]
         if in_background and self._config.background and self._take_snapshot():
             thread = ThreadPoolExecutor(1, "checkpoint")
             self._writing = thread.submit(self._write, *arguments)
@@ -84,13 +84,14 @@ class Saver:
     def _files(self) -> TensorFiles:
         return TensorFiles(self._tensors, self._world)
 
-    def _write(self, files: TensorFiles, step: int, progress: str, ranked_steps: list[int]) -> None:
+    def _write(self, files: TensorFiles, step: int, progress: str, rankings: list[list[int]]) -> None:
         try:
+            self._checkpoints.prune(self._config.keep, *rankings)  # the last one may since have proved healthy
             self._checkpoints.save(step, files, progress)
         finally:
             files.drop_snapshot()
             self._least_free.lent = 0
-        self._checkpoints.prune(self._config.keep, ranked_steps)
+        self._checkpoints.prune(self._config.keep, *rankings)
 
     def _take_snapshot(self) -> bool:
         """Take a snapshot on every rank or on none, and return whether it was taken."""

@@ -15,6 +15,7 @@ class Ending(NamedTuple):
 
     reason: str
     override: str | None = None  # for a run that ends early, the setting with which it would go on
+    is_failure: bool = False
 
 
 class EarlyStopping:

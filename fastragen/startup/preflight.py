@@ -10,11 +10,12 @@ import torch
 from fastragen.config.objects import name_of
 from fastragen.config.schema import Config
 from fastragen.distributed.world import World
+from fastragen.envs.agent.task import Agent
 from fastragen.envs.task.data import forget_shared
-from fastragen.envs.task.mixture import Mixture, kept_apart
+from fastragen.envs.task.mixture import Mixture, config_key, kept_apart
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.registry import load_task
-from fastragen.errors import UserError, requirement
+from fastragen.errors import UserError, requirement, suggest
 from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.hf.anatomy import final_softcap
 from fastragen.model.hf.probe import captures_on
@@ -242,6 +243,11 @@ def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, LoadedTask])
         if config.eval.every and label not in validated:
             raise UserError(f"eval.episodes is too few for the task {label} to be validated. Raise it.")
         player_of(task).check(task, label or name_of(config.env.name), config.rollout)
+        names = [reward.name for reward in task.rewards]
+        if (wanted := config.filter.reward) not in (None, *names) and not issubclass(task.kind, Agent):
+            raise UserError(
+                f"filter.reward: {config_key(label)}.reward has no {wanted!r}. {suggest(str(wanted), names)}"
+            )
 
 
 def _check_attention_and_recurrence(plan: Plan) -> str:

@@ -222,14 +222,14 @@ def with_whole_model(config: Config, world: World) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"name": name})})
 
 
-def fingerprint_of_start(config: Config) -> Fingerprint:
+def fingerprint_of_start(config: Config, starts_again: bool = False) -> Fingerprint:
     """Return the fingerprint of a run's whole starting model. Refuse to resume from another than the run began with."""
     run = Path(config.output_dir).expanduser()
     base = Pretrained(config.model.location)
     if not _has_results(run) or (recorded := Fingerprint.read(run)) is None:
         return Fingerprint.of(base)
     # The checkpoint replaces what is trained, unless the KL term or the adapters go back to it.
-    is_all_used = config.lora.rank is not None or config.algorithm.kl_coef or base.name != recorded.name
+    is_all_used = starts_again or config.lora.rank or config.algorithm.kl_coef or base.name != recorded.name
     recorded.check(base, run, unused=() if is_all_used else base.trainable_keys())
     return recorded
 

@@ -7,7 +7,7 @@ tasks → rollout → episodes → filter → advantages → pack → score → 
 import logging
 from functools import partial
 
-from fastragen.collapse.alarm import Alarm
+from fastragen.collapse.diagnosis import STUCK, Finding, Watch, as_overrides
 from fastragen.collapse.meter import Meter, Sample
 from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
@@ -22,7 +22,8 @@ from fastragen.run.stopping import EarlyStopping, Ending
 from fastragen.steps.step import Resources, Step
 from fastragen.update.agreement import EnginesDisagree
 from fastragen.update.learner import gradient_norms
-from fastragen.update.selection import FilterHint, select
+from fastragen.update.selection import FilterHint, check_that_the_reward_is_given, select
+from fastragen.update.variance_shares import explain_idle_success, variance_shares
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,12 @@ class Reinforce(Step):
         cross_score = resources.parts.policy.cross_score
         self.meter = Meter(cross_score, config.collapse.samples, config.convention, plan.context, plan.kernels)
         self.meter.load_state_dict(progress.averages)
-        self.alarm = Alarm(config.collapse.window, rows)
+        self.watch = Watch(config.collapse.window, progress.history)
+        self.alarm = self.watch.alarm
+        if progress.unlogged is not None:
+            self.alarm.add(progress.unlogged)
+        progress.is_sound = self.watch.health.is_sound
+        self._warned_of: set[str] = set()
         remedied_after, rescaled_after = resources.record.revisions
         # The policy is not trained in the critic's warm-up, and variances under other weights are no baseline.
         after_step = max([config.critic.warmup, *rescaled_after])
@@ -77,10 +83,45 @@ class Reinforce(Step):
     def averages(self) -> dict[str, float]:
         return self.meter.state_dict()
 
+    def judge(self, row: Metrics) -> Metrics:
+        self.watch.health.add(row)
+        return {"alarm/warning": int(self.harm() is not None)} if row["step"] else {}
+
+    def harm(self) -> Finding | None:
+        return self.watch.harm(self.config)
+
     def notices(self, row: Metrics) -> list[str]:
-        hint = self.filter_hint.add(row)
-        is_alarmed = self.config.collapse.alarm != "none" and row.get("alarm/collapsed")
-        return [*filter(None, [hint]), *(self.alarm.warnings() if is_alarmed else [])]
+        notices = [self.filter_hint.add(row)]
+        if advice := explain_idle_success(list(self.watch.health.rows), self.plan.tasks):
+            self.resources.collector.driver.notices.once_in_a_run(advice, "idle success")
+        if (finding := self.watch.finding(self.config)) is None:
+            return list(filter(None, notices))
+        is_announced = self.config.collapse.alarm != "none" and not (
+            finding.changes and self.config.collapse.alarm == "recover"
+        )
+        if is_announced and row.get("alarm/collapsed"):
+            notices += self.alarm.warnings(self._with_way_back(finding))
+        if is_announced and finding.changes and not self.alarm.lost() and "harm" not in self._warned_of:
+            self._warned_of.add("harm")
+            notices.append(
+                f"Warning at step {row['step']}: {finding.kind}. {finding.evidence} {self._with_way_back(finding)}"
+            )
+        if (standstill := self.watch.standstill(self.config)) and standstill.kind not in self._warned_of:
+            self._warned_of.add(standstill.kind)
+            notices.append(f"At step {row['step']} the run is {standstill}")
+        return list(filter(None, notices))
+
+    def summing_up(self) -> str:
+        if (standstill := self.watch.standstill(self.config)) is not None:
+            state = "but stuck" if standstill.kind == STUCK else "and solved"
+            return f"Done, {state}. {standstill.evidence} {standstill.cause}".removesuffix(".")
+        return "Done" if (harm := self.harm()) is None else f"Done, but with {harm.kind}"
+
+    def _with_way_back(self, finding: Finding) -> str:
+        if not finding.changes:
+            return finding.advice
+        step = self.resources.record.last_sound_step() or 0
+        return f"{finding.cause} To repair it, add --resume --from-step {step} {as_overrides(finding.changes)}"
 
     def reason_to_stop(self) -> Ending | None:
         remedied_after = self.resources.record.revisions.remedied_after
@@ -134,8 +175,11 @@ class Reinforce(Step):
         learner = self.resources.learner
         watched = None if played.fair_sample is None else _usable(played.unbiased)
         candidates = _usable(played.candidates)
+        if number == 1:
+            self.resources.world.together(partial(check_that_the_reward_is_given, candidates, self.config.filter))
         selection = select(candidates, self.config, number, self.plan.device, learner.mean_entropies, watched)
         row |= selection.metrics
+        row |= variance_shares(selection.episodes, self.plan.tasks, self.config.rollout.invalid_penalty)
         sampled = _usable(played.episodes) + self.source.witnesses()
         row |= learner.update(selection, number, sampled, self.plan.max_logprob_gap)
 

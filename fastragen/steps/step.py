@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from fastragen.collapse.diagnosis import Finding
 from fastragen.config.schema import Config
 from fastragen.data.images.pictures import files_digest
 from fastragen.distributed.world import World
@@ -56,6 +57,18 @@ class Step:
     def averages(self) -> dict[str, float]:
         """The moving averages that a checkpoint keeps."""
         return {}
+
+    def judge(self, row: Metrics) -> Metrics:
+        """Take in a step's whole row just before it is logged, and return any further metrics."""
+        return {}
+
+    def harm(self) -> Finding | None:
+        """Return what the run has lost as of its last logged row, if going back could cure it."""
+        return None
+
+    def summing_up(self) -> str:
+        """Return what to say of a run that has taken all its steps."""
+        return "Done"
 
     def notices(self, row: Metrics) -> list[str]:
         """Return any advice or alarm that follows from a step's logged row."""

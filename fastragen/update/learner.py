@@ -19,6 +19,7 @@ from fastragen.model.scoring import Scorer
 from fastragen.update.agreement import Gap, check_agreement, episodes_to_check, gaps_of
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
 from fastragen.update.critic import Critic
+from fastragen.update.dominance import dominance, with_squared_norms
 from fastragen.update.optimizer import Optimizer
 from fastragen.update.own_functions import advantages_from, find_advantage, find_loss
 from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
@@ -49,6 +50,12 @@ class Learner:
         """Bring a trained vision encoder up to date. All ranks must call this."""
         if (encoder := self.policy.encoder) is not None and encoder.is_trained:
             encoder.follow(self.policy.decoder.model)
+
+    def reconfigure(self, config: Config) -> None:
+        """Go on with other coefficients, or another rate."""
+        self.config = config
+        self.optimizer.peak_lr = config.train.lr
+        self._take_functions_of(config)
 
     def without_own_functions(self) -> "Learner":
         """Return a learner of the same models with the default advantage and loss, for episodes that are made up."""
@@ -167,15 +174,19 @@ class Learner:
         mean_weights = weights / weights.sum()
         totals: dict[str, Tensor] = defaultdict(lambda: weights.new_zeros(()))
         all_logprobs = torch.zeros_like(weights)
+        squared_norms = weights.new_zeros(2)
         for slots, (loss, logprobs, entropy) in self.policy.sweep(batch.targets, lambda head: head.loss(weighted_loss)):
             loss.backward()
             all_logprobs[slots] = logprobs
-            for name, values in token_terms(logprobs, entropy, slots).items():
+            terms, own_norms = with_squared_norms(partial(token_terms, slots=slots), logprobs, entropy, weights[slots])
+            squared_norms += own_norms
+            for name, values in terms.items():
                 totals[name] += values @ (
                     weights[slots] * scale if name in ("loss", "policy_loss") else mean_weights[slots]
                 )
-        sums = self.world.sum(torch.stack(list(totals.values()))).tolist()
-        return PolicyPass(dict(zip(totals, sums, strict=True)), all_logprobs)
+        *sums, task, regularizers = self.world.sum(torch.stack([*totals.values(), *squared_norms])).tolist()
+        figures = {} if self.config.is_supervised else {"dominance": dominance(task, regularizers)}
+        return PolicyPass(dict(zip(totals, sums, strict=True)) | figures, all_logprobs)
 
     def _gaps(self, episodes: list[Episode], step: int) -> list[Gap]:
         """Score episodes without training on them, and compare with their engines' log-probs."""

@@ -10,6 +10,7 @@ import torch
 from fastragen.algo.filter import select_groups
 from fastragen.config.schema import Config, FilterConfig
 from fastragen.episode import Episode, by_group, varied_groups
+from fastragen.errors import UserError, suggest
 from fastragen_kernels import group_stats
 
 Entropies = Callable[[list[Episode]], list[float]]
@@ -43,18 +44,18 @@ def select(
     Under screening, the mean variance is that of `fair_sample`: early stopping watches it, and among completed groups
     it would not fall.
     """
-    variances = reward_variances(episodes, device, config.train.kernels)
+    options = config.filter
+    variances = reward_variances(episodes, device, config.train.kernels, options.reward)
     watched = variances
     if fair_sample is not None:
         paired = [episode for group in by_group(fair_sample).values() if len(group) > 1 for episode in group]
         watched = reward_variances(paired, device, config.train.kernels)
     if not episodes:  # screening has found no group to complete
         return Selection([], [], 0.0, _metrics({}, [], watched))
-    options = config.filter
     members = by_group(episodes)
-    scores = variances if options.metric == "reward_variance" else _scores(episodes, options.metric, entropies)
+    scores = variances if options.metric == "reward_variance" else _scores(episodes, options, entropies)
     resamples = config.algorithm.traits.resamples
-    candidates = varied_groups(episodes)[: config.rollout.prompts] if resamples else list(members)
+    candidates = varied_groups(episodes, options.reward)[: config.rollout.prompts] if resamples else list(members)
     kept_groups = _choose_groups(candidates, scores, config, step)
     kept = [episode for group in kept_groups for episode in _extremes(members[group], options)]
 
@@ -67,11 +68,24 @@ def select(
     return Selection(kept, weights, loss_scale, _metrics(variances, kept_groups, watched))
 
 
-def reward_variances(episodes: list[Episode], device: torch.device, backend: str) -> dict[int, float]:
-    """The sample variance of each group's returns."""
+def reward_variances(
+    episodes: list[Episode], device: torch.device, backend: str, reward: str | None = None
+) -> dict[int, float]:
+    """The sample variance of each group's returns, or of its values of one `reward`."""
     if not episodes:
         return {}
-    return _group_statistics(episodes, [episode.total_reward for episode in episodes], device, backend)["variance"]
+    return _group_statistics(episodes, [episode.reward_from(reward) for episode in episodes], device, backend)[
+        "variance"
+    ]
+
+
+def check_that_the_reward_is_given(episodes: list[Episode], options: FilterConfig) -> None:
+    """An agent names its rewards only by returning them, so a misspelt `filter.reward` shows in the first batch."""
+    given = dict.fromkeys(name for episode in episodes for name in episode.rewards)
+    if options.reward is not None and given and options.reward not in given:
+        raise UserError(
+            f"filter.reward: no episode has the reward {options.reward!r}. {suggest(options.reward, given)}"
+        )
 
 
 class FilterHint:
@@ -136,13 +150,13 @@ def _metrics(variances: dict[int, float], kept_groups: list[int], watched: dict[
     return metrics
 
 
-def _scores(episodes: list[Episode], metric: str, entropies: Entropies) -> dict[int, float]:
+def _scores(episodes: list[Episode], options: FilterConfig, entropies: Entropies) -> dict[int, float]:
     """Each group's score. A metric's name is a quantity of an episode, and then any statistic other than the mean."""
-    quantity, _, statistic = metric.partition("_")
+    quantity, _, statistic = options.metric.partition("_")
     if quantity == "entropy":
         values = entropies(episodes)
     elif quantity == "reward":
-        values = [episode.total_reward for episode in episodes]
+        values = [episode.reward_from(options.reward) for episode in episodes]
     else:
         values = [len(episode.sampled) for episode in episodes]
     return _group_statistics(episodes, values, torch.device("cpu"), "torch")[statistic or "mean"]

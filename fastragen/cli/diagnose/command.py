@@ -73,7 +73,23 @@ def diagnose(options: Options) -> dict[str, Any]:
         )
         chosen = tally.sampler.chosen()
         result |= {"measured_steps": sorted({rollout.step for rollout in chosen})} | measure(chosen, options)
-    return result
+    return result | _finding(options, max(tally.steps) if set(tally.formats) == {"fastragen"} else None)
+
+
+def _finding(options: Options, step: int | None) -> dict[str, Any]:
+    """If these are the rollouts of a fastragen run, return what its metrics say as of their last step."""
+    from fastragen.collapse.diagnosis import finding_of
+    from fastragen.run.reading import read_metrics
+    from fastragen.run.resuming import read_stretches
+
+    path = options.path.absolute()
+    run = next((own for own in (path, *path.parents[:2]) if (own / "metrics.jsonl").is_file()), None)
+    if step is None or run is None or not (run / "config.yaml").is_file():
+        return {}
+    config = [stretch.config for stretch in read_stretches(run) if stretch.first_step <= step][-1]
+    if (finding := finding_of([row for row in read_metrics(run) if row["step"] <= step], config)) is None:
+        return {}
+    return {"finding": {"step": step, "advice": finding.advice} | finding._asdict()}
 
 
 def _options(given: argparse.Namespace) -> Options:

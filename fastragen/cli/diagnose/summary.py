@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastragen.cli.diagnose.rewards import are_enough_groups
+from fastragen.collapse.alarm import USUAL_CAUSES
 from fastragen.terminal import one_line
 
 _METRICS = {
@@ -21,6 +22,7 @@ _MEANINGS = {
     "diverse reasoning": "Reasoning depends on the prompt, and varies from sample to sample.",
     "compressed reasoning": "Reasoning depends on the prompt, but hardly varies, so there is little exploration.",
     "template collapse": "Reasoning varies, but hardly depends on the prompt. Entropy would not show this.",
+    "exploding entropy": "Reasoning is close to noise, which is no template.",
     "low-entropy collapse": "Reasoning is nearly the same text, whatever the prompt.",
 }
 _FILTERING = {
@@ -35,7 +37,11 @@ def describe(result: dict[str, Any]) -> str:
     parts = [one_line(f"{result['rollouts']:,} rollouts{steps} ({result['format']})")]
     parts += ["\n".join(map(one_line, _rewards(result)))] if "reward_mean" in result else []
     parts += ["\n".join(_information(result))] if "intervals" in result else []
-    return "\n\n".join([*parts, textwrap.fill(f"Verdict: {_verdict(result)}", 110)])
+    parts.append(textwrap.fill(f"Verdict: {_verdict(result)}", 110))
+    if finding := result.get("finding"):
+        said = "The run's own figures, at step {step}: {kind}. {evidence} {advice}".format_map(finding)
+        parts.append(textwrap.fill(one_line(said), 110, break_on_hyphens=False))
+    return "\n\n".join(parts)
 
 
 def _rewards(result: dict[str, Any]) -> Iterator[str]:
@@ -77,7 +83,8 @@ def _information(result: dict[str, Any]) -> Iterator[str]:
 
 def _verdict(result: dict[str, Any]) -> str:
     if "regime" in result:
-        return f"{result['verdict']} ({result['regime']}). {_MEANINGS[result['regime']]}"
+        usual = "" if "finding" in result else USUAL_CAUSES.get(result["regime"], "")
+        return f"{result['verdict']} ({result['regime']}). {_MEANINGS[result['regime']]} {usual}".rstrip()
     if result["verdict"] == "inconclusive":
         return "inconclusive. There are too few samples to tell. Log more; --prompts and --samples cap them."
     return "MI was not measured" + ("; see the note." if "measured_steps" in result else ". Add --model for that.")

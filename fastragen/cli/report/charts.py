@@ -1,6 +1,8 @@
 """The report's figures. Plotly reads some HTML in labels, so every name from a run is escaped."""
 
 import re
+from collections import defaultdict
+from dataclasses import replace
 from html import escape
 from statistics import fmean
 from typing import Any
@@ -32,6 +34,11 @@ def over_time(runs: list[Run], unit: str, keys: dict[str, str], **axis: Any) -> 
             if steps:
                 own = {"line_color": colour(index), "mode": _mode(len(steps)), "showlegend": False}
                 figure.add_scatter(x=steps, y=values, name=escape(runs[index].name), **own, **style)
+            for rows in runs[index].abandoned:
+                x, y = replace(runs[index], rows=rows).series(key)
+                faint = {"line_color": colour(index), "mode": "lines", "showlegend": False, "opacity": 0.3}
+                if x:
+                    figure.add_scatter(x=x, y=y, name="abandoned", line_dash=dash, **faint)
         if longest:
             figure.add_scatter(x=[None], y=[None], name=label, line_color="#57606a", mode=_mode(longest), **style)
     for index, run in enumerate(runs):
@@ -166,10 +173,18 @@ def _figure(x: str, y: str) -> go.Figure:
 
 
 def _mark_changes(figure: go.Figure, run: Run, line_colour: str = "#57606a") -> go.Figure:
-    """Draw a line between each two steps whose settings differ."""
+    """Draw a line between each two steps whose settings differ, and at each step that a recovery went back to."""
     for stretch in run.stretches[1:]:
         place = {"x0": stretch.first_step - 0.5, "x1": stretch.first_step - 0.5, "y0": 0, "y1": 1, "yref": "paper"}
         figure.add_shape(type="line", line={"color": line_colour, "width": 1, "dash": "dash"}, **place)
+    numbers = defaultdict(list)
+    for number, recovery in enumerate(run.recoveries, 1):
+        numbers[recovery.back_to].append(str(number))
+    for step, own in numbers.items():
+        place = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+        figure.add_shape(type="line", line={"color": line_colour, "width": 1}, **place)
+        label = {"xanchor": "left", "yanchor": "top", "showarrow": False, "font_color": line_colour}
+        figure.add_annotation(x=step, y=1, yref="paper", text=f"↩ {', '.join(own)}", **label)
     return figure
 
 

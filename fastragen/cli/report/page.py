@@ -17,6 +17,7 @@ from fastragen.cli.report import charts
 from fastragen.cli.report.runs import Run, read_run
 from fastragen.cli.show import call_text, result_text
 from fastragen.collapse import alarm
+from fastragen.collapse.diagnosis import finding_of
 from fastragen.config.objects import name_of
 from fastragen.config.schema import Config
 from fastragen.config.storing import by_key
@@ -48,6 +49,7 @@ def write_report(folders: list[Path], output: Path) -> None:
         summaries=list(map(_summary, runs)),
         differences=_differences(runs),
         changes=[change for run in runs for change in _changes(run)],
+        findings={run.name: found for run in runs if (found := finding_of(run.rows, run.config))},
         overview=_drawn(_overview(runs)),
         update=_drawn(_update(runs)),
         rewards=_drawn(_rewards(runs)),
@@ -117,6 +119,8 @@ def _update(runs: list[Run]) -> dict[str, Any]:
     return {
         "Loss": charts.over_time(runs, "mean over the step", models("loss")),
         "Gradient norm": charts.over_time(runs, "before clipping", models("grad_norm")),
+        "Entropy": charts.over_time(runs, "nats a token", {"policy": "train/entropy"}),
+        "Dominance of the entropy and KL terms": charts.over_time(runs, "at the logits", {"policy": "train/dominance"}),
         "KL from the starting model": charts.over_time(runs, "nats a token", {"policy": "train/kl"}),
         "Learning rate": charts.over_time(runs, "", models("lr"), exponentformat="e"),
         **{

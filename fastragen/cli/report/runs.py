@@ -11,6 +11,7 @@ from fastragen.errors import UserError
 from fastragen.run.folder import MATRIX_VERSION, read_ending
 from fastragen.run.reading import read_episodes, read_metrics, read_versioned
 from fastragen.run.resuming import Stretch, read_stretches
+from fastragen.run.rewinding import Recovery, read_recoveries
 
 Item = TypeVar("Item")
 
@@ -30,6 +31,8 @@ class Run:
     ending: str | None
     matrices: list[dict[str, Any]]
     batches: dict[str, list[list[dict[str, Any]]]]  # by title: groups of episodes
+    recoveries: list[Recovery]
+    abandoned: list[list[dict[str, Any]]]  # for each recovery, the rows that it left, from the one that it went back to
 
     @property
     def config(self) -> Config:
@@ -78,7 +81,13 @@ def read_run(folder: Path, name: str) -> Run:
     }
     ending = read_ending(folder) if (folder / "model" / "fastragen.json").is_file() else {}
     reason = ending["reason"] if ending.get("step") == last else None
-    return Run(name, folder, read_stretches(folder), rows, reason, matrices, batches)
+    recoveries = read_recoveries(folder)
+    abandoned = [
+        [row for row in read_metrics(folder / own.abandoned) if row["step"] >= own.back_to]
+        for own in recoveries
+        if (folder / own.abandoned / "metrics.jsonl").is_file()
+    ]
+    return Run(name, folder, read_stretches(folder), rows, reason, matrices, batches, recoveries, abandoned)
 
 
 def _spread(items: list[Item]) -> list[Item]:
