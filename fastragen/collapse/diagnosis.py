@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fastragen.collapse.alarm import EXPLODING, LOW_ENTROPY, LOW_ENTROPY_COLLAPSE, Alarm, State, explodes
-from fastragen.collapse.health import RECENT, Health, Row
+from fastragen.collapse.health import ENTROPY, RECENT, Health, Row
 from fastragen.config.conflicts import conflicts
 from fastragen.config.schema import Config
 
@@ -57,7 +57,7 @@ class Watch:
             kind = state.regime
             evidence.append(state.evidence(task))
         elif rise or fall:
-            is_one_reply = (health.latest("train/entropy") or 1) < min(LOW_ENTROPY, health.entropy_when_sound / 4)
+            is_one_reply = (health.latest(ENTROPY) or 1) < min(LOW_ENTROPY, health.entropy_when_sound / 4)
             kind = RISING if rise else LOW_ENTROPY_COLLAPSE if is_one_reply else FALLING
             kind = EXPLODING if rise and explodes(*rise) else kind
             if rise:

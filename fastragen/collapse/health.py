@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 Row = Mapping[str, Any]
 
+ENTROPY = "rollout/entropy"  # of the whole batch, since the filter keeps the groups that the model is least sure of
 RECENT, SETTLED = 3, 10  # steps in a mean
 
 
@@ -33,12 +34,12 @@ class Change(NamedTuple):
 
 class _Rate(NamedTuple):
     value: float
-    count: int  # of the tasks behind it
+    tasks: int  # behind it
 
     @property
     def at_least(self) -> float:
         """What luck would not explain: two standard errors less, at their largest."""
-        return self.value - self.count**-0.5
+        return self.value - self.tasks**-0.5
 
 
 class _Success:
@@ -59,7 +60,7 @@ class _Success:
             return None
         now = _pooled(list(self._rates)[1:][-min(steps, self._recent) :])
         both = _pooled([best, now]).value
-        error = math.sqrt(both * (1 - both) * (1 / best.count + 1 / now.count))
+        error = math.sqrt(both * (1 - both) * (1 / best.tasks + 1 / now.tasks))
         has_fallen = now.value < min(limits.success_share * best.value, best.value - limits.standard_errors * error)
         return Change(best.value, now.value) if has_fallen else None
 
@@ -81,14 +82,15 @@ class Health:
 
     def add(self, row: Row) -> None:
         """Take in the next step's metrics, with any validation."""
+        row = {ENTROPY: row.get("train/entropy"), **row}  # which is all that older runs have logged
         if row["step"]:
             self.rows.append(row)
             self.idle_steps = self.idle_steps + 1 if row.get("rollout/groups_kept") == 0 else 0
         for split, key in (("train", "rollout/groups_played"), ("val", "val/episodes")):
             if row.get(f"{split}/success") is not None and row.get(key):
                 self._success[split].add(_Rate(row[f"{split}/success"], row[key]))
-        if _values([row], "train/entropy"):
-            self._add_entropy(row["train/entropy"])
+        if entropies := _values([row], ENTROPY):
+            self._add_entropy(entropies[0])
         if row.get("alarm/collapsed") is not None:
             self._had_signal |= not row["alarm/collapsed"]
             self._is_alarmed = self._had_signal and bool(row["alarm/collapsed"])
@@ -122,7 +124,7 @@ class Health:
 
     @property
     def entropy_when_sound(self) -> float:
-        return self.median_when_sound("train/entropy")
+        return self.median_when_sound(ENTROPY)
 
     def latest(self, key: str) -> float | None:
         return next(reversed(_values(self.rows, key)), None)
@@ -150,7 +152,7 @@ def _values(rows: Iterable[Row], key: str) -> list[float]:
 
 
 def _pooled(rates: Sequence[_Rate]) -> _Rate:
-    counts = [rate.count for rate in rates]
+    counts = [rate.tasks for rate in rates]
     return _Rate(fmean([rate.value for rate in rates], counts), sum(counts))
 
 

@@ -6,8 +6,10 @@ tasks → rollout → episodes → filter → advantages → pack → score → 
 
 import logging
 from functools import partial
+from statistics import fmean
 
 from fastragen.collapse.diagnosis import STUCK, Finding, Watch, as_overrides
+from fastragen.collapse.health import ENTROPY
 from fastragen.collapse.meter import Meter, Sample
 from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
@@ -141,6 +143,10 @@ class Reinforce(Step):
         row["rollout/groups_played"] = len(by_group(played.episodes))
         row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played.episodes)
         usable = resources.world.together(partial(checked_batch, played.episodes, progress.history))
+        if logprobs := [
+            value for episode in _usable(played.fair_sample or played.unbiased) for value in episode.logprobs
+        ]:
+            row[ENTROPY] = 0.0 - fmean(logprobs)
         explanation = explain_no_actions(usable, self.plan.formats)
         if explanation and self._had_actions:  # so only at the first of several such steps in a row
             logger.warning(explanation)

@@ -27,7 +27,8 @@ def history(steps=40, after=20, **courses):
         rows.append(
             {
                 "step": step,
-                **{f"train/{key}": now[key] for key in ("entropy", "success", "dominance")},
+                **{f"train/{key}": now[key] for key in ("success", "dominance")},
+                "rollout/entropy": now["entropy"],
                 "train/reward": now["success"] + step % 2 / 100,
                 "train/clip_fraction": now["clip"],
                 "train/invalid_turns": now.get("invalid", 0),

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastragen.cli.program import main
 from safetensors.torch import load_file
 
 import fastragen
+from fastragen.cli.program import main
 from fastragen.config.loading import dump_config, load_saved_config
 from fastragen.errors import RunError, UserError
 from fastragen.run.reading import list_checkpoints, step_of

@@ -70,6 +70,8 @@ def assert_only_the_unfiltered_run_collapses(work):
     assert 0.5 < last["entropy"] / first["entropy"] < 2
     assert not any(row.get("alarm/collapsed") for row in filtered)
     assert 2 < fmean(row["rollout/groups_kept"] for row in filtered[1:]) < 4
+    assert _first_and_last(read_lines(work / "runs/repaired/metrics.jsonl"))[1]["mi"] > 1.8
+    assert not any(row.get("alarm/warning") for row in [*filtered, *read_lines(work / "runs/quickstart/metrics.jsonl")])
     assert _updates(filtered) < 0.4 * _updates(unfiltered)
 
 
@@ -103,7 +105,7 @@ def assert_the_reports_are_as_described(work):
     table = {name: cells for name, *cells in re.findall(r"^\| (.*) \| (.*) \| (.*) \|$", PAGE, re.M)[2:]}
     assert set(table) <= _headings(both)
     summary, differences = re.findall(r"<table.*?</table>", both, re.S)[:2]
-    assert re.findall(r">([\w-]+ (?:collapse|reasoning))<", summary) == table["Regime"]
+    assert re.findall(r">([\w-]+ (?:collapse|reasoning|entropy))<", summary) == table["Regime"]
     assert re.findall(r"<tr><td>(.*?)</td>", differences) == ["filter.strategy"]
 
 

@@ -84,7 +84,7 @@ def measure(rollouts: list[Rollout], options: Options) -> dict[str, Any]:
         logger.warning("%d reasonings are cut short, to fit in the model's context.", values["clipped_reasoning"])
     values |= {"empty_reasoning": empty, "prompts": len(set(matrix["prompt_ids"])), "signal": alarm.signal(values)}
     intervals = _bootstrap(matrix, rng)
-    return values | {"intervals": intervals} | _verdict(values, *intervals["signal"], len(tokenizer))
+    return values | {"intervals": intervals} | _verdict(values, len(tokenizer), *intervals["signal"])
 
 
 def tokenize(exchanges: list[Exchange], tokenizer: Any, tags: tuple[str, str]) -> tuple[list, list]:
@@ -242,7 +242,7 @@ def _bootstrap(matrix: dict[str, Any], rng: random.Random) -> dict[str, list[flo
     return {key: np.percentile([draw[key] for draw in draws], [2.5, 97.5]).tolist() for key in draws[0]}
 
 
-def _verdict(values: dict[str, float], low: float, high: float, vocabulary: int) -> dict[str, str]:
+def _verdict(values: dict[str, float], vocabulary: int, low: float, high: float) -> dict[str, str]:
     healthy = values["signal"] >= alarm.NEAR_CHANCE and low > 0
     collapsed = values["signal"] < alarm.NEAR_CHANCE and high < _CLEAR_SIGNAL
     if values["samples"] < _FEWEST_REASONINGS or not (healthy or collapsed):
