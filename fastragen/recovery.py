@@ -1,7 +1,7 @@
 """What `collapse.alarm: recover` decides: where to go back to, and with which settings, or to give up."""
 
 from fastragen.collapse.diagnosis import Finding, as_overrides
-from fastragen.config.schema import Config
+from fastragen.config.schema import CollapseConfig, Config
 from fastragen.run.rewinding import Recovery
 from fastragen.run.stopping import Ending
 
@@ -26,10 +26,14 @@ def describe(recovery: Recovery, recoveries: list[Recovery], config: Config) -> 
     return f"{found} {attempt} goes back to step {recovery.back_to}, with {remedy}. {left}"
 
 
-def ending_of(recoveries: list[Recovery]) -> Ending | None:
+def ending_of(recoveries: list[Recovery], config: Config) -> Ending | None:
     """Return the run's ending, if it has given up."""
     attempts = [own for own in recoveries if own.counts]
     if not attempts or (last := attempts[-1]).changes:
         return None
-    reason = f"Gave up on {last.kind} after {len(attempts) - 1} recoveries, and went back to step {last.back_to}"
-    return Ending(reason, override="collapse.alarm=warn", is_failure=True)
+    tried = "1 recovery" if len(attempts) == 2 else f"{len(attempts) - 1} recoveries"
+    reason = f"Gave up on {last.kind} after {tried}, and went back to step {last.back_to}"
+    override = "collapse.alarm=warn"
+    if config.collapse.attempts != (usual := CollapseConfig().attempts):  # which is refused without recovering
+        override += f" collapse.attempts={usual}"
+    return Ending(reason, override, is_failure=True)

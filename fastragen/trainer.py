@@ -67,7 +67,7 @@ class Trainer:
         callback: Callback | None = None,
         from_step: int | None = None,
     ) -> None:
-        if resume and config.collapse.alarm == "recover":
+        if resume:
             recoveries = read_recoveries(Path(config.output_dir).expanduser())
             config = with_remedies(config, recoveries if from_step is None else superseded(recoveries, from_step))
         self.world = world
@@ -176,8 +176,8 @@ class Trainer:
 
     def _recovers(self) -> bool:
         """With `collapse.alarm: recover`, go back from any harm that the run has come to. Return whether it has."""
-        record = self.record
-        if self.config.collapse.alarm != "recover" or self._is_called_off or ending_of(record.recoveries):
+        record, config = self.record, self.config
+        if config.collapse.alarm != "recover" or self._is_called_off or ending_of(record.recoveries, config):
             return False
         if (finding := self.stepper.harm()) is None:
             return False
@@ -217,7 +217,7 @@ class Trainer:
         config = self.config
         progress = self.record.progress
         drawn = progress.tasks_drawn + tasks_drawn_in(progress.unlogged or {})
-        if config.collapse.alarm == "recover" and (given_up := ending_of(self.record.recoveries)):
+        if config.collapse.alarm == "recover" and (given_up := ending_of(self.record.recoveries, config)):
             return given_up
         # An algorithm that resamples gets through its epochs in fewer steps.
         if progress.step >= config.train.steps or drawn >= tasks_to_draw(config, self.stepper.pace):

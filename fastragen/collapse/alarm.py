@@ -105,6 +105,7 @@ class Alarm:
         self._series: dict[tuple[str, str], _Series] = defaultdict(_Series)  # by scope and task
         self._tasks: dict[str, None] = {}  # of a mixture, in the order that they came
         self._step: int | None = None
+        self.steps_with_a_loss: set[int] = set()
         for row in history:
             self.add(row)
 
@@ -121,6 +122,8 @@ class Alarm:
                 state = _judge(series.readings, self._window, self._fall)
                 series.states.append(state)
                 series.was_healthy |= not state.collapsed and state.signal >= NEAR_CHANCE
+        if self.lost():
+            self.steps_with_a_loss.add(row["step"])
 
     def states(self) -> dict[str, list[State]]:
         """Return the state at each measurement from the `window`th on, by task. A lone task is labelled ""."""

@@ -41,7 +41,7 @@ class Watch:
     def __init__(self, window: int, history: Iterable[Row] = ()) -> None:
         history = list(history)
         self.alarm = Alarm(window, history)
-        self.health = Health(history)
+        self.health = Health(history, lambda step: step in self.alarm.steps_with_a_loss)
 
     def finding(self, config: Config) -> Finding | None:
         """Return the gravest thing that is wrong as of the last row."""
@@ -57,7 +57,8 @@ class Watch:
             kind = state.regime
             evidence.append(state.evidence(task))
         elif rise or fall:
-            is_one_reply = (health.latest(ENTROPY) or 1) < min(LOW_ENTROPY, health.entropy_when_sound / 4)
+            entropy = health.latest(ENTROPY)
+            is_one_reply = entropy is not None and entropy < min(LOW_ENTROPY, health.entropy_when_sound / 4)
             kind = RISING if rise else LOW_ENTROPY_COLLAPSE if is_one_reply else FALLING
             kind = EXPLODING if rise and explodes(*rise) else kind
             if rise:
@@ -73,6 +74,11 @@ class Watch:
         health = self.health
         if health.idle_steps < STUCK_STEPS:
             return None
+        # Under screening, the variance is that of other episodes than the filter is given.
+        if not config.filter.screen and health.median("rollout/reward_variance", STUCK_STEPS):
+            evidence = f"The filter has kept nothing for {health.idle_steps} steps, though rewards vary within groups."
+            cause = "Its settings leave those groups out. Check filter.metric, filter.skip and convention."
+            return Finding(STUCK, evidence, cause, {})
         success, invalid = (health.median(f"train/{name}", STUCK_STEPS) or 0.0 for name in ("success", "invalid_turns"))
         if success >= _SOLVED:
             cause = "Nearly every episode succeeds, so there is nothing left to learn. Use harder tasks, or stop here."
@@ -119,19 +125,21 @@ def _cause_and_remedy(kind: str, health: Health, config: Config) -> tuple[str, C
     flat = health.median_when_sound("rollout/zero_variance_groups") / config.rollout.prompts
     clipped = max((row.get("train/clip_fraction") or 0 for row in health.rows), default=0)
     is_sudden = health.success_fall() is not None and health.steps_since_sound <= RECENT + 1
-    filtering = _filtering(config) if flat >= _MANY_FLAT_GROUPS and pull else {}
+    is_measured = health.has_logged("train/dominance")  # by neither older runs, nor steps without an update
+    has_terms = pull if is_measured else algorithm.entropy_coef or algorithm.kl_coef
+    filtering = _filtering(config) if flat >= _MANY_FLAT_GROUPS and has_terms else {}
     unfiltered = (
         f"{flat:.0%} of the groups have equal rewards, and are trained on all the same, so only the entropy and KL "
         "terms move them."
     )
 
     def weakened(factor: float) -> Changes:
-        keys = (
-            ["entropy_coef"] if algorithm.entropy_coef and kind in (RISING, EXPLODING) else ["entropy_coef", "kl_coef"]
-        )
+        keys = ["entropy_coef", "kl_coef"]
+        if kind in (RISING, EXPLODING):  # which a penalty on entropy cannot have caused
+            keys = ["entropy_coef"] if algorithm.entropy_coef > 0 else ["kl_coef"]
         return {f"algorithm.{key}": _scaled(value, factor) for key in keys if (value := getattr(algorithm, key))}
 
-    if pull >= _STRONG_PULL:
+    if pull >= _STRONG_PULL and weakened(1):
         cause = f"The entropy and KL terms are strong beside the task's gradient: train/dominance was {pull:.2f}."
         factor = max(_SAFE_PULL / pull * (1 - pull), 0.05)
         return f"{unfiltered} {cause}" if filtering else cause, filtering | weakened(factor)
@@ -142,14 +150,17 @@ def _cause_and_remedy(kind: str, health: Health, config: Config) -> tuple[str, C
         }
     if filtering:
         return unfiltered, filtering
-    if pull >= _SOME_PULL and kind not in (FALLING, LOW_ENTROPY_COLLAPSE):
+    if pull >= _SOME_PULL and weakened(1) and kind not in (FALLING, LOW_ENTROPY_COLLAPSE):
         is_loose = config.filter.strategy == "top_p" and config.filter.value > _TIGHT_TOP_P
         cause = f"The entropy and KL terms have outlasted the task's gradient: train/dominance was {pull:.2f}."
         return cause, ({"filter.value": _TIGHT_TOP_P} if is_loose else {}) | weakened(0.5)
-    cause = (
-        f"The entropy and KL terms are weak (train/dominance was {pull:.3f}), so the updates are probably too large."
-    )
-    return cause, {"train.lr": _scaled(config.train.lr, 0.25)}
+    if not is_measured:
+        sign = "No train/dominance was logged by which to judge the entropy and KL terms, but"
+    elif pull >= _SOME_PULL and not weakened(1):
+        sign = "The entropy term works against this, so"
+    else:
+        sign = f"The entropy and KL terms are weak (train/dominance was {pull:.3f}), so"
+    return f"{sign} the updates are probably too large.", {"train.lr": _scaled(config.train.lr, 0.25)}
 
 
 def _filtering(config: Config) -> Changes:

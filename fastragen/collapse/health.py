@@ -5,13 +5,14 @@ They move before MI does. docs/guides/collapse.md has the rules, and docs/study.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, median, variance
 from typing import Any, NamedTuple
 
 Row = Mapping[str, Any]
 
 ENTROPY = "rollout/entropy"  # of the whole batch, since the filter keeps the groups that the model is least sure of
+TEMPERATURE_CHANGES = "temperature_changes"
 RECENT, SETTLED = 3, 10  # steps in a mean
 
 
@@ -66,7 +67,8 @@ class _Success:
 
 
 class Health:
-    def __init__(self, history: Iterable[Row] = ()) -> None:
+    def __init__(self, history: Iterable[Row] = (), has_lost: Callable[[int], bool] = lambda _: False) -> None:
+        """`has_lost` tells whether the alarm had found a loss at a step, in any task of a mixture."""
         self.rows: deque[Row] = deque(maxlen=SETTLED)  # of the latest steps
         self.idle_steps = 0  # in a row, in which the filter has kept nothing
         self.steps_since_sound = 0
@@ -77,6 +79,8 @@ class Health:
         self._rewards_then: list[float] = []  # when entropy was at its low
         self._unsound: set[int] = set()
         self._is_alarmed = self._had_signal = False
+        self._has_lost = has_lost
+        self._temperature_changes = 0
         for row in history:
             self.add(row)
 
@@ -89,11 +93,14 @@ class Health:
         for split, key in (("train", "rollout/groups_played"), ("val", "val/episodes")):
             if row.get(f"{split}/success") is not None and row.get(key):
                 self._success[split].add(_Rate(row[f"{split}/success"], row[key]))
+        if (changes := row.get(TEMPERATURE_CHANGES, 0)) != self._temperature_changes:
+            self._temperature_changes = changes
+            self._entropies.clear()  # they are no baseline for those at another temperature
         if entropies := _values([row], ENTROPY):
             self._add_entropy(entropies[0])
         if row.get("alarm/collapsed") is not None:
             self._had_signal |= not row["alarm/collapsed"]
-            self._is_alarmed = self._had_signal and bool(row["alarm/collapsed"])
+            self._is_alarmed = (self._had_signal and bool(row["alarm/collapsed"])) or self._has_lost(row["step"])
         played = self._success["train"]
         if self._is_alarmed or self.entropy_rise(SOUND) or played.fall(SOUND) or played.fall(SOUND, steps=1):
             sampled_by = row["step"] - 1 - int(row.get("rollout/max_staleness") or 0)
@@ -131,6 +138,10 @@ class Health:
 
     def median(self, key: str, steps: int) -> float | None:
         return median(values) if (values := _values(self.rows, key)[-steps:]) else None
+
+    def has_logged(self, key: str) -> bool:
+        """Whether the last steps that showed no harm have this metric."""
+        return bool(_values(self._sound_rows, key))
 
     def median_when_sound(self, key: str) -> float:
         """Return a metric's median over the last steps that showed no harm, or 0 if they lack it."""

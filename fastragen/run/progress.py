@@ -18,6 +18,7 @@ class Progress:
         self.screening: dict[str, Any] = {}  # what screening remembers of each task
         self.replies: list[list[int]] = []  # some of that step's, from which the engine drafts
         self.is_sound: Callable[[int], bool] = lambda _: True  # whether a step's weights show no sign of collapse
+        self.steps_in_doubt = 0  # the latest steps, whose weights a further batch may yet show to be harmed
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0
         self.updates = 0  # the policy's optimizer steps
@@ -58,6 +59,14 @@ class Progress:
             bool(self.history) and self.history[-1]["step"] == self.step and "val/success" in self.history[-1]
         )
         return list(filter(self.is_sound, range(self.step if is_validated else self.step - 1, -1, -1)))
+
+    def steps_to_keep(self) -> list[list[int]]:
+        """Return rankings of steps. Of each, the first that has a checkpoint is to keep it."""
+        rankings = [self.ranked_steps(), sound := self.sound_steps()]
+        if self.steps_in_doubt and self.history:
+            last_settled = max(self.history[-1]["step"] - self.steps_in_doubt, 0)
+            rankings.append([step for step in sound if step <= last_settled])
+        return rankings
 
     def ranked_steps(self) -> list[int]:
         """Return the trained steps that were validated, from the best down. Of equals, the latest comes first."""

@@ -94,11 +94,11 @@ class Record:
     def recover(self, recovery: Recovery, config: Config, tensors: dict[str, Any]) -> None:
         """Go back to the recovery's checkpoint, and record that the run goes on from there with this `config`."""
         path, saved = self.checkpoints.of_step(recovery.back_to)
-        self.recoveries.append(recovery)
-        self.world.on_main(partial(write_recoveries, self.folder.path, self.recoveries))
         self._saved_step = self.progress.step  # so that a failure from here on cannot save half-loaded weights
         self._load(path, saved, tensors)
         self.world.on_main(partial(abandon_after, self.folder.path, recovery.back_to, keeps_all_checkpoints=False))
+        self.recoveries.append(recovery)  # only now, or after a crash the harmed weights would pass for the healthy
+        self.world.on_main(partial(write_recoveries, self.folder.path, self.recoveries))
         self.config = self.folder.config = config
         self.sinks.close()
         self._begin(announces_changes=False)

@@ -58,6 +58,7 @@ class Revisions(NamedTuple):
 
     remedied_after: int = 0  # the last change to what is trained, or for how long
     rescaled_after: tuple[int, ...] = ()  # each change to what an episode earns
+    retempered_after: tuple[int, ...] = ()  # each change to the temperature, which entropy follows
 
 
 def read_stretches(run: Path) -> list[Stretch]:
@@ -88,6 +89,7 @@ def record_stretch(run: Path, earlier: list[Stretch], config: Config, step: int)
     return Revisions(
         max((after for after, keys in changes.items() if any(map(may_be_a_remedy, keys))), default=0),
         tuple(after for after, keys in changes.items() if any(map(rescales_rewards, keys))),
+        tuple(after for after, keys in changes.items() if "rollout.temperature" in keys),
     )
 
 

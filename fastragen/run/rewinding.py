@@ -11,7 +11,7 @@ from typing import Any
 from fastragen.config.schema import Config
 from fastragen.errors import UserError, first_line
 from fastragen.run.files import write_atomically
-from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL
+from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL, read_ending
 from fastragen.run.reading import list_checkpoints, read_versioned, step_of
 from fastragen.run.resuming import FINGERPRINT, SETTINGS_FILE
 
@@ -69,6 +69,7 @@ def abandon_after(run: Path, step: int, keeps_all_checkpoints: bool) -> Path | N
     logged = run / "metrics.jsonl"
     if not later and not (logged.exists() and any(row["step"] > step for row in read_versioned(logged, 1, "step"))):
         return None
+    models = [path for path in run.glob("model") if read_ending(run)["step"] > step]
     (folder := run / next_abandoned(run)).mkdir(parents=True)
     for name in _COPIED:
         if (run / name).exists():
@@ -76,7 +77,7 @@ def abandon_after(run: Path, step: int, keeps_all_checkpoints: bool) -> Path | N
     files = [path for part in ("rollouts", "mi") for path in (run / part).glob("*")]
     files = [path for path in files if (found := _OF_A_STEP.fullmatch(path.name)) and int(found[1]) > step]
     # The newest go first, so that a crash leaves a run that resumes.
-    for path in [*run.glob("model"), *reversed(later), *files]:
+    for path in [*models, *reversed(later), *files]:
         (target := folder / path.relative_to(run)).parent.mkdir(exist_ok=True)
         path.rename(target)
     for name, up in (("rollouts/images", "../../.."), (STARTING_MODEL, "../..")):

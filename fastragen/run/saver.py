@@ -50,7 +50,7 @@ class Saver:
         """Save the tensors as they are now, after any earlier write has ended. All ranks must call this."""
         self.wait()
         self.has_failed = True  # unless the end is reached
-        arguments = self._files, progress.step, progress.to_json(), [progress.ranked_steps(), progress.sound_steps()]
+        arguments = self._files, progress.step, progress.to_json(), progress.steps_to_keep()
         if in_background and self._config.background and self._take_snapshot():
             thread = ThreadPoolExecutor(1, "checkpoint")
             self._writing = thread.submit(self._write, *arguments)

@@ -9,7 +9,7 @@ from functools import partial
 from statistics import fmean
 
 from fastragen.collapse.diagnosis import STUCK, Finding, Watch, as_overrides
-from fastragen.collapse.health import ENTROPY
+from fastragen.collapse.health import ENTROPY, TEMPERATURE_CHANGES
 from fastragen.collapse.meter import Meter, Sample
 from fastragen.config.schema import Config
 from fastragen.episode import Episode, by_group
@@ -46,8 +46,9 @@ class Reinforce(Step):
         if progress.unlogged is not None:
             self.alarm.add(progress.unlogged)
         progress.is_sound = self.watch.health.is_sound
+        progress.steps_in_doubt = 1 + config.rollout.staleness if config.collapse.alarm == "recover" else 0
         self._warned_of: set[str] = set()
-        remedied_after, rescaled_after = resources.record.revisions
+        remedied_after, rescaled_after, _ = resources.record.revisions
         # The policy is not trained in the critic's warm-up, and variances under other weights are no baseline.
         after_step = max([config.critic.warmup, *rescaled_after])
         self.early_stopping = EarlyStopping(config.convention, rows, after_step, remedied_after)
@@ -86,8 +87,10 @@ class Reinforce(Step):
         return self.meter.state_dict()
 
     def judge(self, row: Metrics) -> Metrics:
-        self.watch.health.add(row)
-        return {"alarm/warning": int(self.harm() is not None)} if row["step"] else {}
+        changes = sum(after < row["step"] for after in self.resources.record.revisions.retempered_after)
+        marks = {TEMPERATURE_CHANGES: changes} if changes else {}
+        self.watch.health.add(row | marks)
+        return marks | {"alarm/warning": int(self.harm() is not None)} if row["step"] else {}
 
     def harm(self) -> Finding | None:
         return self.watch.harm(self.config)
@@ -108,16 +111,19 @@ class Reinforce(Step):
             notices.append(
                 f"Warning at step {row['step']}: {finding.kind}. {finding.evidence} {self._with_way_back(finding)}"
             )
-        if (standstill := self.watch.standstill(self.config)) and standstill.kind not in self._warned_of:
+        standstill = None if finding.changes and is_announced else self.watch.standstill(self.config)
+        if standstill and standstill.kind not in self._warned_of:
             self._warned_of.add(standstill.kind)
             notices.append(f"At step {row['step']} the run is {standstill}")
         return list(filter(None, notices))
 
     def summing_up(self) -> str:
+        if (harm := self.harm()) is not None:  # a standstill is then its result, and has other remedies
+            return f"Done, but with {harm.kind}"
         if (standstill := self.watch.standstill(self.config)) is not None:
             state = "but stuck" if standstill.kind == STUCK else "and solved"
             return f"Done, {state}. {standstill.evidence} {standstill.cause}".removesuffix(".")
-        return "Done" if (harm := self.harm()) is None else f"Done, but with {harm.kind}"
+        return "Done"
 
     def _with_way_back(self, finding: Finding) -> str:
         if not finding.changes:

@@ -121,3 +121,37 @@ def test_noise_seldom_gives_a_warning(rate):
 def test_no_step_after_the_harm_is_sound_however_long_it_lasts(courses):
     health, after = Watch(3, history(steps=100, **courses)).health, courses.get("after", 20)
     assert after - 2 <= max(filter(health.is_sound, range(101))) <= after
+
+
+def test_an_entropy_of_exactly_zero_is_one_reply():
+    assert finding_of(history(25, entropy=(0.5, 0.0), success=(0.6, 0)), config()).kind == "low-entropy collapse"
+
+
+@pytest.mark.parametrize(("settings", "changes"), [(UNFILTERED, {"filter.strategy": "top_p"}), ({}, SMALLER_RATE)])
+def test_a_dominance_that_was_never_logged_is_not_taken_for_zero(settings, changes):
+    rows = [{key: value for key, value in row.items() if key != "train/dominance"} for row in history(**LOST)]
+    finding = finding_of(rows, config(**settings))
+    assert finding.changes == changes and "0.000" not in finding.cause
+
+
+@pytest.mark.parametrize("dominance", [0.02, 0.1])
+def test_a_penalty_on_entropy_is_not_blamed_for_its_rise(dominance):
+    finding = finding_of(history(entropy=(0.5, 1.5), dominance=dominance), config(algorithm={"entropy_coef": -0.1}))
+    assert finding.changes == SMALLER_RATE and "weak" not in finding.cause
+
+
+def test_a_task_at_chance_from_the_start_does_not_hide_the_loss_of_another():
+    watch = Watch(3)
+    for never, lost in zip(history(signal=0.0), history(**LOST), strict=True):
+        row = {key: value for key, value in lost.items() if FIRST_TURN not in key}
+        for task, own in (("never", never), ("lost", lost)):
+            row |= {key.replace("/", f"/{task}/"): value for key, value in own.items() if FIRST_TURN in key}
+        watch.alarm.add(row)
+        watch.health.add(row | watch.alarm.metrics())
+    assert watch.harm(config()) and 19 <= max(filter(watch.health.is_sound, range(41))) <= 21
+
+
+def test_a_filter_that_drops_varied_groups_is_not_said_to_have_found_none():
+    rows = [row | {"rollout/reward_variance": 1e-5} for row in history(kept=(5, 0))]
+    finding = finding_of(rows, config(convention="ragen"))
+    assert "though rewards vary" in finding.evidence and "convention" in finding.cause

@@ -12,10 +12,13 @@ from safetensors.torch import load_file
 
 import fastragen
 from fastragen.cli.program import main
+from fastragen.collapse.diagnosis import finding_of
 from fastragen.config.loading import dump_config, load_saved_config
 from fastragen.errors import RunError, UserError
+from fastragen.run.checkpoints import Checkpoints
+from fastragen.run.folder import read_ending
 from fastragen.run.reading import list_checkpoints, step_of
-from fastragen.run.rewinding import read_recoveries
+from fastragen.run.rewinding import abandon_after, read_recoveries
 from tests.support.helpers import read_lines
 from tests.support.jobs import assert_identical, results, run, running
 from tests.support.synthetic import Lottery
@@ -179,3 +182,59 @@ def test_a_run_that_keeps_nothing_says_why(make_config, caplog):
     reason = fastragen.train(config).reason
     assert reason.startswith("Done, but stuck. The filter has kept nothing for 6 steps") and "max_tokens" in reason
     assert sum("the run is stuck" in message for message in caplog.messages) == 1
+
+
+def test_a_crash_while_giving_up_does_not_pass_off_the_harmed_model(fragile, monkeypatch):
+    config = fragile(env={"bears": 0}, collapse={"attempts": 1})
+    folder, load, loads = Path(config.output_dir), Checkpoints.load, []
+
+    def load_once(*arguments):
+        loads.append(load(*arguments))
+        if len(loads) == 2:
+            raise MemoryError
+
+    monkeypatch.setattr(Checkpoints, "load", load_once)
+    with pytest.raises(MemoryError):
+        train(config)
+    with pytest.raises(RunError, match="went back to step 2"):
+        train(config, resume=True)
+    assert read_ending(folder)["step"] == 2
+
+
+def test_a_checkpoint_that_passed_its_validation_does_not_yet_displace_the_healthy_one(fragile, monkeypatch):
+    monkeypatch.setattr("fastragen.run.progress.merit", lambda row: row["step"])  # so that none is kept as the best
+    config = fragile(eval={"every": 1}, train={"steps": 5})
+    train(config)
+    assert [own.back_to for own in read_recoveries(Path(config.output_dir))] == [2]
+
+
+def test_the_way_on_after_giving_up_is_accepted_and_keeps_the_remedies(fragile, tmp_path, capsys):
+    config = fragile(env={"bears": 0}, collapse={"attempts": 1}, train={"steps": 5})
+    (file := tmp_path / "config.yaml").write_text(dump_config(config))
+    assert main(["train", str(file)]) == 1
+    flags = re.search(r"a remedy,\s+or\s+(.*)\.$", capsys.readouterr().out, re.S)[1].split()
+    assert main(["train", str(file), *flags]) == 0
+    assert read_lines(f"{config.output_dir}/metrics.jsonl")[-1]["train/lr"] == 2.5e-4
+
+
+def test_a_higher_temperature_is_no_rise_in_entropy(fragile):
+    config = fragile(env={"lasts": 99}, train={"steps": 4, "lr": 1e-9})
+    train(config.changed(rollout={"temperature": 0.01}))
+    rows = train(config.changed(train={"steps": 9}), resume=True)
+    assert rows[-1]["rollout/entropy"] > 2 * rows[0]["rollout/entropy"]
+    assert not read_recoveries(Path(config.output_dir)) and finding_of(rows, config) is None
+
+
+def test_going_back_leaves_the_model_of_an_earlier_step(make_config):
+    config = make_config(checkpoint={"every": 1, "keep": 3}, train={"steps": 3})
+    train(config)
+    folder = Path(config.output_dir)
+    (folder / "model/fastragen.json").write_text(json.dumps({"version": 1, "step": 1, "reason": "Done"}))
+    assert not (abandon_after(folder, 2, keeps_all_checkpoints=True) / "model").exists()
+
+
+def test_a_run_that_keeps_nothing_since_its_collapse_is_not_called_stuck(fragile, monkeypatch, caplog):
+    monkeypatch.setattr("fastragen.update.selection.select_groups", lambda *_, **__: [])
+    config = fragile(env={"lasts": 2}, collapse={"alarm": "warn"}, train={"steps": 6}, checkpoint={"every": 0})
+    assert fastragen.train(config).reason == "Done, but with falling success"
+    assert "the run is stuck" not in caplog.text
