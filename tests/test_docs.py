@@ -72,7 +72,8 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tm
     rows = train(
         make_config(
             model={"name": vision_folder(tmp_path_factory, "qwen3_vl")},
-            env={"name": "mixture", "tasks": {"TASK": {"name": Measured}}},
+            env={"name": "mixture", "tasks": {"TASK": {"name": Measured, "reward": {"NAME": is_five}}}},
+            rollout={"staleness": 1},
             algorithm={"name": "ppo", "kl_coef": 0.1, "loss": measured_loss},
             gradients={"every": 1, "buckets": 2},
             collapse={"every": 1, "window": 2},

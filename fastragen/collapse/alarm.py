@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     signal: float  # retrieval accuracy, from 0 at chance to 1
     noise: float  # the variance of that estimate
     entropy: float
+    least_entropy: float  # that, or the entropy under any of the prompts. Text that suits another prompt is no noise.
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,13 @@ class State:
     early: Reading
     collapsed: bool
     low_entropy: bool
+    is_noise: bool
 
     @property
     def regime(self) -> str:
         if self.signal < NEAR_CHANCE and not self.collapsed:  # too noisy for the alarm, but not healthy either
             return "inconclusive"
-        return regime(
-            self.collapsed, self.low_entropy, self.entropy > NOISE or explodes(self.early.entropy, self.entropy)
-        )
+        return regime(self.collapsed, self.low_entropy, self.is_noise)
 
     def evidence(self, task: str) -> str:
         early = self.early
@@ -94,6 +94,10 @@ def explodes(before: float, now: float) -> bool:
 
 def signal(metrics: Mapping[str, Any], prefix: str = "") -> float:
     return metrics[f"{prefix}retrieval_above_chance"] / (1 - metrics[f"{prefix}retrieval_chance_level"])
+
+
+def least_entropy(metrics: Mapping[str, Any], prefix: str = "") -> float:
+    return min(metrics[f"{prefix}conditional_entropy_est"], metrics.get(f"{prefix}reasoning_entropy_est", math.inf))
 
 
 class Alarm:
@@ -193,7 +197,8 @@ def _reading(row: Mapping[str, Any], prefix: str) -> Reading | None:
     # Smoothed, so that the noise is never 0, even if every sample agrees.
     accuracy = (row[f"{prefix}retrieval_accuracy"] * count + 1) / (count + 2)
     noise = accuracy * (1 - accuracy) / count / (1 - chance) ** 2
-    return Reading(row["step"], signal(row, prefix), noise, row[f"{prefix}conditional_entropy_est"])
+    entropy = row[f"{prefix}conditional_entropy_est"]
+    return Reading(row["step"], signal(row, prefix), noise, entropy, least_entropy(row, prefix))
 
 
 def _pool(readings: list[Reading]) -> Reading:
@@ -201,9 +206,9 @@ def _pool(readings: list[Reading]) -> Reading:
 
     Rows share their prompts, so measurements can scatter more than their counts suggest.
     """
-    steps, signals, noises, entropies = zip(*readings, strict=True)
+    steps, signals, noises, entropies, least = zip(*readings, strict=True)
     noise = max(fmean(noises), variance(signals) if len(readings) > 1 else 0)
-    return Reading(steps[-1], fmean(signals), noise / len(readings), fmean(entropies))
+    return Reading(steps[-1], fmean(signals), noise / len(readings), fmean(entropies), fmean(least))
 
 
 def _judge(readings: list[Reading], window: int, fall: Fall) -> State:
@@ -213,7 +218,8 @@ def _judge(readings: list[Reading], window: int, fall: Fall) -> State:
     fallen = early.signal - now.signal > fall.standard_errors * math.sqrt(early.noise + now.noise)
     collapsed = at_chance or (fallen and now.signal < fall.share * early.signal)
     low_entropy = now.entropy < max(LOW_ENTROPY, ENTROPY_DROP * early.entropy)
-    return State(now.step, now.signal, now.entropy, early, collapsed, low_entropy)
+    is_noise = now.least_entropy > NOISE or explodes(early.least_entropy, now.least_entropy)
+    return State(now.step, now.signal, now.entropy, early, collapsed, low_entropy, is_noise)
 
 
 def _describe(task: str, state: State, advice: str | None) -> str:

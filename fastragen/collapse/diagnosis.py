@@ -106,8 +106,8 @@ class Watch:
         for task, state in latest:
             if state.collapsed:
                 cause = (
-                    "It was so from the start, so training has not caused it. A warm start with `fastragen sft`, on "
-                    "reasoning that refers to its prompt, can give the model some."
+                    "It was so from the first measurements, so it probably comes from the starting model. A warm start "
+                    "with `fastragen sft`, on reasoning that refers to its prompt, can give the model some."
                 )
                 return Finding(state.regime, state.evidence(task), cause, {})
         return None
@@ -128,15 +128,18 @@ def _cause_and_remedy(kind: str, health: Health, config: Config) -> tuple[str, C
     is_measured = health.has_logged("train/dominance")  # by neither older runs, nor steps without an update
     has_terms = pull if is_measured else algorithm.entropy_coef or algorithm.kl_coef
     filtering = _filtering(config) if flat >= _MANY_FLAT_GROUPS and has_terms else {}
+    movers = "the critic's errors and the" if algorithm.traits.has_critic else "the"
     unfiltered = (
-        f"{flat:.0%} of the groups have equal rewards, and are trained on all the same, so only the entropy and KL "
-        "terms move them."
+        f"{flat:.0%} of the groups have equal rewards, and are trained on all the same, so only {movers} entropy and "
+        "KL terms move them."
     )
 
     def weakened(factor: float) -> Changes:
         keys = ["entropy_coef", "kl_coef"]
         if kind in (RISING, EXPLODING):  # which a penalty on entropy cannot have caused
             keys = ["entropy_coef"] if algorithm.entropy_coef > 0 else ["kl_coef"]
+        elif kind == LOW_ENTROPY_COLLAPSE and algorithm.entropy_coef > 0:  # nor a bonus this
+            keys = ["kl_coef"]
         return {f"algorithm.{key}": _scaled(value, factor) for key in keys if (value := getattr(algorithm, key))}
 
     if pull >= _STRONG_PULL and weakened(1):
@@ -145,9 +148,8 @@ def _cause_and_remedy(kind: str, health: Health, config: Config) -> tuple[str, C
         return f"{unfiltered} {cause}" if filtering else cause, filtering | weakened(factor)
     if clipped > _MUCH_CLIPPING or (is_sudden and not filtering) or (is_sudden and health.is_ruined):
         sign = f"{clipped:.0%} of a step's tokens were clipped" if clipped > _MUCH_CLIPPING else "it took few steps"
-        return f"The updates are too large: {sign}.", {
-            "train.lr": _scaled(config.train.lr, 0.1 if health.is_ruined else 0.25)
-        }
+        rate = _scaled(config.train.lr, 0.1 if health.is_ruined else 0.25)
+        return f"The updates are too large: {sign}.", {"train.lr": rate}
     if filtering:
         return unfiltered, filtering
     if pull >= _SOME_PULL and weakened(1) and kind not in (FALLING, LOW_ENTROPY_COLLAPSE):
@@ -159,7 +161,7 @@ def _cause_and_remedy(kind: str, health: Health, config: Config) -> tuple[str, C
     elif pull >= _SOME_PULL and not weakened(1):
         sign = "The entropy term works against this, so"
     else:
-        sign = f"The entropy and KL terms are weak (train/dominance was {pull:.3f}), so"
+        sign = f"The loss's entropy and KL terms are weak (train/dominance was {pull:.3f}), so"
     return f"{sign} the updates are probably too large.", {"train.lr": _scaled(config.train.lr, 0.25)}
 
 

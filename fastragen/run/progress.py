@@ -17,7 +17,7 @@ class Progress:
         self.averages: dict[str, float] = {}  # the collapse monitor's
         self.screening: dict[str, Any] = {}  # what screening remembers of each task
         self.replies: list[list[int]] = []  # some of that step's, from which the engine drafts
-        self.is_sound: Callable[[int], bool] = lambda _: True  # whether a step's weights show no sign of collapse
+        self.is_sound: Callable[[int], bool] = lambda _: False  # whether a step's weights are known to be healthy
         self.steps_in_doubt = 0  # the latest steps, whose weights a further batch may yet show to be harmed
         self.history: list[Metrics] = []  # the rows of metrics.jsonl
         self.tasks_drawn = 0

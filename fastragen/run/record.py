@@ -94,9 +94,10 @@ class Record:
     def recover(self, recovery: Recovery, config: Config, tensors: dict[str, Any]) -> None:
         """Go back to the recovery's checkpoint, and record that the run goes on from there with this `config`."""
         path, saved = self.checkpoints.of_step(recovery.back_to)
+        best_step = self.progress.best_step
         self._saved_step = self.progress.step  # so that a failure from here on cannot save half-loaded weights
         self._load(path, saved, tensors)
-        self.world.on_main(partial(abandon_after, self.folder.path, recovery.back_to, keeps_all_checkpoints=False))
+        self.world.on_main(partial(abandon_after, self.folder.path, recovery.back_to, [best_step]))
         self.recoveries.append(recovery)  # only now, or after a crash the harmed weights would pass for the healthy
         self.world.on_main(partial(write_recoveries, self.folder.path, self.recoveries))
         self.config = self.folder.config = config
@@ -206,7 +207,7 @@ class Record:
             self.display.say(f"Resuming from {found[0]}")
         if step is not None:
             self.folder.check_length(step)
-            if left := self.world.on_main(partial(abandon_after, self.folder.path, step, keeps_all_checkpoints=True)):
+            if left := self.world.on_main(partial(abandon_after, self.folder.path, step)):
                 self.display.say(f"The steps after {step} are now in {left}")
         return found is not None or step is not None
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,11 @@ def next_abandoned(run: Path) -> str:
     return next(name for number in itertools.count(1) if not (run / (name := f"abandoned/{number:03d}")).exists())
 
 
-def abandon_after(run: Path, step: int, keeps_all_checkpoints: bool) -> Path | None:
-    """Move what the steps after this one have left into a folder that reads as a run. Return it, if there was any."""
+def abandon_after(run: Path, step: int, only_checkpoints: Collection[int | None] | None = None) -> Path | None:
+    """Move what the steps after this one have left into a folder that reads as a run. Return it, if there was any.
+
+    If steps are given in `only_checkpoints`, the others' are deleted, except for the last.
+    """
     later = [path for path in list_checkpoints(run) if step_of(path) > step]
     logged = run / "metrics.jsonl"
     if not later and not (logged.exists() and any(row["step"] > step for row in read_versioned(logged, 1, "step"))):
@@ -83,6 +87,7 @@ def abandon_after(run: Path, step: int, keeps_all_checkpoints: bool) -> Path | N
     for name, up in (("rollouts/images", "../../.."), (STARTING_MODEL, "../..")):
         if (run / name).exists() and (folder / name).parent.exists():
             (folder / name).symlink_to(f"{up}/{name}")
-    for path in [] if keeps_all_checkpoints else list_checkpoints(folder)[:-1]:
-        shutil.rmtree(path)
+    for path in list_checkpoints(folder)[:-1]:
+        if only_checkpoints is not None and step_of(path) not in only_checkpoints:
+            shutil.rmtree(path)
     return folder

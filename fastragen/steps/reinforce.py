@@ -149,9 +149,8 @@ class Reinforce(Step):
         row["rollout/groups_played"] = len(by_group(played.episodes))
         row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played.episodes)
         usable = resources.world.together(partial(checked_batch, played.episodes, progress.history))
-        if logprobs := [
-            value for episode in _usable(played.fair_sample or played.unbiased) for value in episode.logprobs
-        ]:
+        sample = _usable(played.fair_sample or played.unbiased)
+        if logprobs := [value for episode in sample for value in episode.logprobs]:
             row[ENTROPY] = 0.0 - fmean(logprobs)
         explanation = explain_no_actions(usable, self.plan.formats)
         if explanation and self._had_actions:  # so only at the first of several such steps in a row

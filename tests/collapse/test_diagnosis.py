@@ -71,6 +71,7 @@ SMALLER_RATE = {"train.lr": 0.00025}
             {"algorithm.entropy_coef": 0.014},
         ),
         (LOST | {"entropy": (0.5, 0.01)}, {}, "low-entropy collapse", "too large", SMALLER_RATE),
+        (LOST | {"entropy": (0.5, 0.01), "dominance": 0.1}, {}, "low-entropy collapse", "works against", SMALLER_RATE),
         ({"entropy": (0.5, 0.8)}, UNFILTERED, "rising entropy", "equal rewards", {"filter.strategy": "top_p"}),
         ({"entropy": (0.5, 0.8), "clip": 0.3}, UNFILTERED, "rising entropy", "30% of a step's tokens", SMALLER_RATE),
         ({"success": (0.6, 0), "steps": 23}, UNFILTERED, "falling success", "few steps", {"train.lr": 0.0001}),
@@ -78,8 +79,8 @@ SMALLER_RATE = {"train.lr": 0.00025}
         ({"success": 0, "kept": 0, "invalid": 1}, {}, "stuck", "rollout.max_tokens", {}),
         ({"kept": (5, 0)}, {}, "stuck", "always ends the same way", {}),
         ({"success": (0.6, 1), "kept": (5, 0)}, {}, "solved", "nothing left to learn", {}),
-        ({"signal": 0}, {}, "template collapse", "from the start", {}),
-        ({"signal": 0, "entropy": 9}, {}, "exploding entropy", "from the start", {}),
+        ({"signal": 0}, {}, "template collapse", "starting model", {}),
+        ({"signal": 0, "entropy": 9}, {}, "exploding entropy", "starting model", {}),
     ],
 )
 def test_each_trouble_is_named_with_its_cause_and_its_remedy(courses, settings, kind, cause, changes):

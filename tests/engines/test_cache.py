@@ -130,6 +130,7 @@ def check_a_random_schedule(model_type, seed):
         assert sorted(slots) == list(range(pool.capacity))
 
     for key, item in enumerate(requests):
+        item.conversation.is_over = False
         (alone,) = completions_of(plain, [item])
         assert (done[key].tokens, done[key].reason) == (alone.tokens, finish_reason(item, alone.tokens))
         assert done[key].logprobs == pytest.approx(alone.logprobs, abs=1e-3)

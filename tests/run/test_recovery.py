@@ -230,7 +230,7 @@ def test_going_back_leaves_the_model_of_an_earlier_step(make_config):
     train(config)
     folder = Path(config.output_dir)
     (folder / "model/fastragen.json").write_text(json.dumps({"version": 1, "step": 1, "reason": "Done"}))
-    assert not (abandon_after(folder, 2, keeps_all_checkpoints=True) / "model").exists()
+    assert not (abandon_after(folder, 2) / "model").exists()
 
 
 def test_a_run_that_keeps_nothing_since_its_collapse_is_not_called_stuck(fragile, monkeypatch, caplog):

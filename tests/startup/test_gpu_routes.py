@@ -176,7 +176,7 @@ class GpuOnlyVllm:
     llm_engine = types.SimpleNamespace(
         apply_model=lambda _: [False],
         model_config=types.SimpleNamespace(max_model_len=99),
-        vllm_config=types.SimpleNamespace(speculative_config=None),
+        vllm_config=types.SimpleNamespace(speculative_config=None, use_v2_model_runner=True),
         engine_core=types.SimpleNamespace(shutdown=None),
     )
 

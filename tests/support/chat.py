@@ -90,13 +90,13 @@ def returns_for(answers, env):
 
 
 class EachItsOwn(ScriptedEngine):
-    """Gives each episode a script of its own."""
+    """Gives each episode a script of its own. One that is played again has a new key, and gets the first."""
 
     def __init__(self, *scripts):
         self.engines = [ScriptedEngine(*map(TOKENIZER.encode, script)) for script in scripts]
 
     def submit(self, key, request):
-        self.engines[key % len(self.engines)].submit(key, request)
+        self.engines[key if key < len(self.engines) else 0].submit(key, request)
 
     def step(self):
         return [finished for engine in self.engines for finished in engine.step()]

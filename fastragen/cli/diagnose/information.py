@@ -247,6 +247,6 @@ def _verdict(values: dict[str, float], vocabulary: int, low: float, high: float)
     collapsed = values["signal"] < alarm.NEAR_CHANCE and high < _CLEAR_SIGNAL
     if values["samples"] < _FEWEST_REASONINGS or not (healthy or collapsed):
         return {"verdict": "inconclusive"}
-    entropy = values["conditional_entropy_est"]
-    regime = alarm.regime(collapsed, entropy < alarm.LOW_ENTROPY, entropy > min(alarm.NOISE, math.log(vocabulary) / 2))
+    is_noise = alarm.least_entropy(values) > min(alarm.NOISE, math.log(vocabulary) / 2)
+    regime = alarm.regime(collapsed, values["conditional_entropy_est"] < alarm.LOW_ENTROPY, is_noise)
     return {"verdict": "collapse" if collapsed else "healthy", "regime": regime}
