@@ -108,8 +108,8 @@ RECOVERY = Experiment(
     "recovery",
     SETTING,
     {"top_p": ARMS["top_p"]}
-    # The last two have lost everything long before step 40.
-    | {name: own if name == "unfiltered" else f"{own} train.steps=40" for name, own in _CAUSES.items()}
+    # Without a recovery the harm is done by these steps.
+    | {name: f"{own} train.steps={60 if name == 'unfiltered' else 30}" for name, own in _CAUSES.items()}
     | {f"{name}_recover": f"{own} collapse.alarm=recover checkpoint.every=5" for name, own in _CAUSES.items()},
     range(300, 306),
     "rollout.save_every=0",
