@@ -51,7 +51,7 @@ def weightless_trainer(shape, overrides, model_type="qwen2"):
         stack.enter_context(patch("fastragen.model.io.loading.open_weights", _no_files))
         stack.enter_context(patch("fastragen.model.sharding._fill", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.check_device", lambda *_: ""))
-        stack.enter_context(patch("fastragen.trainer.fingerprint_of_start", lambda _: None))
+        stack.enter_context(patch("fastragen.trainer.fingerprint_of_start", lambda *_, **__: None))
         stack.enter_context(patch("fastragen.trainer.trial_pass", lambda *_: None))
         stack.enter_context(patch("fastragen.trainer.fit_to_memory", _fit_to_an_h100))
         stack.enter_context(_counting_compiled_kernels())

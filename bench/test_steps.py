@@ -17,6 +17,7 @@ from fastragen.config.schema import Config
 from fastragen.episode import Episode, Turn
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen.update import learner
 from fastragen.update.learner import Learner
 from fastragen.update.selection import Selection
 from tests.support.memory import workspace
@@ -166,3 +167,21 @@ def test_scaling(tmp_path, note):
             f"episodes of {length} tokens"
         )
     assert results["10× the episodes"][2] < 1.5 * results["base"][2]
+
+
+def test_the_dominance_estimate(tmp_path, note, monkeypatch):
+    """With a tiny model, whose passes hide the least. The time includes the logged terms, which are computed anyway."""
+    folder = save_model(tmp_path / "model", random_model(hidden_size=128, intermediate_size=384, head_dim=32))
+    trainer = steps.make_trainer(Workload(8, 20, 24, model=folder, words=BYTE_WORDS), tmp_path / "run")
+    estimate, spent = learner.with_squared_norms, []
+
+    def timing(*arguments):
+        seconds, result = timed(lambda: estimate(*arguments))
+        spent.append(seconds)
+        return result
+
+    with trainer.record.open({}):
+        trainer.step(1)
+        monkeypatch.setattr(learner, "with_squared_norms", timing)
+        whole = sum(trainer.step(step)["time/update"] for step in range(2, 8))
+    note(f"train/dominance takes {sum(spent) / whole:.1%} of a tiny model's update")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.study import alarms, answers, learning, plan, precision, runner, stats
+from bench.study import alarms, answers, learning, plan, precision, recovery, runner, stale, stats
 from bench.study.__main__ import Study, main
 from bench.study.lake import accuracy, grounding, script
 from bench.study.warm_start import warm_start
@@ -101,6 +101,8 @@ def test_the_pages_tables_and_intervals_are_among_those_that_the_study_prints():
         *learning.tables(results("learning_study")["arms"]),
         precision.outcomes(results("precision_study")["arms"]),
         alarms.sweep_table(results("alarm_tuning")["settings"]),
+        *(stale.outcomes(results(f"{name}_study")["arms"]) for name in ("staleness", "corrections")),
+        *recovery.tables(results("recovery_study")["arms"]),
     ]
     printed = "\n\n".join(tables)
     intervals = re.findall(r"[+−]?[\d.]+ \[[+−\d., ]+\]", " ".join(page.split()))

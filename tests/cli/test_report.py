@@ -110,8 +110,9 @@ def test_the_update_the_tasks_metrics_and_what_differs(page, make_config, tmp_pa
         return " ".join(page.locator("h2, h3").all_text_contents())
 
     open_report("a", "b")
-    for chart, key in zip(plotted(page, "#update"), ("loss", "grad_norm", "kl", "lr"), strict=True):
-        assert chart[0]["y"] == [row[f"train/{key}"] for row in rows]
+    keys = "train/loss", "train/grad_norm", "rollout/entropy", "train/dominance", "train/kl", "train/lr"
+    for chart, key in zip(plotted(page, "#update"), keys, strict=True):
+        assert chart[0]["y"] == [row[key] for row in rows]
     assert plotted(page, "#own-metrics")[0][0]["y"] == [row[f"train/metrics/{MARKUP}"] for row in rows]
     assert (page.locator("#own-metrics h3").text_content(), page.evaluate("window.broken")) == (MARKUP, None)
     table = [row.locator("td").all_text_contents() for row in page.locator("#differences tr").all()[1:]]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fastragen.cli.diagnose.logs import Fields, Options
+from fastragen.collapse.alarm import EXPLODING, TEMPLATE
 from fastragen.collapse.reasoning import TAGS
 from fastragen.errors import UserError
 from fastragen.startup.entry import without_transformers_bars
@@ -73,7 +74,10 @@ def diagnose(options: Options) -> dict[str, Any]:
         )
         chosen = tally.sampler.chosen()
         result |= {"measured_steps": sorted({rollout.step for rollout in chosen})} | measure(chosen, options)
-    return result | _finding(options, max(tally.steps) if set(tally.formats) == {"fastragen"} else None)
+    result |= _finding(options, max(tally.steps) if set(tally.formats) == {"fastragen"} else None)
+    if result.get("regime") == TEMPLATE and result.get("finding", {}).get("kind") == EXPLODING:
+        result["regime"] = EXPLODING  # one batch cannot show how far entropy has risen
+    return result
 
 
 def _finding(options: Options, step: int | None) -> dict[str, Any]:

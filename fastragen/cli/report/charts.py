@@ -181,10 +181,10 @@ def _mark_changes(figure: go.Figure, run: Run, line_colour: str = "#57606a") -> 
     for number, recovery in enumerate(run.recoveries, 1):
         numbers[recovery.back_to].append(str(number))
     for step, own in numbers.items():
-        place = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+        place = {"x0": step + 0.5, "x1": step + 0.5, "y0": 0, "y1": 1, "yref": "paper"}
         figure.add_shape(type="line", line={"color": line_colour, "width": 1}, **place)
         label = {"xanchor": "left", "yanchor": "top", "showarrow": False, "font_color": line_colour}
-        figure.add_annotation(x=step, y=1, yref="paper", text=f"↩ {', '.join(own)}", **label)
+        figure.add_annotation(x=step + 0.5, xshift=2, y=1, yref="paper", text=f"↩ {', '.join(own)}", **label)
     return figure
 
 
