@@ -93,7 +93,7 @@ def test_an_episode_starts_again_when_its_server_restarts(serving):
 
         class Restarting(ScriptedEngine):
             def submit(self, key, request):
-                if len(self.requests.get(key, ())) == 1:
+                if key == 0 and key in self.requests:
                     first.close()
                     second.enter_context(serving("text", port=int(url.rpartition(":")[2])))
                 super().submit(key, request)
@@ -101,7 +101,7 @@ def test_an_episode_starts_again_when_its_server_restarts(serving):
         engine = Restarting(TOKENIZER.encode(f"a{END}"))
         (episode,) = play_chat(engine, {"name": "openenv", "url": url}, format="chat")
     assert ([turn.observation for turn in episode.turns], episode.success) == (["Go to 3.", "At 1.", "At 2."], True)
-    assert len(engine.requests[0]) == 2 + 3
+    assert list(map(len, engine.requests.values())) == [2, 3]
 
 
 def test_what_is_no_openenv_server_is_refused(serve):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastragen_kernels.triton_runtime import on_device_of
 
-_LARGEST_BLOCK = 4096
+_LARGEST_BLOCK = 2048
 _BITS_OF_ONE = tl.constexpr(0x3F800000)  # as integers, the bits of floats from 0 to 1 are in the floats' order
 
 
