@@ -81,7 +81,7 @@ def check(config):
 
 def check_going_on(engine):
     """This runner's noise goes by a token's position, so a reply that is broken off goes on as it would have."""
-    requests = [request([7, 8, 9], seed, temperature=3) for seed in range(3)]
+    requests = [request([7, 8, 9], seed, temperature=1.5) for seed in range(3)]
     with engine.awake():
         expected = [own.tokens for own in generate(engine, requests)]
     with engine.awake():
