@@ -209,7 +209,8 @@ def test_each_batch_has_its_places_unless_they_are_given(make_config):
     assert [make_config(rollout=own).rollout.max_active for own in given] == [128, 640, 384, 384, 16]
 
 
-@pytest.mark.parametrize("seconds", [slow_case(0.2), 0])
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [0.2, 0])
 def test_two_ranks(pair, seconds):
     plain, stale = pair(env={"name": SLOW, "seconds": seconds})
     train(plain)

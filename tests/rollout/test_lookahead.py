@@ -211,6 +211,7 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_no_time_limit_runs_while_an_episode_waits_for_an_update():
     is_updating = threading.Event()
     env = task(lambda seed: seed < loop.first_seed + 4 or is_updating.wait(10), turns=2)
@@ -224,6 +225,7 @@ def test_no_time_limit_runs_while_an_episode_waits_for_an_update():
     assert all(episode.usable for episode in episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_agents_client_does_not_time_out_during_an_update(stream):
     is_updating = threading.Event()

@@ -62,6 +62,7 @@ def saved_steps(folder):
     return list(map(step_of, list_checkpoints(Path(folder))))
 
 
+@pytest.mark.slow
 def test_the_last_healthy_checkpoint_is_kept_and_the_warning_says_how_to_go_back(fragile, caplog, tmp_path, capsys):
     config = fragile(collapse={"alarm": "warn"})
     rows = train(config)
@@ -86,6 +87,7 @@ def test_the_last_healthy_checkpoint_is_kept_and_the_warning_says_how_to_go_back
         assert main(list(map(str, command))) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0, 2])
 def test_going_back_with_the_same_settings_repeats_the_run(make_config, tmp_path, step):
     settings = {"train": {"steps": 4}, "checkpoint": {"every": 1, "keep": 4}, "eval": {"every": 2}}
@@ -132,6 +134,7 @@ def test_a_recovery_is_the_run_that_going_back_by_hand_gives(fragile, caplog, ch
     assert [row["train/grad_norm"] for row in rows] == [row["train/grad_norm"] for row in expected]
 
 
+@pytest.mark.slow
 def test_after_its_attempts_a_run_fails_with_the_healthy_model(fragile, tmp_path, capsys):
     config = fragile(env={"bears": 0}, collapse={"attempts": 2})
     (file := tmp_path / "config.yaml").write_text(dump_config(config))
@@ -155,6 +158,7 @@ def test_after_its_attempts_a_run_fails_with_the_healthy_model(fragile, tmp_path
     assert [own.counts for own in read_recoveries(folder)] == [False] * 3 + [True] * 2
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_remedies_unless_they_are_overridden(fragile):
     config = fragile(train={"steps": 6})
     train(config)
