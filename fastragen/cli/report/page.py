@@ -120,7 +120,7 @@ def _update(runs: list[Run]) -> dict[str, Any]:
         "Loss": charts.over_time(runs, "mean over the step", models("loss")),
         "Gradient norm": charts.over_time(runs, "before clipping", models("grad_norm")),
         "Entropy": charts.over_time(runs, "nats a token", {"whole batch": "rollout/entropy", "kept": "train/entropy"}),
-        "Dominance of the entropy and KL terms": charts.over_time(runs, "at the logits", {"policy": "train/dominance"}),
+        "Dominance of the regularizers": charts.over_time(runs, "at the logits", {"policy": "train/dominance"}),
         "KL from the starting model": charts.over_time(runs, "nats a token", {"policy": "train/kl"}),
         "Learning rate": charts.over_time(runs, "", models("lr"), exponentformat="e"),
         **{
