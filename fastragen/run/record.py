@@ -64,8 +64,7 @@ class Record:
             self.world.on_main(partial(self.folder.claim, self.resume))
             self._check_folder_is_shared()
             found_nothing = self.resume and not self._restore(tensors)
-            self.world.on_main(self._take_over_from_recoveries)
-            self.recoveries = self.world.on_main(partial(read_recoveries, self.folder.path))
+            self.recoveries = self.world.on_main(self._take_over_from_recoveries)
             self._begin()
             if found_nothing:
                 logger.warning("%s has no checkpoint yet, so the run starts from the beginning.", self.folder.path)
@@ -216,13 +215,14 @@ class Record:
         self.progress = Progress.from_saved(saved)
         self._saved_step = self.progress.step
 
-    def _take_over_from_recoveries(self) -> None:
+    def _take_over_from_recoveries(self) -> list[Recovery]:
         """Going back by hand undoes later recoveries, and other settings give a run that gave up new attempts."""
         recoveries = self.recoveries if self.from_step is None else superseded(self.recoveries, self.from_step)
         if recoveries and not recoveries[-1].changes and self.folder.has_a_remedy():
             recoveries = [replace(own, counts=False) for own in recoveries]
         if recoveries != self.recoveries:
             write_recoveries(self.folder.path, recoveries)
+        return recoveries
 
     def _begin(self, announces_changes: bool = True) -> None:
         progress = self.progress

@@ -13,7 +13,7 @@ from fastragen.config.schema import Config
 from fastragen.errors import UserError, first_line
 from fastragen.run.files import write_atomically
 from fastragen.run.folder import CHAT_TEMPLATE, STARTING_MODEL, read_ending
-from fastragen.run.reading import list_checkpoints, read_versioned, step_of
+from fastragen.run.reading import list_checkpoints, read_metrics, read_versioned, step_of
 from fastragen.run.resuming import FINGERPRINT, SETTINGS_FILE
 
 VERSION = 1
@@ -71,7 +71,7 @@ def abandon_after(run: Path, step: int, only_checkpoints: Collection[int | None]
     """
     later = [path for path in list_checkpoints(run) if step_of(path) > step]
     logged = run / "metrics.jsonl"
-    if not later and not (logged.exists() and any(row["step"] > step for row in read_versioned(logged, 1, "step"))):
+    if not later and not (logged.exists() and any(row["step"] > step for row in read_metrics(run))):
         return None
     models = [path for path in run.glob("model") if read_ending(run)["step"] > step]
     (folder := run / next_abandoned(run)).mkdir(parents=True)

@@ -104,7 +104,8 @@ class Reinforce(Step):
         is_announced = self.config.collapse.alarm != "none" and not (
             finding.changes and self.config.collapse.alarm == "recover"
         )
-        if is_announced and row.get("alarm/collapsed"):
+        # Naming the way back waits for any checkpoint that is being written, so first see if there is a warning.
+        if is_announced and row.get("alarm/collapsed") and self.alarm.warnings():
             notices += self.alarm.warnings(self._with_way_back(finding))
         if is_announced and finding.changes and not self.alarm.lost() and "harm" not in self._warned_of:
             self._warned_of.add("harm")
@@ -149,8 +150,7 @@ class Reinforce(Step):
         row["rollout/groups_played"] = len(by_group(played.episodes))
         row["tokens/rollout_sampled"] = sum(len(episode.sampled) for episode in played.episodes)
         usable = resources.world.together(partial(checked_batch, played.episodes, progress.history))
-        sample = _usable(played.fair_sample or played.unbiased)
-        if logprobs := [value for episode in sample for value in episode.logprobs]:
+        if logprobs := [value for episode in _measured(played) for value in episode.logprobs]:
             row[ENTROPY] = 0.0 - fmean(logprobs)
         explanation = explain_no_actions(usable, self.plan.formats)
         if explanation and self._had_actions:  # so only at the first of several such steps in a row
@@ -162,10 +162,8 @@ class Reinforce(Step):
         """Return the turns to cross-score, if that is due. MI needs reasonings of the weights that score them."""
         if not _is_due(number, self.config.collapse.every):
             return None
-        episodes = _usable(played.fair_sample or played.unbiased)
-        return self.meter.draw(
-            episodes, self.config.rng("collapse", number), partial(self.source.renewed, played=played)
-        )
+        rng = self.config.rng("collapse", number)
+        return self.meter.draw(_measured(played), rng, partial(self.source.renewed, played=played))
 
     def _measure(self, played: Played, samples: dict[str, Sample] | None, number: int, row: Metrics) -> None:
         """Run the diagnostics that are due, before the filter and the update."""
@@ -173,7 +171,7 @@ class Reinforce(Step):
         config = self.config
         if samples is not None:
             with resources.phase("collapse", row):
-                metrics, matrices = self.meter.measure(_usable(played.fair_sample or played.unbiased), samples)
+                metrics, matrices = self.meter.measure(_measured(played), samples)
                 row |= metrics
                 self.alarm.add(row)
                 row |= self.alarm.metrics()
@@ -205,6 +203,11 @@ def _source_for(config: Config) -> type[PlainSource]:
 
 def _usable(episodes: list[Episode]) -> list[Episode]:
     return [episode for episode in episodes if episode.usable]
+
+
+def _measured(played: Played) -> list[Episode]:
+    """Return the episodes on which a step's entropy and MI are measured."""
+    return _usable(played.fair_sample or played.unbiased)
 
 
 def _is_due(step: int, every: int) -> bool:
