@@ -6,6 +6,7 @@ READY := $(VENV)/.ready
 VLLM_VENV ?= .venv-vllm
 VLLM_NEWEST_VENV ?= .venv-vllm-newest
 PEERS_VENV ?= .venv-peers
+VERL_VENV ?= .venv-verl
 FLASH_VENV ?= .venv-flash
 CONFIG ?= quickstart
 ARGS ?=
@@ -20,8 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # gpu-check takes the GPU machine's own Python, and leaves it as it is.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
-.PHONY: train environments test test-slow test-vllm test-vllm-newest test-peers test-triton test-flash test-all lint \
-	test-transformers-newest bench study gpu-check gpu-wheels
+.PHONY: train environments test test-slow test-vllm test-vllm-newest test-peers test-verl test-triton test-flash \
+	test-all lint test-transformers-newest bench study gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -62,6 +63,17 @@ $(PEERS_VENV)/.ready: $(READY) bench/requirements.txt
 	$(PEERS_VENV)/bin/pip install --quiet --no-compile -c constraints.txt --no-deps verl openenv
 	touch $@
 
+# A verl user's environment, which has nothing of the trainer's.
+$(VERL_VENV)/.ready: constraints.txt kernels/pyproject.toml
+	$(PYTHON) -m venv --clear $(VERL_VENV)
+	$(VERL_VENV)/bin/pip install --quiet --no-compile $$(grep -E '^(torch|verl)==' constraints.txt) pytest ./kernels
+	touch $@
+
+# The newest TRL is seen only through PYTHONPATH.
+$(PEERS_VENV)/trl-newest/.ready: $(PEERS_VENV)/.ready
+	$(PEERS_VENV)/bin/pip install --quiet --no-compile --upgrade --no-deps --target $(@D) trl==1.21.0
+	touch $@
+
 $(FLASH_VENV)/.ready: $(READY)
 	$(call layered_venv,$(FLASH_VENV))
 	$(FLASH_VENV)/bin/pip install --quiet --no-compile -c constraints.txt $$(grep -o 'flash-attn-4==[^"]*' pyproject.toml)
@@ -77,7 +89,8 @@ $(VENV)/fla/.ready: $(READY)
 	touch $@
 
 # All that .ci/run needs, so that `make -j` can install it side by side.
-environments: $(addsuffix /.ready,$(VLLM_VENV) $(PEERS_VENV) $(FLASH_VENV) $(VENV)/triton-oldest $(VENV)/fla)
+environments: $(addsuffix /.ready,$(VLLM_VENV) $(PEERS_VENV)/trl-newest $(VERL_VENV) $(FLASH_VENV) \
+	$(VENV)/triton-oldest $(VENV)/fla)
 
 train: $(READY)
 	$(BIN)/fastragen train $(CONFIG) output_dir=runs/$(basename $(notdir $(CONFIG)))-$$(date +%Y%m%d-%H%M%S) $(ARGS)
@@ -94,12 +107,19 @@ test-vllm: $(VLLM_VENV)/.ready
 test-vllm-newest: $(VLLM_NEWEST_VENV)/.ready
 	$(ONE_THREAD) $(VLLM_NEWEST_VENV)/bin/pytest $(TWO_WORKERS) -m vllm tests/engines/test_vllm.py $(ARGS)
 
-test-peers: $(PEERS_VENV)/.ready
+test-peers: $(PEERS_VENV)/trl-newest/.ready
 	$(ONE_THREAD) $(PEERS_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'peers $(CHOSEN)' $(ARGS)
+	$(ONE_THREAD) PYTHONPATH=$(PEERS_VENV)/trl-newest $(PEERS_VENV)/bin/python -m pytest $(TWO_WORKERS) \
+		-m 'peers $(CHOSEN)' tests/integrations/test_trl*.py $(ARGS)
+
+test-verl: $(VERL_VENV)/.ready
+	rm -rf kernels/build
+	$(VERL_VENV)/bin/pip install --quiet --no-compile --force-reinstall --no-deps ./kernels
+	$(ONE_THREAD) PYTHONPATH= $(VERL_VENV)/bin/pytest --noconftest -m verl tests/kernels/test_verl_actor.py $(ARGS)
 
 test-triton: $(VENV)/triton-oldest/.ready $(VENV)/fla/.ready
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest $(TWO_WORKERS) tests/kernels tests/engines/test_graphs.py \
-		-m 'not peers $(CHOSEN)' -k 'not inductor' $(ARGS)
+		-m 'not (peers or verl) $(CHOSEN)' -k 'not inductor' $(ARGS)
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest $(TWO_WORKERS) -m 'fla $(CHOSEN)' tests/model/test_fla.py $(ARGS)
 
 test-flash: $(FLASH_VENV)/.ready
@@ -116,7 +136,7 @@ test-transformers-newest: $(READY)
 
 # Every target in full, and then every launch compiled for every chip on the newest Triton.
 test-all: $(READY)
-	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-vllm test-vllm-newest \
+	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-verl test-vllm test-vllm-newest \
 		test-transformers-newest
 	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/triton-newest triton
 	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest $(TWO_WORKERS) tests/kernels/test_compile.py -m '' $(ARGS)

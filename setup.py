@@ -2,9 +2,10 @@
 
 from setuptools import find_packages, setup
 
-# kernels/ is not a package: it would shadow the `kernels` package that transformers imports.
+# kernels/ is not a package: it would shadow the `kernels` package that transformers imports. It also installs alone.
 setup(
-    packages=find_packages(include=["fastragen", "fastragen.*"]) + find_packages("kernels"),
+    packages=find_packages(include=["fastragen", "fastragen.*"])
+    + find_packages("kernels", include=["fastragen_kernels*"]),
     package_dir={"fastragen": "fastragen", "fastragen_kernels": "kernels/fastragen_kernels"},
     package_data={
         "fastragen": ["py.typed", "config/presets/*.yaml", "config/presets/algorithms/*.yaml", "cli/report/page.html"],

@@ -22,7 +22,7 @@ from triton.compiler import ASTSource
 
 def write():
     from bench.counts import weightless_trainer
-    from fastragen.model.forest import Target
+    from fastragen_kernels.tree.forest import Target
     from tests.support.synthetic import QWEN25_3B, TINY
 
     files, launch = set(), CachingAutotuner.run

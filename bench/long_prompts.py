@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from fastragen.model.forest import Target
+from fastragen_kernels.tree.forest import Target
 
 
 def replies_behind(prompt_tokens, vocab, replies=16, reply_tokens=100):

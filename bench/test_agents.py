@@ -9,10 +9,10 @@ import torch
 from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
 from fastragen.config.schema import Config
-from fastragen.model.forest import Target
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 from fastragen.update.batch import targets_of
+from fastragen_kernels.tree.forest import Target
 from tests.support.agents import Responder, client_of, play_agent
 from tests.support.chat import END
 from tests.support.synthetic import SMOLLM2_135M, random_model, save_model

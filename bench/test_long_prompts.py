@@ -15,10 +15,10 @@ from bench.conftest import DEVICE, timed
 from bench.long_prompts import plain_update, replies_behind, shared_update
 from bench.steps import Workload
 from fastragen import cross_score
-from fastragen.model.forest import Target, forest_of
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.pieces import backward_rounds, cut
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target, forest_of
+from fastragen_kernels.tree.pieces import backward_rounds, cut
 from tests.support.memory import workspace, workspace_with_arrays
 from tests.support.synthetic import BYTE_WORDS, random_model, save_model
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastragen.collapse.metrics import collapse_metrics
     from fastragen.envs.task.check import check_env
     from fastragen.integrations.monitor import CollapseMonitor
+    from fastragen.integrations.sharing import shared_logprobs
     from fastragen.model.scoring import cross_score
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "cross_score",
     "evaluate",
     "sft",
+    "shared_logprobs",
     "snr_filter",
     "train",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "cross_score": "model.scoring",
     "evaluate": "api",
     "sft": "api",
+    "shared_logprobs": "integrations.sharing",
     "snr_filter": "algo.filter",
     "train": "api",
 }

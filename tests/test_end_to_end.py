@@ -12,6 +12,7 @@ from fastragen.config.loading import load_config
 from fastragen.rollout.formats.tags import tag_template
 from tests.support import tutorial
 from tests.support.helpers import ROOT, read_lines
+from tests.support.monitoring import example
 from tests.support.readme import readme_commands
 from tests.support.synthetic import random_model, save_model
 from tests.support.tiers import exhaustive_case
@@ -19,6 +20,13 @@ from tests.support.training import assert_really_trained, train
 
 pytestmark = pytest.mark.slow
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+KERNELS_ALONE = """
+from importlib.util import find_spec
+assert not any(map(find_spec, ["transformers", "fastragen"]))
+{example}
+assert query.grad.abs().sum() > 0
+"""
 
 
 def run(*command, **options):
@@ -39,7 +47,12 @@ def test_installed_from_git_or_a_wheel_the_quickstart_and_the_tutorial_work(tmp_
     clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
     as_a_user = {"cwd": work, "env": clean | {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}}
 
-    run(venv / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", f"git+file://{source}")
+    install = venv / "bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt"
+    run(*install, f"git+file://{source}#subdirectory=kernels", **as_a_user)
+    run("python", "-c", KERNELS_ALONE.format(example=example("TreePlan(")), **as_a_user)
+    run("pip", "uninstall", "-qy", "fastragen-kernels", **as_a_user)
+
+    run(*install, f"git+file://{source}", **as_a_user)
     # The tutorial begins with the README's commands, so one run of the quickstart checks both.
     assert " && ".join(tutorial.BLOCKS[0][1].splitlines()) == readme_commands()
     printed = tutorial.follow(tutorial.BLOCKS, source, work, as_a_user["env"])

@@ -7,11 +7,12 @@ import torch
 
 from bench.gpu_check.rig import within
 from bench.gpu_check.speed import measure
-from fastragen.model.attention.flash import flashes_on
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
-from fastragen.model.devices import relative_error, upload
+from fastragen.model.accuracy import relative_error
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree.flash import flashes_on
+from fastragen_kernels.tree.routes import choose_route
+from fastragen_kernels.tree.sources import Options, Source, Visibility
 from tests.support.decoding import batch_of, groups_behind
 
 OURS = "Triton"

@@ -8,10 +8,8 @@ import torch
 
 from bench.gpu_check.rig import within
 from fastragen.engines.native.sampling import draw_tokens
-from fastragen.model.attention.flash import flashes_on
-from fastragen.model.devices import relative_error
+from fastragen.model.accuracy import relative_error
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
-from fastragen.model.recurrence.scans import obstacle_to_fla
 from fastragen.startup.selfcheck import (
     check_attention,
     check_decoding,
@@ -21,6 +19,8 @@ from fastragen.startup.selfcheck import (
     check_sampling,
 )
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
+from fastragen_kernels.tree.flash import flashes_on
+from fastragen_kernels.tree.recurrence.scans import obstacle_to_fla
 from tests.support import reference
 
 _ATTENTION_SHAPES = [((16, 2), 128, None), ((14, 2), 64, None), ((8, 4), 256, 0.5)]  # heads, their size, soft cap

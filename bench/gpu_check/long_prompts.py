@@ -7,7 +7,7 @@ import torch
 from bench.gpu_check.rig import within
 from bench.gpu_check.speed import measure
 from bench.long_prompts import plain_update, replies_behind, shared_update
-from fastragen.model.devices import relative_error
+from fastragen.model.accuracy import relative_error
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
 

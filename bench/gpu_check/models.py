@@ -11,12 +11,12 @@ from bench.gpu_check.kernels import count_waits
 from bench.gpu_check.rig import within
 from fastragen.engines.native.engine import NativeEngine
 from fastragen.engines.protocol import Request, Sampling
-from fastragen.model.devices import relative_error
-from fastragen.model.forest import Target
+from fastragen.model.accuracy import relative_error
 from fastragen.model.hf.fusion import fuse_layers
 from fastragen.model.hf.joint_projections import make_adjacent, sibling_parameters
 from fastragen.model.hf.probe import captures_on, decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target
 from tests.support import reference
 from tests.support.generation import generate, request
 from tests.support.synthetic import random_model

@@ -1,7 +1,7 @@
 """The results as the Markdown table of docs/performance.md."""
 
 from bench.gpu_check.attention import DECODING_CASES, ONE_PATH_EACH
-from fastragen.model.attention.flash import PackageFlash, TorchFlash
+from fastragen_kernels.tree.flash import PackageFlash, TorchFlash
 
 NOT_MEASURED = "Not measured"
 _HEAD_GOALS = {"Qwen2.5-0.5B": (1.4, 1.25, 1.3), "Qwen2.5-7B": (1.15, 1.1, 1.2)}

@@ -12,7 +12,7 @@ from fastragen.collapse.alarm import FIRST_TURN, TRAJECTORY
 from fastragen.collapse.metrics import ZSCORE_EPSILON, collapse_metrics
 from fastragen.collapse.reasoning import with_openings
 from fastragen.episode import Episode, Pick, Turn
-from fastragen.model.forest import Indices
+from fastragen_kernels.tree import Indices
 
 _EMA_DECAY = 0.9
 

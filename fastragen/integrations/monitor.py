@@ -17,8 +17,8 @@ from fastragen.collapse import alarm
 from fastragen.collapse.meter import Meter, grouped_sample
 from fastragen.collapse.reasoning import TAGS, check_tags, split_reasoning
 from fastragen.config.schema import check_convention
-from fastragen.model.forest import Indices
 from fastragen.model.scoring import context_of, cross_score
+from fastragen_kernels.tree import Indices
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastragen.errors import UserError
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import Layout
 from fastragen.model.cpu_linear import faster_linears
-from fastragen.model.devices import upload
-from fastragen.model.forest import Indices
 from fastragen.model.hf.anatomy import (
     decoder_layers,
     expert_count,
@@ -27,7 +23,8 @@ from fastragen.model.hf.attention_layers import attending_through
 from fastragen.model.hf.fusion import reading_columns_in_place
 from fastragen.model.hf.joint_projections import joining_projections
 from fastragen.model.hf.recurrent_layers import mixing_functions, mixing_through
-from fastragen_kernels.devices import has_matrix_units
+from fastragen_kernels.devices import has_matrix_units, upload
+from fastragen_kernels.tree import Flash, Indices, Layout
 
 # The prompts that transformers' cache can take together.
 CacheUse = Literal["any prompts", "prompts of equal length", "single prompts"]

@@ -15,10 +15,12 @@ import numpy as np
 
 from fastragen.distributed.world import World
 from fastragen.model.decoder import Decoder
-from fastragen.model.forest import Forest, ForestBuilder, Indices
 from fastragen.model.hf.anatomy import decoder_layers, first_set, weights_used
 from fastragen.model.hf.layer_sizes import attention_sizes
-from fastragen.model.pieces import (
+from fastragen_kernels.tree import (
+    Forest,
+    ForestBuilder,
+    Indices,
     Round,
     backward_rounds,
     between,

@@ -11,29 +11,34 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fastragen.distributed.world import World
-from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.costs import Costs
 from fastragen.model.decoder import Decoder, Inputs
-from fastragen.model.devices import upload
-from fastragen.model.forest import Forest, Indices, Target, crossed_forest, forest_of
 from fastragen.model.hf.anatomy import decoder_layers
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.pieces import (
+from fastragen.model.ranks import Prices, prices_of, rounds_in_lockstep, share_of
+from fastragen.vision.encoder import FeatureGradients, ImageEncoder
+from fastragen.vision.inputs import Features, inputs_of, lags_of
+from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import (
+    Forest,
+    Indices,
     Load,
     Piece,
+    PieceLayout,
     Round,
+    Target,
+    Trunk,
     backward_rounds,
+    crossed_forest,
     cut,
     fill_counts,
+    forest_of,
     forward_rounds,
     in_step,
     longest_trunk,
     padded_batches,
 )
-from fastragen.model.ranks import Prices, prices_of, rounds_in_lockstep, share_of
-from fastragen.vision.encoder import FeatureGradients, ImageEncoder
-from fastragen.vision.inputs import Features, inputs_of, lags_of
-from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
 
 if TYPE_CHECKING:
     from fastragen.model.sharding import ShardedModel
@@ -192,7 +197,7 @@ class Scorer:
         inputs = HeadInputs(
             slots=upload(piece.scores.slots, device),
             labels=upload(piece.scores.labels, device),
-            hidden=_take_rows(self._hidden_states(piece, trunk, features), upload(piece.scores.rows, device)),
+            hidden=take_rows(self._hidden_states(piece, trunk, features), upload(piece.scores.rows, device)),
             weight=self.decoder.head.weight,
             bias=self.decoder.head.bias,
             temperature=self.temperature / self.decoder.logit_scale,
@@ -266,7 +271,7 @@ def context_of(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
+def take_rows(source: Tensor, rows: Tensor) -> Tensor:
     """Return `source[rows]`. The gradients of a row that is taken many times are summed in fp32."""
     if source.requires_grad and source.element_size() < 4:
         return source.float().index_select(0, rows).to(source.dtype)

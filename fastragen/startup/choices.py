@@ -7,10 +7,10 @@ from typing import Literal, TypeVar
 
 from fastragen.config.schema import Config
 from fastragen.errors import UserError
-from fastragen.model.pieces import Load
 from fastragen.startup.estimate import USABLE_SHARE, Estimate, Settings, is_sharded
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape
+from fastragen_kernels.tree import Load
 
 Value = TypeVar("Value")
 

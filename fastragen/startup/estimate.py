@@ -9,13 +9,11 @@ from fastragen.config.schema import Config
 from fastragen.engines.native.cache import GROWTH
 from fastragen.engines.native.drafts import most_rows
 from fastragen.engines.native.states import state_capacity
-from fastragen.model.attention.torch_route import TILE_SIDE
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
-from fastragen.model.pieces import Load
-from fastragen.model.recurrence.scans import LONGEST_CHUNK, fla_runs_on_any_gpu
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape, Weights
 from fastragen.startup.vllm_memory import SLEEPING, VllmNeeds
+from fastragen_kernels.tree import LONGEST_CHUNK, TILE_SIDE, Load, fla_runs_on_any_gpu
 
 # The share of a device that a run may plan to fill. The rest is for fragmentation and for errors of this estimate.
 USABLE_SHARE = 0.92

@@ -16,10 +16,8 @@ from fastragen.envs.task.mixture import Mixture, config_key, kept_apart
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError, requirement, suggest
-from fastragen.model.attention.flash import Flash, flashes_on, suits_flash
 from fastragen.model.hf.anatomy import final_softcap
 from fastragen.model.hf.probe import captures_on
-from fastragen.model.recurrence.scans import obstacle_to_fla, suits_fla
 from fastragen.rollout.batch import player_of
 from fastragen.rollout.formats.choice import Formats
 from fastragen.startup.choices import choose, describe_cache
@@ -40,6 +38,7 @@ from fastragen.startup.trained import inspect_start
 from fastragen.update.own_functions import find_advantage, find_loss
 from fastragen.vision.processor import ImageProcessor
 from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.tree import Flash, flashes_on, obstacle_to_fla, suits_fla, suits_flash
 
 logger = logging.getLogger(__name__)
 

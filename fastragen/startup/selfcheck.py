@@ -8,17 +8,23 @@ import torch
 from torch import Tensor
 
 from fastragen.engines.native.sampling import draw_tokens
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
-from fastragen.model.attention.torch_route import TorchRoute
-from fastragen.model.devices import compare, upload
+from fastragen.model.accuracy import compare
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
-from fastragen.model.recurrence.protocol import Steps
-from fastragen.model.recurrence.scans import Scan, scan_in_torch, scan_with_fla
 from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
 from fastragen_kernels.decoding.runs import Batch, spread
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import (
+    Flash,
+    Options,
+    Scan,
+    Source,
+    Steps,
+    Visibility,
+    choose_route,
+    scan_in_torch,
+    scan_with_fla,
+)
 
 _USE_TORCH = "Set train.kernels=torch to train without Triton, and please report this with your GPU and versions."
 _WITHOUT_FLASH = "Set train.flash_attention=false to do without it, and please report this with your GPU and versions."
@@ -161,7 +167,10 @@ def check_decoding(
     stop = batch.queries.cumsum()[sequences]
     first = stop - np.minimum(batch.queries[sequences], lengths[sequences] - key_depths)
     source = Source(key.double(), value.double(), Visibility(first, stop, key_depths, depths, device, paths))
-    expected = {name: TorchRoute().forward(query.double(), [source], options).output for name, options in cases.items()}
+    expected = {
+        name: choose_route("torch", query.device, torch.float64).forward(query.double(), [source], options).output
+        for name, options in cases.items()
+    }
     compare("The decoding kernel", run, expected, _DECODE_IN_TORCH)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastragen.episode import Episode
-from fastragen.model.forest import Target
+from fastragen_kernels.tree import Target
 
 
 @dataclass

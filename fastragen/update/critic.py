@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from fastragen.algo.losses import value_loss
 from fastragen.config.schema import Config
-from fastragen.model.forest import Target
 from fastragen.model.scoring import HeadInputs, Scorer
 from fastragen.update.batch import Batch, average
 from fastragen.update.optimizer import Optimizer
+from fastragen_kernels.tree import Target
 
 
 def add_value_head(model: Any) -> None:

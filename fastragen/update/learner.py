@@ -14,7 +14,6 @@ from fastragen.algo.advantages import assign_credit
 from fastragen.algo.losses import importance_weights, kl_estimate, token_weights
 from fastragen.config.schema import Config
 from fastragen.episode import Episode
-from fastragen.model.forest import Target
 from fastragen.model.scoring import Scorer
 from fastragen.update.agreement import Gap, check_agreement, episodes_to_check, gaps_of
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
@@ -24,6 +23,7 @@ from fastragen.update.optimizer import Optimizer
 from fastragen.update.own_functions import advantages_from, find_advantage, find_loss
 from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
 from fastragen.update.selection import Selection, reward_variances
+from fastragen_kernels.tree import Target
 
 Reference = Callable[[Sequence[Target]], Tensor]  # log-probs under the starting weights
 _NO_UPDATE: dict[str, float] = {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from fastragen.data.images.patches import NUMBER_BITS, Shown, image_with
 from fastragen.model.decoder import Inputs
-from fastragen.model.devices import upload
-from fastragen.model.forest import Indices
-from fastragen.model.pieces import Piece
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import Indices, Piece
 
 Features = Callable[[Shown], Tensor]
 

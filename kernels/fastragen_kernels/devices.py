@@ -1,8 +1,10 @@
-"""Which code path a device takes."""
+"""Which code path a device takes, the dtype in which it sums, and how small arrays reach it."""
 
 from importlib.util import find_spec
 
+import numpy as np
 import torch
+from torch import Tensor
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -32,3 +34,16 @@ def uses_triton(backend: str, device: torch.device, dtype: torch.dtype | None = 
             f"backend 'triton' needs a GPU, not {device}; use backend 'auto', or set TRITON_INTERPRET=1 to debug"
         )
     return True
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of this one are summed."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device without waiting.
+
+    A blocking copy would wait for all earlier kernels. CUDA stages pageable memory at once, so this is safe.
+    """
+    return torch.from_numpy(array).to(device, non_blocking=True)

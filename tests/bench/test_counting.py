@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fastragen.model.devices import upload
+from fastragen_kernels.devices import upload
 from tests.support.counting import Counter
 
 

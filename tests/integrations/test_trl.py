@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -8,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from fastragen import collapse_metrics
 from fastragen.cli.program import main
-from tests.support.helpers import ROOT, assert_same_gradients, read_lines, require, take_gradients
+from tests.support.helpers import assert_same_gradients, read_lines, require, run_on_two_ranks, take_gradients
 from tests.support.monitoring import PREFIX, example, reading
 from tests.support.reference import cell_by_cell, sequence_logprobs
 from tests.support.trl_worker import make_trainer, right
@@ -136,15 +134,7 @@ def test_the_alarm_can_end_training(stop, steps, trl, tiny_model, tmp_path):
 
 
 def test_two_ranks_that_keep_unequal_numbers(trl, topical, tmp_path):
-    launch = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
-    subprocess.run([*launch, ROOT / "tests/support/trl_worker.py", topical.folder, tmp_path], check=True, timeout=600)
+    run_on_two_ranks("tests.support.trl_worker", "watch_and_filter", topical.folder, tmp_path)
     (total, rows), (other, _) = (read_lines(tmp_path / f"{rank}.json")[0] for rank in range(2))
     assert total == other != sum(parameter.double().sum().item() for parameter in topical.model.parameters())
     assert [(row[f"{PREFIX}samples"], row["rollout/filter_kept_ratio"]) for row in rows] == [(16, 0.25)] * 2

@@ -21,7 +21,7 @@ from fastragen_kernels.decoding.sampling import sample_tokens
 from fastragen_kernels.head.linear import Head
 from fastragen_kernels.head.triton_backend import linear as head
 from fastragen_kernels.head.triton_backend import logits, statistics, tiles
-from fastragen_kernels.tree import attention
+from fastragen_kernels.tree import launchers
 
 TOKEN_COUNTS = [1, 37, 4096]
 HEADS = [  # dtype, width, whether there are a bias and a soft cap
@@ -74,11 +74,11 @@ def describe(binary, target):
 def launch_attention(tokens, dtype, heads, size, softcap):
     query, key = (torch.empty(tokens, count, size, dtype=dtype) for count in (heads, 2))
     integers, sums = torch.empty(16, dtype=torch.int32), torch.empty(heads, tokens)
-    inputs = query, attention.Keys(key, key, integers), integers, 0.1, None if tokens == 1 else 4096, softcap
-    attention.add_attention(*inputs, query, sums, is_first=tokens == 1)
-    attention.merge_attention(query, sums, query, sums, tokens - 1)
-    attention.add_query_gradients(*inputs, query, sums, query, sums, query, is_first=tokens == 1)
-    attention.add_key_gradients(*inputs, sums, query, sums, torch.empty(2, *key.shape))
+    inputs = query, launchers.Keys(key, key, integers), integers, 0.1, None if tokens == 1 else 4096, softcap
+    launchers.add_attention(*inputs, query, sums, is_first=tokens == 1)
+    launchers.merge_attention(query, sums, query, sums, tokens - 1)
+    launchers.add_query_gradients(*inputs, query, sums, query, sums, query, is_first=tokens == 1)
+    launchers.add_key_gradients(*inputs, sums, query, sums, torch.empty(2, *key.shape))
 
 
 def launch_everything(report):

@@ -7,38 +7,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastragen.engines.native.prefill import Segment, chunks_of
-from fastragen.model.attention import torch_route
-from fastragen.model.attention.flash import split_off_rectangles
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
-from fastragen.model.attention.trunk import PieceLayout, Trunk
-from fastragen.model.forest import forest_of
-from fastragen.model.pieces import backward_rounds, cut
+from fastragen_kernels.tree import torch_route
+from fastragen_kernels.tree.flash import split_off_rectangles
+from fastragen_kernels.tree.forest import forest_of
+from fastragen_kernels.tree.pieces import backward_rounds, cut
+from fastragen_kernels.tree.routes import choose_route
+from fastragen_kernels.tree.sources import Options, Source, Visibility
+from fastragen_kernels.tree.trunk import PieceLayout, Trunk
 from tests.support.families import make_model
 from tests.support.flash import CpuFlash
 from tests.support.forests import scored_throughout, sequences
 from tests.support.helpers import assert_near
 from tests.support.memory import workspace
+from tests.support.reference import plain_attention
 from tests.support.scoring import check_against_plain_scoring
 from tests.support.tiers import slow_case
 
 CPU = torch.device("cpu")
 LAYER = torch.nn.Identity()
-
-
-def plain_attention(query, key, value, paths, options):
-    """`paths` has, for each row, the rows of its sequence up to itself."""
-    seen = torch.zeros(len(paths), len(paths), dtype=torch.bool)
-    for row, path in enumerate(paths):
-        seen[row, path[-(options.window or len(path)) :]] = True
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
-    if options.softcap is not None:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    scores = scores.masked_fill(~seen, -torch.inf)
-    if options.sinks is not None:
-        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(paths), 1)], 2)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(paths)], value)
 
 
 def check(token_sequences, budget, options, backend, dtype, limit, heads=(4, 2), size=8, flash=None):

@@ -9,9 +9,9 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from fastragen.cli.program import main
 from fastragen.errors import UserError
-from fastragen.model.forest import Target
 from fastragen.model.io.loading import Pretrained
 from fastragen.startup.trained import load_trained
+from fastragen_kernels.tree.forest import Target
 from tests.support.helpers import assert_near
 from tests.support.published import (
     ALL_COMPOSITES,

@@ -7,12 +7,12 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from fastragen.errors import RunError
-from fastragen.model.forest import Target
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.recurrence import scans, tree
 from fastragen.model.scoring import Scorer
 from fastragen.startup import selfcheck
+from fastragen_kernels.tree.forest import Target
+from fastragen_kernels.tree.recurrence import scans, tree
 from tests.support.families import make_model
 from tests.support.helpers import assert_near, assert_same_gradients, require, take_gradients
 

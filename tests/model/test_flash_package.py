@@ -14,7 +14,7 @@ import os, site, sys
 site.addsitedir(os.environ["FASTRAGEN_TEST_FLASH"])
 import flash_attn.cute.interface, torch
 from torch._subclasses import FakeTensorMode
-from fastragen.model.attention.flash import PackageFlash
+from fastragen_kernels.tree.flash import PackageFlash
 
 size, flash = int(sys.argv[1]), PackageFlash()
 with FakeTensorMode():

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastragen.model.forest import Target, crossed_forest, forest_of
-from fastragen.model.pieces import backward_rounds, cut, forward_rounds, in_step
 from fastragen.model.ranks import Prices, share_of
+from fastragen_kernels.tree.forest import Target, crossed_forest, forest_of
+from fastragen_kernels.tree.pieces import backward_rounds, cut, forward_rounds, in_step
 from tests.support.forests import distinct_tokens, scored_throughout, sequences
 
 BY_TOKENS = Prices(token=1)

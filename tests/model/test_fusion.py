@@ -13,10 +13,10 @@ from transformers.models.qwen2 import modeling_qwen2
 
 from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import RunError, UserError
-from fastragen.model.forest import Target
 from fastragen.model.hf import fusion
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target
 from tests.support.families import TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, generate, request
 from tests.support.helpers import ROOT

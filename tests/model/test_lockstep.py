@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastragen.model import ranks as lockstep
-from fastragen.model.forest import Target, forest_of
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.pieces import fill_counts, in_step
 from fastragen.model.ranks import Prices, prices_of
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target, forest_of
+from fastragen_kernels.tree.pieces import fill_counts, in_step
 from tests.model.test_forest import contexts_in, scored_in, wanted_by
 from tests.support.families import make_model
 from tests.support.forests import scored_throughout, sequences

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastragen import cross_score
-from fastragen.model.forest import Target
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.ranks import prices_of
 from fastragen.model.scoring import Recomputation, Scorer
+from fastragen_kernels.tree.forest import Target
 from tests.support.families import RECURRENT, make_model
 from tests.support.forests import distinct_tokens, sequences
 from tests.support.helpers import assert_same_gradients, take_gradients

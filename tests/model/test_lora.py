@@ -6,8 +6,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from fastragen.errors import UserError
-from fastragen.model.forest import Target
 from fastragen.model.lora import rounded_without_bias
+from fastragen_kernels.tree.forest import Target
 from tests.support.helpers import assert_near
 from tests.support.reference import sequence_logprobs
 from tests.support.synthetic import random_model, save_model

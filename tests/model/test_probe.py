@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from fastragen import cross_score
 from fastragen.model.decoder import Abilities, Decoder
-from fastragen.model.forest import Target
 from fastragen.model.hf import probe
 from fastragen.model.hf.probe import abilities_of, decoder_for
-from fastragen.model.recurrence import tree
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target
+from fastragen_kernels.tree.recurrence import tree
 from tests.support import scoring
 from tests.support.families import LONGROPE, RECURRENT, make_model
 from tests.support.helpers import assert_near

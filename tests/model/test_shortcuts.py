@@ -5,9 +5,9 @@ import torch
 
 from fastragen.model import cpu_linear
 from fastragen.model.decoder import Decoder
-from fastragen.model.forest import Target
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target
 from tests.support.families import make_model
 from tests.support.generation import PROMPT, check_that_nothing_cached_survives_a_change_of_weights
 from tests.support.scoring import check_against_plain_scoring

@@ -14,7 +14,6 @@ from fastragen.data.images.patches import images_in, plain_ids
 from fastragen.data.messages import illustrated
 from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import UserError
-from fastragen.model.forest import Target, forest_of
 from fastragen.model.hf.anatomy import unfreeze_towers
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.io.loading import inspect_model, load_model
@@ -24,6 +23,7 @@ from fastragen.rollout.formats.protocol import Brief
 from fastragen.vision import inputs as positions
 from fastragen.vision.encoder import ImageEncoder
 from fastragen.vision.processor import SEEING, ImageProcessor
+from fastragen_kernels.tree.forest import Target, forest_of
 from tests.support.generation import generate, request
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.tiers import exhaustive_case, slow_case, tiered

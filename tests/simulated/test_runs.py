@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fastragen.cli.program import main
 from fastragen.config.loading import load_config
-from fastragen.model.attention.flash import TorchFlash
+from fastragen_kernels.tree.flash import TorchFlash
 from tests.support.agents import assert_trained_on_what_it_sent
 from tests.support.families import make_model
 from tests.support.helpers import read_lines, write_rows

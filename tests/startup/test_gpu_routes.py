@@ -17,13 +17,13 @@ from fastragen.distributed.world import World
 from fastragen.engines.vllm import engine as vllm
 from fastragen.errors import RunError, UserError
 from fastragen.model import cpu_linear
-from fastragen.model.attention.flash import PackageFlash, TorchFlash
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.recurrence import scans
 from fastragen.startup import selfcheck
 from fastragen.startup.preflight import preflight
 from fastragen_kernels.head.triton_backend import linear as triton_head
-from fastragen_kernels.tree import attention as triton_attention
+from fastragen_kernels.tree import launchers as triton_attention
+from fastragen_kernels.tree.flash import PackageFlash, TorchFlash
+from fastragen_kernels.tree.recurrence import scans
 from tests.support.flash import CpuFlash
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs
@@ -121,7 +121,7 @@ def test_fla_is_refused_only_for_mamba_on_hopper_with_an_old_triton(chip, triton
     ],
 )
 def test_which_flash_attention_a_run_takes(make_config, tmp_path, monkeypatch, wanted, is_installed, chip, expected):
-    monkeypatch.setattr("fastragen.model.attention.flash.distributions", lambda name: [name] * is_installed)
+    monkeypatch.setattr("fastragen_kernels.tree.flash.distributions", lambda name: [name] * is_installed)
     model = {"name": save_model(tmp_path / "m", random_model(head_dim=64))}
     with simulated_device(capability=chip):
         assert type(preflight(make_config(model=model, train={"flash_attention": wanted}), World()).flash) is expected

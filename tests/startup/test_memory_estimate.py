@@ -15,17 +15,17 @@ from fastragen.distributed.world import World
 from fastragen.engines.native.engine import NativeEngine
 from fastragen.errors import RunError
 from fastragen.model import scoring
-from fastragen.model.forest import Target
 from fastragen.model.hf.anatomy import decoder_layers
 from fastragen.model.hf.fusion import fuse_layers
 from fastragen.model.hf.probe import decoder_for
-from fastragen.model.pieces import Load
 from fastragen.model.scoring import Scorer
 from fastragen.startup import preflight
 from fastragen.startup.assembly import trial_pass
 from fastragen.startup.choices import choose, describe_settings, recomputation_rule
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.shape import model_shape
+from fastragen_kernels.tree.forest import Target
+from fastragen_kernels.tree.pieces import Load
 from tests.support.families import RECURRENT, TEXT, make_model
 from tests.support.generation import PROMPT, generate, request
 from tests.support.synthetic import QWEN25_05B, QWEN25_3B, QWEN35_08B, TINY, random_model

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from fastragen.model.forest import common_prefix
 from fastragen_kernels.decoding.plan import READ_FIELDS, plan_reads
 from fastragen_kernels.decoding.runs import Batch
+from fastragen_kernels.tree.forest import common_prefix
 
 
 def batch_of(paths, queries):

@@ -4,7 +4,7 @@ import random
 
 from hypothesis import strategies as st
 
-from fastragen.model.forest import Target
+from fastragen_kernels.tree.forest import Target
 
 
 @st.composite
@@ -26,3 +26,13 @@ def scored_throughout(token_sequences):
 def distinct_tokens(targets):
     """The contexts that lead to a scored token, counted the slow way."""
     return len({tuple(t.tokens[:end]) for t in targets if len(t.scored) for end in range(1, t.scored[-1] + 1)})
+
+
+def random_parents(count, rng):
+    """A few paths grow in turns, and now and then fork or start again, so the order is far from depth first."""
+    tips, parents = [-1] * rng.choice([1, 3, 8]), []
+    for token in range(count):
+        tip = rng.randrange(len(tips))
+        parents.append(tips[tip] if rng.random() < 0.85 else rng.randrange(-1, token))
+        tips[tip] = token
+    return parents

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,3 +56,8 @@ def write_rows(folder, rows, name="rows.jsonl"):
 def start(env, seed=0, split="train"):
     env.reset(seed=seed, options={"split": split})
     return env
+
+
+def run_on_two_ranks(module, *arguments):
+    launch = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    subprocess.run([sys.executable, "-m", *launch, "-m", module, *arguments], check=True, timeout=600, cwd=ROOT)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastragen.model.forest import Target, forest_of
-from fastragen.model.pieces import backward_rounds, cut, fill_counts, forward_rounds, in_step
 from fastragen.model.ranks import Prices, rounds_in_lockstep, share_of
+from fastragen_kernels.tree.forest import Target, forest_of
+from fastragen_kernels.tree.pieces import backward_rounds, cut, fill_counts, forward_rounds, in_step
 
 # 36 layers of width 4,096, with 32 query heads and 8 key heads of 128, an MLP of 12,288, and 151,936 words.
 QWEN3_8B = Prices(token=36 * 4096 * (2 * 40 * 128 + 3 * 12288), score=151936 * 4096, key=36 * 2 * 32 * 128)

@@ -43,3 +43,36 @@ def group_by_group(rewards, group_ids, num_groups):
     zero = rewards.new_zeros((), dtype=torch.float64)
     means = [group.mean() if len(group) else zero for group in groups]
     return torch.stack(means), torch.stack([group.var() if len(group) > 1 else zero for group in groups])
+
+
+def plain_attention(query, key, value, paths, options):
+    """`paths` has, for each row, the rows of its sequence up to itself."""
+    seen = torch.zeros(len(paths), len(paths), dtype=torch.bool)
+    for row, path in enumerate(paths):
+        seen[row, path[-(options.window or len(path)) :]] = True
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(paths), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(paths)], value)
+
+
+def paths_of(parents):
+    paths = []
+    for row, parent in enumerate(parents):
+        paths.append([*paths[parent], row] if parent >= 0 else [row])
+    return paths
+
+
+def row_by_row(model, input_ids, attention_mask, loss_mask, temperature=1.0):
+    """What `shared_logprobs` must give: each row through the model by itself, without its padding."""
+    results = torch.zeros(2, *input_ids.shape, device=input_ids.device)
+    for row, (is_real, is_scored) in enumerate(zip(attention_mask.bool(), loss_mask.bool(), strict=True)):
+        if is_scored.any():
+            positions = is_scored[is_real].nonzero()[:, 0].tolist()
+            scores = sequence_logprobs(model, input_ids[row, is_real].tolist(), positions, temperature)
+            results[:, row, is_scored] = torch.stack(scores)
+    return tuple(results)

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from fastragen.model.forest import Target
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.scoring import Scorer
+from fastragen_kernels.tree.forest import Target
 from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.reference import sequence_logprobs
 

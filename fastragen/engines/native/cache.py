@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastragen.engines.native.states import StateCache
 from fastragen.engines.protocol import Conversation
-from fastragen.model.forest import NOTHING, Indices, common_prefix
+from fastragen_kernels.tree import NOTHING, Indices, common_prefix
 
 GROWTH = 1.5  # a full pool grows to this multiple of what is worth keeping
 _FIRST_CAPACITY = 1024

@@ -11,14 +11,11 @@ from torch import Tensor, nn
 from fastragen.engines.native.cache import PrefixCache
 from fastragen.engines.native.lanes import SCRATCH_CELL
 from fastragen.engines.native.states import SCRATCH_ROW, StateCache
-from fastragen.model.attention.routes import Layout
-from fastragen.model.attention.sources import Options, summing_dtype
-from fastragen.model.forest import Indices
-from fastragen.model.recurrence.protocol import Recurrence, Steps
-from fastragen.model.recurrence.scans import scan_in_torch
 from fastragen_kernels.decoding import torch_attention
 from fastragen_kernels.decoding.plan import Tiling
 from fastragen_kernels.decoding.runs import Batch
+from fastragen_kernels.devices import wide_dtype
+from fastragen_kernels.tree import Indices, Layout, Options, Recurrence, Steps, scan_in_torch
 
 
 class Rows(NamedTuple):
@@ -86,11 +83,11 @@ class _Recurrence:
         pool = self.cache.pool((layer, "convolution"), inputs.new_empty(0, weight.shape[1] - 1, len(weight)))
         windows = torch.cat([pool.index_select(0, self.rows.sources), inputs[:, None]], 1)
         pool.index_copy_(0, self.rows.targets, windows[:, 1:])
-        output = (windows.to(summing_dtype(windows.dtype)) * weight.T).sum(1)
+        output = (windows.to(wide_dtype(windows.dtype)) * weight.T).sum(1)
         return (output if bias is None else output + bias).to(weight.dtype)
 
     def scan(self, layer: nn.Module, steps: Steps) -> Tensor:
-        like = steps.value.new_empty(0, *steps.state_shape, dtype=summing_dtype(steps.value.dtype))
+        like = steps.value.new_empty(0, *steps.state_shape, dtype=wide_dtype(steps.value.dtype))
         return self.step(*steps, self.cache.pool((layer, "scan"), like), self.rows.sources, self.rows.targets)
 
 

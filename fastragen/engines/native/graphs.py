@@ -16,8 +16,8 @@ from fastragen.engines.native.decoding import PADDING, Decoding, KernelLayout, R
 from fastragen.engines.native.lanes import Lanes
 from fastragen.engines.native.sampling import Draws
 from fastragen.errors import RunError, first_line
+from fastragen.model.accuracy import relative_error
 from fastragen.model.decoder import Decoder, Inputs
-from fastragen.model.devices import relative_error
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
 
 Result = TypeVar("Result")

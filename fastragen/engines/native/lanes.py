@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fastragen.engines.native.cache import Node
 from fastragen.engines.native.sampling import Running
-from fastragen.model.devices import upload
-from fastragen.model.forest import Indices
 from fastragen_kernels.decoding.runs import Batch
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import Indices
 
 SCRATCH_CELL = 0  # of the table, for padding
 _FIRST_SHAPE = 16, 1024

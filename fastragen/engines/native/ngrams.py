@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastragen.model.forest import Indices
+from fastragen_kernels.tree import Indices
 
 _LENGTHS = np.array([8, 5, 3, 2, 1])  # of the contexts that are looked up, in the order of preference
 CONTEXT = int(_LENGTHS.max())

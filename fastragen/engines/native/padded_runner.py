@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fastragen.engines.native.sampling import Running, check_finite, draw_tokens, draws_for
 from fastragen.model.decoder import Decoder
-from fastragen.model.devices import upload
 from fastragen.model.hf.cached_batch import CachedBatch
+from fastragen_kernels.devices import upload
 
 
 class PaddedRunner:

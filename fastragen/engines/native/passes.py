@@ -12,13 +12,12 @@ from fastragen.engines.native.graphs import DecodeGraphs
 from fastragen.engines.native.lanes import Lanes
 from fastragen.engines.native.prefill import Chunk, PrefillLayout, Segment, chunks_of
 from fastragen.engines.native.sampling import Draws, draw_tokens
-from fastragen.model.attention.routes import Layout
 from fastragen.model.decoder import Decoder, Inputs
-from fastragen.model.devices import upload
 from fastragen.model.hf.layer_sizes import attention_sizes
 from fastragen.vision.inputs import Features, inputs_of
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
-from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.devices import upload, uses_triton
+from fastragen_kernels.tree import Layout
 
 
 class Passes:

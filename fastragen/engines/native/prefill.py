@@ -11,13 +11,19 @@ from torch import Tensor, nn
 
 from fastragen.engines.native.cache import PrefixCache
 from fastragen.engines.native.states import BLANK_ROW, StateCache
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Options, Source, Visibility
-from fastragen.model.devices import upload
-from fastragen.model.forest import ForestBuilder, Indices, sorted_overlaps
-from fastragen.model.recurrence.protocol import Recurrence
-from fastragen.model.recurrence.tree import TreeRecurrence
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import (
+    Flash,
+    ForestBuilder,
+    Indices,
+    Options,
+    Recurrence,
+    Source,
+    TreeRecurrence,
+    Visibility,
+    choose_route,
+    sorted_overlaps,
+)
 
 
 class Segment(NamedTuple):

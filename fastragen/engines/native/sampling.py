@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastragen.engines.protocol import Reason, Request, Sampling, finish_reason
 from fastragen.errors import RunError
-from fastragen.model.devices import upload
-from fastragen.model.forest import Indices
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree import Indices
 
 _BLOCK = 128
 

@@ -21,9 +21,9 @@ from fastragen.engines.native.lanes import Lane
 from fastragen.engines.native.passes import Passes
 from fastragen.engines.native.prefill import Chunk, Segment
 from fastragen.engines.native.sampling import Draws, Running, check_finite, draws_for
-from fastragen.model.forest import Indices
 from fastragen.vision.inputs import lags_along
 from fastragen_kernels.decoding.runs import spread
+from fastragen_kernels.tree import Indices
 
 _LONGEST_WAIT = 16  # decoding steps
 # Many templates end a prompt in an opened reasoning, which they leave out of later turns. So a recurrent state is kept

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fastragen.engines.protocol import Conversation
-from fastragen.model.forest import Indices
+from fastragen_kernels.tree import Indices
 
 BLANK_ROW = 0  # the state before the first token
 SCRATCH_ROW = 1  # for padding

@@ -5,10 +5,17 @@ only with `vision.train`. This file alone decides which parts those are.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the transformers model inside any wrappers, such as peft's or DDP's, or None if there is none."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def language_model(model: Any) -> nn.Module:
@@ -111,6 +118,19 @@ def with_globals(function: Any, replacements: dict[str, Any]) -> Callable[..., A
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+@contextmanager
+def overriding(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """Inside, one module has another value for an attribute or a method."""
+    before = {name: vars(module)[name]} if name in vars(module) else {}
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+        if not before:
+            del vars(module)[name]
 
 
 def _text_parameters(model: Any) -> set[nn.Parameter]:

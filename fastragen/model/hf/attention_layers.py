@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from fastragen.model.attention.routes import Layout
-from fastragen.model.attention.sources import Options
+from fastragen_kernels.tree import Layout, Options
 
 _IMPLEMENTATION = "fastragen_forest"
 # Each module of an engaged model finds its layout here. Some layers drop the model's keywords, so those cannot carry
@@ -17,11 +16,11 @@ _layouts: dict[nn.Module, Callable[[], Layout]] = {}
 
 
 @contextmanager
-def attending_through(model: Any, current: Callable[[], Layout]) -> Iterator[None]:
-    """Inside, the language model attends through the layout of the `current` pass."""
+def attending_through(model: Any, current: Callable[[], Layout], part: nn.Module | None = None) -> Iterator[None]:
+    """Inside, the language model attends through the layout of the `current` pass. If only a `part` runs, name it."""
     config = model.config.get_text_config()  # a vision encoder keeps its own attention
     own_implementation = config._attn_implementation
-    modules = list(model.modules())
+    modules = list((model if part is None else part).modules())
     outer = {module: _layouts[module] for module in modules if module in _layouts}
     _layouts.update(dict.fromkeys(modules, current))
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fastragen.model.decoder import Decoder
-from fastragen.model.devices import upload
+from fastragen_kernels.devices import upload
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"  # the first is that of newer transformers
 

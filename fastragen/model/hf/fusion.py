@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from fastragen.errors import RunError
-from fastragen.model.devices import compare
+from fastragen.model.accuracy import compare
 from fastragen.model.hf.anatomy import first_set, language_model, with_globals
 
 Function = Callable[..., tuple[Tensor, ...]]

@@ -15,17 +15,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastragen.errors import first_line
-from fastragen.model.attention.sources import Options
-from fastragen.model.attention.trunk import PieceLayout, Trunk
 from fastragen.model.decoder import Abilities, CacheUse, Decoder, Inputs, check_head
-from fastragen.model.forest import Target, forest_of
-from fastragen.model.hf.anatomy import rope_types
+from fastragen.model.hf.anatomy import rope_types, unwrapped
 from fastragen.model.hf.cached_batch import CachedBatch, takes_cache
 from fastragen.model.hf.fusion import fuse_layers
 from fastragen.model.hf.joint_projections import sibling_layers
 from fastragen.model.hf.miniature import VOCAB, build_miniature, small_settings
-from fastragen.model.pieces import cut, longest_trunk, padded_batches
-from fastragen.model.recurrence.protocol import Steps
+from fastragen_kernels.tree import (
+    Options,
+    PieceLayout,
+    Steps,
+    Target,
+    Trunk,
+    cut,
+    forest_of,
+    longest_trunk,
+    padded_batches,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +55,13 @@ def decoder_for(model: Any, device: torch.device | None = None) -> Decoder:
     check_head(model)
     abilities = abilities_of(model)
     if abilities.obstacle is not None:
-        _notify_once(_notice(abilities))
+        notify_once(_notice(abilities))
     return Decoder(model, abilities, device)
 
 
 def abilities_of(model: Any) -> Abilities:
     """This looks only at the model's class and config, so it needs no weights, and every rank finds the same."""
-    model = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    model = unwrapped(model)
     settings = small_settings(model.config)
     experts_implementation = model.config.get_text_config()._experts_implementation
     key = type(model), repr(settings), experts_implementation
@@ -260,5 +266,5 @@ def _notice(abilities: Abilities) -> str:
 
 
 @cache
-def _notify_once(message: str) -> None:
+def notify_once(message: str) -> None:
     logger.warning(message)

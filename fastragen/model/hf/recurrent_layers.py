@@ -5,7 +5,7 @@ Its own functions take all rows for one sequence, so branches would leak into ea
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from fastragen.model.hf.anatomy import with_globals
-from fastragen.model.recurrence.protocol import Recurrence, Steps
+from fastragen.model.hf.anatomy import overriding, with_globals
+from fastragen_kernels.tree import Recurrence, Steps
 
 _NAMES = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
 _NAMES_IN_NEWER_VERSIONS = ("causal_conv1d_forward", "mamba2_scan_forward")
@@ -29,16 +29,10 @@ def mixing_through(model: nn.Module, current: Callable[[], Recurrence]) -> Itera
             stand_ins = _StandIns(module, current)
             forward = with_globals(_forward_of(module), {name: getattr(stand_ins, name) for name in names})
             forwards[module] = MethodType(forward, module)
-    before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
-    try:
+    with ExitStack() as stack:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            stack.enter_context(overriding(module, "forward", forward))
         yield
-    finally:
-        for module in forwards:
-            del vars(module)["forward"]
-        for module, forward in before.items():
-            vars(module)["forward"] = forward
 
 
 def mixing_functions(module: nn.Module) -> list[str]:

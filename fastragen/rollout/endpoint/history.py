@@ -15,12 +15,12 @@ import numpy as np
 
 from fastragen.data.messages import Message, Messages, as_text
 from fastragen.episode import Episode, ToolCall
-from fastragen.model.forest import common_prefix
 from fastragen.rollout.endpoint.protocol import Query
 from fastragen.rollout.endpoint.session import Call
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.protocol import Brief, Reply
 from fastragen.rollout.replies import Sampled
+from fastragen_kernels.tree import common_prefix
 
 
 @dataclass(eq=False)

@@ -11,10 +11,10 @@ import numpy as np
 from fastragen.config.schema import RolloutConfig
 from fastragen.data.messages import Observation, as_messages, as_text
 from fastragen.episode import Episode
-from fastragen.model.forest import common_prefix
 from fastragen.rollout.formats.protocol import Brief, Draft, Reply, ReplyFormat
 from fastragen.rollout.prompts import next_prompt, note_opening
 from fastragen.rollout.replies import Sampled
+from fastragen_kernels.tree import common_prefix
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
+from fastragen_kernels.tree.forest import Indices
 
 
 class Batch(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastragen_kernels.arguments import check_floats, check_integers, check_positive, check_ranges, check_tensors
-from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.devices import uses_triton, wide_dtype
 from fastragen_kernels.head.softmax import (
     merge_slices,
     row_terms,
@@ -15,7 +15,6 @@ from fastragen_kernels.head.softmax import (
     tile_gradients,
     tile_logprobs,
     tile_statistics,
-    wide_dtype,
 )
 
 _CPU_TILE_ELEMENTS = 1 << 20

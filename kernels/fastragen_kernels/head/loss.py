@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fastragen_kernels.arguments import check_tensors
-from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.devices import uses_triton, wide_dtype
 from fastragen_kernels.head.linear import Backend, Gradients, Head, Scored, checked_inputs, lift_for_fp16, load_backend
-from fastragen_kernels.head.softmax import row_terms, spans, wide_dtype
+from fastragen_kernels.head.softmax import row_terms, spans
 
 LossFunction = Callable[..., Tensor]
 

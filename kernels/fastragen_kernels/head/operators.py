@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastragen_kernels.devices import wide_dtype
 from fastragen_kernels.head.linear import Gradients, Head, lift_for_fp16, load_backend
-from fastragen_kernels.head.softmax import row_terms, spans, wide_dtype
+from fastragen_kernels.head.softmax import row_terms, spans
 from fastragen_kernels.head.statistics import sort_into_segments
 
 

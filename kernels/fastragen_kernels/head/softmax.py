@@ -39,10 +39,6 @@ def tile_logprobs(logits: Tensor, terms: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).sub_(terms[1, :, None])
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastragen_kernels.devices import has_matrix_units
+from fastragen_kernels.devices import has_matrix_units, wide_dtype
 from fastragen_kernels.head.linear import Head, KeptLogits
 from fastragen_kernels.head.softmax import (
     merge_slices,
@@ -13,7 +13,6 @@ from fastragen_kernels.head.softmax import (
     tile_gradients,
     tile_logprobs,
     tile_statistics,
-    wide_dtype,
 )
 
 # A CPU tile stays in cache between its element-wise passes; a GPU tile is large enough to hide the launches.

@@ -1,200 +1,161 @@
-"""Launch the kernels of attention over a forest, for one source of keys at a time. Importing this needs Triton.
+"""`tree_attention`, as PyTorch operators, which `torch.compile` calls without tracing into them."""
 
-Queries, keys, values and their gradients are contiguous [tokens, heads, size]. `normalizers` and `means` are fp32
-[heads, queries]. `visits` is int32, and lists the tiles that each program goes through: program p takes those in
-`visits[visits[2p] : visits[2p + 1]]` without a mask, and those from there up to `visits[2p + 2]` with one.
-"""
-
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from fastragen_kernels.head.triton_backend import tiles
-from fastragen_kernels.tree.attention_kernels import (
-    attention_kernel,
-    key_gradients_kernel,
-    merge_kernel,
-    query_gradients_kernel,
-)
-from fastragen_kernels.triton_runtime import on_device_of
+from fastragen_kernels.arguments import check_floats, check_positive, check_tensors
+from fastragen_kernels.devices import uses_triton, wide_dtype
+from fastragen_kernels.tree.plan import TreePlan, arrangement_of
+from fastragen_kernels.tree.routes import choose_route
+from fastragen_kernels.tree.sources import Attended, Options, Source, blank_gradients, sink_gradients
 
-_NO_WINDOW = 2**30
-_MERGED_QUERIES = 32
-_ENOUGH_PROGRAMS = 512  # a few for each multiprocessor, so that uneven ones even out
+_WIDEST_TRITON_HEAD = 512
+_LONGEST_WINDOW = 2**30  # the kernels take 32-bit integers
 
 
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class AttentionTiles(NamedTuple):
-    forward: Tile
-    query_gradients: Tile
-    key_gradients: Tile
-
-
-# By the widest head that they serve. Hopper and its successors in data centres have 227 KiB of shared memory.
-_ROOMY = {
-    128: AttentionTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
-    256: AttentionTiles(Tile(128, 32, 8, 2), Tile(64, 32, 8, 2), Tile(32, 32, 8, 2)),
-    512: AttentionTiles(Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 16, 8, 2)),
-}
-# These fit in 64 KiB.
-_TIGHT = {
-    128: AttentionTiles(Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
-    256: AttentionTiles(Tile(32, 32, 4, 1), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
-}
-_FP32 = {64: AttentionTiles(Tile(32, 16, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1))}
-_SMALLEST = AttentionTiles(*[Tile(16, 16, 8, 1)] * 3)
-
-
-class Keys(NamedTuple):
-    key: Tensor
-    value: Tensor
-    # int32, end to end: each key's first query, the query after each key's last, the keys' positions, the queries'.
-    mask: Tensor
-
-
-def attention_tiles(query: Tensor) -> AttentionTiles:
-    if query.element_size() == 4:
-        table = _FP32
-    else:
-        table = _ROOMY if tiles.chip_of(query.device) in ("sm90", "sm100") else _TIGHT
-    return next((found for widest, found in table.items() if query.shape[2] <= widest), _SMALLEST)
-
-
-def add_attention(
+def tree_attention(
     query: Tensor,
-    keys: Keys,
-    visits: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    output: Tensor,
-    normalizers: Tensor,
-    is_first: bool,
-) -> None:
-    """Take these keys into the softmax that `output` and `normalizers` hold, or start it. The latter are in base 2."""
-    tile = attention_tiles(query).forward
-    with on_device_of(query):
-        attention_kernel[triton.cdiv(len(query), tile.queries), query.shape[1]](
-            query,
-            *keys,
-            visits,
-            output,
-            normalizers,
-            earlier_count=0 if is_first else len(query),
-            **_common(query, keys, tile, scale, window, softcap),
-        )
+    key: Tensor,
+    value: Tensor,
+    parents: Tensor | Sequence[int] | TreePlan,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Attention in which token i sees itself and its ancestors. `parents[i]` is less than i, or -1 for a root.
 
-
-def merge_attention(output: Tensor, normalizers: Tensor, part: Tensor, part_normalizers: Tensor, offset: int) -> None:
-    """Take in what another kernel found for the queries from `offset` on. Its log-sum-exps are in nats."""
-    count, heads, size = part.shape
-    with on_device_of(output):
-        merge_kernel[triton.cdiv(count, _MERGED_QUERIES), heads](
-            *(output, normalizers, part.contiguous(), part_normalizers.contiguous(), offset, count, len(output)),
-            *(heads, size, padded_size(part), _MERGED_QUERIES),
-            enable_fp_fusion=True,
-        )
-
-
-def add_query_gradients(
-    query: Tensor,
-    keys: Keys,
-    visits: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    output: Tensor,
-    normalizers: Tensor,
-    upstream: Tensor,
-    means: Tensor,
-    d_query: Tensor,
-    is_first: bool,
-) -> None:
-    """Add these keys' part to `d_query`, or start it. This also fills `means`, which the keys' gradients need."""
-    tile = attention_tiles(query).query_gradients
-    with on_device_of(query):
-        query_gradients_kernel[triton.cdiv(len(query), tile.queries), query.shape[1]](
-            query,
-            *keys,
-            visits,
-            output,
-            normalizers,
-            upstream,
-            means,
-            d_query,
-            earlier_count=0 if is_first else len(query),
-            **_common(query, keys, tile, scale, window, softcap),
-        )
-
-
-def add_key_gradients(
-    query: Tensor,
-    keys: Keys,
-    visits: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    normalizers: Tensor,
-    upstream: Tensor,
-    means: Tensor,
-    gradients: Tensor,
-) -> None:
-    """Add the gradients of the keys and of the values to `gradients`, which is fp32 [2, keys, key heads, size].
-
-    Few keys would leave most of a GPU idle, so then the query heads that share a key are split among programs.
+    `query` and the result are [tokens, heads, size], and `key` and `value` [tokens, key heads, size]. A score is
+    `scale × query · key`, by default with a scale of 1 / √size, and then `softcap × tanh(score / softcap)`. Under a
+    `window`, a token sees that many tokens of its path, itself among them. `sinks` is [heads]: the score of a further
+    key that all tokens see, and whose value is 0. Gradients reach `query`, `key`, `value` and `sinks`.
     """
-    tile = attention_tiles(query).key_gradients
-    key_count, key_heads, _ = keys.key.shape
-    key_tiles = triton.cdiv(key_count, tile.keys)
-    splits = min(query.shape[1] // key_heads, triton.cdiv(_ENOUGH_PROGRAMS, key_tiles * key_heads))
-    parts = torch.empty(splits, *gradients.shape, dtype=torch.float32, device=query.device)
-    with on_device_of(query):
-        key_gradients_kernel[key_tiles, key_heads, splits](
-            query,
-            *keys,
-            visits,
-            normalizers,
-            upstream,
-            means,
-            parts,
-            **_common(query, keys, tile, scale, window, softcap),
+    query, key, value = _checked(query, key, value, sinks)
+    if not isinstance(parents, TreePlan) and not (isinstance(parents, Tensor) and torch.compiler.is_compiling()):
+        parents = TreePlan(parents)
+    parents = parents.parents if isinstance(parents, TreePlan) else parents
+    if parents.shape != query.shape[:1]:
+        raise ValueError(f"parents has shape {tuple(parents.shape)}, but there are {len(query)} tokens")
+    for name, number in (("scale", scale), ("softcap", softcap)):
+        if number is not None:
+            check_positive(name, number)
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1):
+        raise ValueError(f"window must be a positive integer or None, not {window!r}")
+    size = query.shape[2]
+    if uses_triton(backend, query.device, query.dtype) and size > _WIDEST_TRITON_HEAD:
+        raise ValueError(
+            f"the Triton kernels take heads of up to {_WIDEST_TRITON_HEAD}; use backend 'torch' for {size}"
         )
-    gradients += parts[0] if splits == 1 else parts.sum(0)
+    scale = 1 / math.sqrt(size) if scale is None else float(scale)
+    window = None if window is None else min(window, _LONGEST_WINDOW)
+    return _forward(query, key, value, sinks, parents, scale, window, softcap and float(softcap), backend)[0]
 
 
-def padded_size(query: Tensor) -> int:
-    return max(16, triton.next_power_of_2(query.shape[2]))
+def _checked(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the inputs in one dtype, by autocast's rule if that is on."""
+    tensors = {"query": query, "key": key, "value": value} | ({} if sinks is None else {"sinks": sinks})
+    check_tensors(**tensors)
+    check_floats(**tensors)
+    if query.ndim != 3 or key.ndim != 3 or key.shape != value.shape or key.shape[::2] != query.shape[::2]:
+        raise ValueError(
+            f"query must be [tokens, heads, size], and key and value [tokens, key heads, size], but they are "
+            f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+        )
+    heads, key_heads = query.shape[1], key.shape[1]
+    if 0 in (heads, key_heads, query.shape[2]) or heads % key_heads:
+        raise ValueError(f"{heads} query heads of size {query.shape[2]} cannot share {key_heads} key heads equally")
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(f"sinks has shape {tuple(sinks.shape)}, but there are {heads} heads")
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(query.device.type)
+        return query.to(dtype), key.to(dtype), value.to(dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; cast them to one dtype"
+        )
+    return query, key, value
 
 
-def fp32_precision(query: Tensor) -> str:
-    return tiles.TILES[tiles.chip_of(query.device)].fp32.precision
+_PLANS_ON_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 
 
-def _common(
-    query: Tensor, keys: Keys, tile: Tile, scale: float, window: int | None, softcap: float | None
-) -> dict[str, Any]:
-    return {
-        "query_count": len(query),
-        "key_count": len(keys.key),
-        "scale": float(scale),
-        "window": window or _NO_WINDOW,
-        "SOFTCAP": softcap,
-        "HEADS": query.shape[1],
-        "KEY_HEADS": keys.key.shape[1],
-        "SIZE": query.shape[2],
-        "BLOCK_SIZE": padded_size(query),
-        "BLOCK_QUERIES": tile.queries,
-        "BLOCK_KEYS": tile.keys,
-        "PRECISION": fp32_precision(query),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-        "enable_fp_fusion": True,
-    }
+@torch.library.custom_op("fastragen::tree_attention", mutates_args=(), tags=_PLANS_ON_THE_HOST)
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    parents: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """Return the output, and the route's normalizers in depth-first order."""
+    if not len(query):
+        return _results_like(query)
+    tree = arrangement_of(parents, query.device)
+    source = Source(tree.arranged(key), tree.arranged(value), tree.visibility)
+    route = choose_route(backend, query.device, query.dtype)
+    output, normalizers = route.forward(tree.arranged(query), [source], Options(scale, window, softcap, sinks))
+    return tree.restored(output), normalizers
+
+
+@torch.library.custom_op("fastragen::tree_attention_backward", mutates_args=(), tags=_PLANS_ON_THE_HOST)
+def _backward(
+    upstream: Tensor,
+    output: Tensor,
+    normalizers: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    parents: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    backend: str,
+) -> list[Tensor]:
+    """Return the gradients of the query, key and value, and of any sinks."""
+    if not len(query):
+        return [gradient.zero_() for gradient in _gradients_like(query, key, value, sinks)]
+    tree = arrangement_of(parents, query.device)
+    upstream, output, query, key, value = map(tree.arranged, (upstream, output, query, key, value))
+    route = choose_route(backend, query.device, query.dtype)
+    sources, options = [Source(key, value, tree.visibility)], Options(scale, window, softcap, sinks)
+    attended = Attended(output, normalizers)
+    sums = blank_gradients(len(key), key)
+    d_query = route.backward(query, sources, options, attended, upstream, [sums])
+    # An operator's results may not share memory.
+    gradients = [tree.restored(own) for own in (d_query, *(part.to(key.dtype, copy=True) for part in sums))]
+    return gradients if sinks is None else [*gradients, sink_gradients(route, sinks, attended, upstream)]
+
+
+def _results_like(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[1], query.shape[0], dtype=wide_dtype(query.dtype))
+
+
+def _gradients_like(*inputs: Tensor | None) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.settings = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _backward(upstream, *ctx.saved_tensors, *ctx.settings)
+    return *gradients, *[None] * (9 - len(gradients))
+
+
+_forward.register_fake(_results_like)
+_forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_fake(lambda *arguments: _gradients_like(*arguments[3:7]))

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastragen.model.attention.sources import summing_dtype
-from fastragen.model.devices import upload
-from fastragen.model.forest import Indices
-from fastragen.model.pieces import Piece
-from fastragen.model.recurrence.protocol import Steps
-from fastragen.model.recurrence.scans import choose_scan
+from fastragen_kernels.devices import upload, wide_dtype
+from fastragen_kernels.tree.forest import Indices
+from fastragen_kernels.tree.pieces import Piece
+from fastragen_kernels.tree.recurrence.protocol import Steps
+from fastragen_kernels.tree.recurrence.scans import choose_scan
 
 
 class States(Protocol):
@@ -56,7 +55,7 @@ class TreeRecurrence:
         name = layer, "scan"
         schedule = self._schedule
         scan = choose_scan(self._backend, self._device, steps.value.dtype, steps.rate is not None)
-        like = steps.value.new_empty(0, *steps.state_shape, dtype=summing_dtype(steps.value.dtype))
+        like = steps.value.new_empty(0, *steps.state_shape, dtype=wide_dtype(steps.value.dtype))
         states = self._states.read(name, like, any(tensor is not None and tensor.requires_grad for tensor in steps))
         sizes = [sum(wave.lengths) for level in schedule.levels for wave in level.waves]
         columns = [schedule.rows(tensor).split(sizes) for tensor in steps if tensor is not None]
@@ -122,7 +121,7 @@ class _PieceStates:
     def _add_gradients(self, name: Hashable, states: Tensor) -> None:
         assert states.grad is not None
         gradients = self._trunk.gradients[name]
-        for seen, gradient in zip(self._starts, states.grad.to(summing_dtype(states.dtype)), strict=True):
+        for seen, gradient in zip(self._starts, states.grad.to(wide_dtype(states.dtype)), strict=True):
             gradients[seen] = gradient + gradients.get(seen, 0)
         states.grad = None
 

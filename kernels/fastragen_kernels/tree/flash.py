@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastragen.model.attention.blocks import pattern_of, runs_of
-from fastragen.model.attention.sources import Visibility
+from fastragen_kernels.tree.blocks import pattern_of, runs_of
+from fastragen_kernels.tree.sources import Visibility
 
 _aten = torch.ops.aten
 

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastragen.model.forest import Indices
+from fastragen_kernels.devices import wide_dtype
+from fastragen_kernels.tree.forest import Indices
 
 Plan = TypeVar("Plan")
 
@@ -107,12 +108,13 @@ class Route(Protocol):
         """Return the query's gradient, and add those of each source's keys and values to its [2, keys, heads, size]."""
 
 
+def blank_gradients(rows: int, key: Tensor) -> Tensor:
+    """Return the zeros to which a route adds the gradients of so many keys and values."""
+    return key.new_zeros(2, rows, *key.shape[1:], dtype=wide_dtype(key.dtype))
+
+
 def sink_gradients(route: Route, sinks: Tensor, attended: Attended, upstream: Tensor) -> Tensor:
     """A sink takes a share of each softmax, and so shrinks the output by that much."""
     dtype = attended.normalizers.dtype
     shares = (sinks[:, None] - attended.normalizers * route.nats).exp()
     return -(shares * (upstream.to(dtype) * attended.output).sum(2).T).sum(1).to(sinks.dtype)
-
-
-def summing_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -1,22 +1,13 @@
-"""Send small arrays to a device without waiting, and check a fast path there against plain PyTorch."""
+"""Check a fast path on a device against plain PyTorch."""
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastragen.errors import RunError, first_line
 
 _LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # a wrong kernel is far outside these
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device without waiting.
-
-    A blocking copy would wait for all earlier kernels. CUDA stages pageable memory at once, so this is safe.
-    """
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

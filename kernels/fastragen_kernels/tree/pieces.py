@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastragen.model.forest import NO_SCORES, NOTHING, Forest, Indices, Scores
+from fastragen_kernels.tree.forest import NO_SCORES, NOTHING, Forest, Indices, Scores
 
 
 class Load(NamedTuple):

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastragen.model.attention.blocks import Block, Limits, plan_blocks
-from fastragen.model.attention.sources import Attended, Options, Source, summing_dtype
+from fastragen_kernels.devices import wide_dtype
+from fastragen_kernels.tree.blocks import Block, Limits, plan_blocks
+from fastragen_kernels.tree.sources import Attended, Options, Source
 
 TILE_SIDE = {"cpu": 256, "gpu": 1024}
 # What a call costs by itself, in multiply-adds that take as long.
@@ -30,7 +31,7 @@ class TorchRoute:
 
     def forward(self, query: Tensor, sources: Sequence[Source], options: Options) -> Attended:
         attend = _written_out if _holds_scores(query, options) else _with_flash
-        output = torch.zeros_like(query, dtype=summing_dtype(query.dtype))
+        output = torch.zeros_like(query, dtype=wide_dtype(query.dtype))
         normalizers = output.new_full((query.shape[1], len(query)), -torch.inf)
         if options.sinks is not None:
             normalizers.copy_(options.sinks[:, None])
@@ -51,7 +52,7 @@ class TorchRoute:
         gradients: Sequence[Tensor],
     ) -> Tensor:
         differentiate = _written_out_backward if _holds_scores(query, options) else _with_flash_backward
-        dtype = summing_dtype(query.dtype)  # in 16 bits, the flash kernel would round its gradients as it sums them
+        dtype = wide_dtype(query.dtype)  # in 16 bits, the flash kernel would round its gradients as it sums them
         output = attended.output.to(dtype)
         upstream = upstream.to(dtype)
         d_query = torch.zeros_like(query, dtype=dtype)
@@ -83,7 +84,7 @@ def _blocks(query: Tensor, source: Source, options: Options) -> list[Block]:
     _, heads, size = query.shape
     call_cost = _CALL_COST[kind] // (heads * (2 * size + _SOFTMAX_COST))
     limits = Limits(call_cost, TILE_SIDE[kind], _holds_scores(query, options))
-    return source.visibility.planned(plan_blocks, options.window, limits, summing_dtype(query.dtype))
+    return source.visibility.planned(plan_blocks, options.window, limits, wide_dtype(query.dtype))
 
 
 def _inputs(query: Tensor, source: Source, block: Block) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,7 +139,7 @@ def _written_out_backward(
 
 def _scores(query: Tensor, key: Tensor, options: Options) -> Tensor:
     """[heads, queries, keys], in fp32 or wider."""
-    dtype = summing_dtype(query.dtype)
+    dtype = wide_dtype(query.dtype)
     scores = _times(query.to(dtype) * options.scale, key.to(dtype).mT)
     return scores if options.softcap is None else scores.div_(options.softcap).tanh_().mul_(options.softcap)
 

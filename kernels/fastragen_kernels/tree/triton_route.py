@@ -9,10 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastragen.model.attention.flash import Flash, Rectangle, split_off_rectangles, suits_flash
-from fastragen.model.attention.sources import Attended, Options, Source, Visibility, tile_bounds
-from fastragen.model.devices import upload
-from fastragen_kernels.tree.attention import (
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree.flash import Flash, Rectangle, split_off_rectangles, suits_flash
+from fastragen_kernels.tree.launchers import (
     Keys,
     add_attention,
     add_key_gradients,
@@ -20,6 +19,7 @@ from fastragen_kernels.tree.attention import (
     attention_tiles,
     merge_attention,
 )
+from fastragen_kernels.tree.sources import Attended, Options, Source, Visibility, tile_bounds
 
 _NO_KEYS = -1e30  # the normalizer of a query that has seen none. It is finite, so that subtracting it gives no NaN.
 

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastragen.model.devices import upload
-from fastragen.model.recurrence.protocol import Steps
-from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.devices import upload, uses_triton
+from fastragen_kernels.tree.recurrence.protocol import Steps
 
 # Given the runs end to end, the state before each, and their descending lengths: the outputs, and the state after each.
 Scan = Callable[[Steps, Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]

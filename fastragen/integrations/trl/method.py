@@ -1,12 +1,8 @@
-"""Collapse metrics and SNR filtering for TRL's `GRPOTrainer`.
-
-TRL's callbacks see neither completions nor rewards, so both wrap private methods of the one trainer they are given.
-"""
+"""RAGEN-2's method in TRL's `GRPOTrainer`: the collapse metrics, and the filter."""
 
 import json
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +13,10 @@ from transformers import TrainerCallback
 
 from fastragen.algo.filter import snr_filter
 from fastragen.integrations.monitor import CollapseMonitor
-
-__all__ = ["CollapseCallback", "add_snr_filter"]
+from fastragen.integrations.trl.wrapping import check_trainer, has_callback, holds_images, wrap
 
 logger = logging.getLogger(__name__)
 
-_WRAPPED = ("_generate", "_calculate_rewards", "_generate_and_score_completions", "_compute_loss")
 _WEIGHT = "snr_weight"  # a column of the batch, which TRL shuffles and splits with the rest
 _TOKEN_LOSSES = ("dapo", "cispo", "vespo")  # divided by the batch's tokens; the others, by a micro-batch's size
 
@@ -33,7 +27,7 @@ class CollapseCallback(TrainerCallback):
     def __init__(self, trainer: Any, *, every: int = 5, stop: bool = False, **options: Any) -> None:
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"every must be a positive integer, not {every!r}")
-        _check(trainer)
+        check_trainer(trainer)
         zero3 = trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
         if trainer.is_fsdp_enabled or zero3:
             raise ValueError(
@@ -47,7 +41,7 @@ class CollapseCallback(TrainerCallback):
         self._stop = stop
         self._due = 1
         self._should_stop = False
-        _wrap(trainer, "_generate", self._generate)  # last, so that a refusal leaves the trainer as it was
+        wrap(trainer, "_generate", self._generate)  # last, so that a refusal leaves the trainer as it was
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step and (file := _state_file(args, state)).exists():
@@ -91,9 +85,9 @@ class CollapseCallback(TrainerCallback):
 
 def add_snr_filter(trainer: Any, **options: Any) -> None:
     """Train only on the groups that `snr_filter(rewards, **options)` keeps. The loss averages over those alone."""
-    _check(trainer)
+    check_trainer(trainer)
     snr_filter([[0.0, 1.0]], **options)  # a bad option fails here, not after the first generation
-    if any(isinstance(callback, _Filter) for callback in trainer.callback_handler.callbacks):
+    if has_callback(trainer, _Filter):
         raise ValueError("this trainer has the filter already")
     trainer.add_callback(_Filter(trainer, options))
 
@@ -103,9 +97,9 @@ class _Filter(TrainerCallback):
         self.trainer = trainer
         self.options = options
         self.any_kept = False
-        _wrap(trainer, "_calculate_rewards", self._note_rewards)
-        _wrap(trainer, "_generate_and_score_completions", self._mark)
-        _wrap(trainer, "_compute_loss", self._loss)
+        wrap(trainer, "_calculate_rewards", self._note_rewards)
+        wrap(trainer, "_generate_and_score_completions", self._mark)
+        wrap(trainer, "_compute_loss", self._loss)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if not self.any_kept:  # on a gradient of zero, momentum and weight decay would still move the weights
@@ -121,7 +115,7 @@ class _Filter(TrainerCallback):
         batch = generate(*arguments, **keywords)
         if not trainer.model.training:
             return batch
-        if "pixel_values" in batch:
+        if holds_images(batch):
             raise ValueError("add_snr_filter supports text only, and this batch holds images")
         scored = ~self.rewards.isnan().all(1)
         # Rounded to what fp32 holds, so that equal sums of different parts do not look like variance.
@@ -153,17 +147,6 @@ class _Filter(TrainerCallback):
         return compute(model, kept) * (
             weights.mean() if loss_type == "bnpo" else weights.max() * len(rows) / len(weights)
         )
-
-
-def _check(trainer: Any) -> None:
-    if lacking := [name for name in (*_WRAPPED, "loss_type") if not hasattr(trainer, name)]:
-        raise TypeError(
-            f"trainer must be a GRPOTrainer like TRL 1.20's, but this {type(trainer).__name__} has no {lacking[0]}"
-        )
-
-
-def _wrap(trainer: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    setattr(trainer, method, partial(wrapper, getattr(trainer, method)))
 
 
 def _log(trainer: Any, metrics: dict[str, float]) -> None:

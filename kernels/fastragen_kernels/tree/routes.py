@@ -12,11 +12,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.sources import Options, Route
-from fastragen.model.attention.torch_route import TorchRoute
-from fastragen.model.recurrence.protocol import Recurrence
 from fastragen_kernels.devices import uses_triton
+from fastragen_kernels.tree.flash import Flash
+from fastragen_kernels.tree.recurrence.protocol import Recurrence
+from fastragen_kernels.tree.sources import Options, Route
+from fastragen_kernels.tree.torch_route import TorchRoute
 
 
 class Layout(Protocol):
@@ -32,7 +32,7 @@ class Layout(Protocol):
 
 def choose_route(backend: str, device: torch.device, dtype: torch.dtype, flash: Flash | None = None) -> Route:
     if uses_triton(backend, device, dtype):
-        from fastragen.model.attention.triton_route import TritonRoute
+        from fastragen_kernels.tree.triton_route import TritonRoute
 
         return TritonRoute(flash)
     return TorchRoute()

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastragen.model.attention.sources import Visibility, tile_bounds
-from fastragen.model.devices import upload
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree.sources import Visibility, tile_bounds
 
 _KEY_COST = 24  # reading a key takes about as long as scoring it against this many queries
 _MASK_COST = 1.25  # a pair under a mask, in pairs without one

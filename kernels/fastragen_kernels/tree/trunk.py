@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastragen.model.attention.flash import Flash
-from fastragen.model.attention.routes import choose_route
-from fastragen.model.attention.sources import Attended, Options, Source, Visibility, sink_gradients, summing_dtype
-from fastragen.model.devices import upload
-from fastragen.model.pieces import Piece
-from fastragen.model.recurrence.protocol import Recurrence
-from fastragen.model.recurrence.tree import TrunkStates, recurrence_of
+from fastragen_kernels.devices import upload
+from fastragen_kernels.tree.flash import Flash
+from fastragen_kernels.tree.pieces import Piece
+from fastragen_kernels.tree.recurrence.protocol import Recurrence
+from fastragen_kernels.tree.recurrence.tree import TrunkStates, recurrence_of
+from fastragen_kernels.tree.routes import choose_route
+from fastragen_kernels.tree.sources import Attended, Options, Source, Visibility, blank_gradients, sink_gradients
 
 
 class Trunk:
@@ -37,12 +37,8 @@ class Trunk:
     def gradients(self, layer: nn.Module, key: Tensor) -> Tensor:
         """These are 0 past the current path."""
         if layer not in self._gradients:
-            self._gradients[layer] = _blank_gradients(self.capacity, key)
+            self._gradients[layer] = blank_gradients(self.capacity, key)
         return self._gradients[layer]
-
-
-def _blank_gradients(rows: int, key: Tensor) -> Tensor:
-    return key.new_zeros(2, rows, *key.shape[1:], dtype=summing_dtype(key.dtype))
 
 
 class PieceLayout:
@@ -71,6 +67,8 @@ class PieceLayout:
         return recurrence_of(self._piece, self.trunk.recurrent, self._device, self.backend)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        if not len(query) == len(key) == len(self._piece):
+            raise ValueError(f"a layer has {len(query)} queries and {len(key)} keys for {len(self._piece)} tokens")
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         if torch.is_grad_enabled():
             return _Attention.apply(self, layer, options._replace(sinks=None), query, key, value, options.sinks)
@@ -89,7 +87,7 @@ class PieceLayout:
     ) -> tuple[Tensor | None, ...]:
         """Return the gradients of the query, key, value and sinks, and add to the trunk's."""
         query, key, value = inputs
-        own = _blank_gradients(len(key), key)
+        own = blank_gradients(len(key), key)
         if len(self._handed_rows):
             received = self.trunk.gradients(layer, key)[:, self._handed_depths]
             own.index_copy_(1, self._handed_rows, received)

@@ -1,1 +1,0 @@
-"""Attention over a forest, which reads keys and values where they lie."""
