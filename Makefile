@@ -64,9 +64,9 @@ $(PEERS_VENV)/.ready: $(READY) bench/requirements.txt
 	touch $@
 
 # A verl user's environment, which has nothing of the trainer's.
-$(VERL_VENV)/.ready: constraints.txt kernels/pyproject.toml
+$(VERL_VENV)/.ready: constraints.txt
 	$(PYTHON) -m venv --clear $(VERL_VENV)
-	$(VERL_VENV)/bin/pip install --quiet --no-compile $$(grep -E '^(torch|verl)==' constraints.txt) pytest ./kernels
+	$(VERL_VENV)/bin/pip install --quiet --no-compile $$(grep -E '^(torch|verl)==' constraints.txt) pytest
 	touch $@
 
 # The newest TRL is seen only through PYTHONPATH.
@@ -113,8 +113,8 @@ test-peers: $(PEERS_VENV)/trl-newest/.ready
 		-m 'peers $(CHOSEN)' tests/integrations/test_trl*.py $(ARGS)
 
 test-verl: $(VERL_VENV)/.ready
-	rm -rf kernels/build
-	$(VERL_VENV)/bin/pip install --quiet --no-compile --force-reinstall --no-deps ./kernels
+	$(VERL_VENV)/bin/pip install --quiet --no-compile ./kernels
+	rm -rf kernels/build kernels/*.egg-info
 	$(ONE_THREAD) PYTHONPATH= $(VERL_VENV)/bin/pytest --noconftest -m verl tests/kernels/test_verl_actor.py $(ARGS)
 
 test-triton: $(VENV)/triton-oldest/.ready $(VENV)/fla/.ready

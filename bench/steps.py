@@ -133,12 +133,13 @@ class Generated(Exception):
     """Ends TRL's step before its update."""
 
 
-def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True):
+def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True, shares=False, **settings):
     import torch
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from fastragen.integrations.trl import share_prefixes
     from fastragen.rollout.formats.tags import system_prompt, tag_template
 
     chat, episodes = (
@@ -177,18 +178,22 @@ def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True
                 raise Generated
             return result
 
+    settings = {"loss_type": "grpo", "gradient_checkpointing": False} | settings
     arguments = GRPOConfig(
         folder, max_steps=workload.steps, num_generations=workload.group_size,
         max_completion_length=workload.new_tokens,
-        per_device_train_batch_size=micro_batch, gradient_accumulation_steps=episodes // micro_batch, loss_type="grpo",
-        generation_kwargs={"min_new_tokens": workload.new_tokens}, gradient_checkpointing=False, bf16=False,
+        per_device_train_batch_size=micro_batch, gradient_accumulation_steps=episodes // micro_batch,
+        generation_kwargs={"min_new_tokens": workload.new_tokens}, bf16=False,
         use_cpu=not torch.cuda.is_available(), model_init_kwargs={"dtype": "float32"}, shuffle_dataset=False,
         use_transformers_continuous_batching=continuous_batching, report_to="none", save_strategy="no",
-        disable_tqdm=True,
+        disable_tqdm=True, **settings,
     )  # fmt: skip
     data = Dataset.from_dict({"prompt": list(map(chat.decode, prompts)), "group": list(groups)})
+    trainer = Timed(workload.model, rewards, arguments, data, callbacks=[Stopwatch()])
+    if shares:
+        share_prefixes(trainer)
     try:
-        Timed(workload.model, rewards, arguments, data, callbacks=[Stopwatch()]).train()
+        trainer.train()
     except Generated:
         return {"time/generation": seconds["time/generation"]}
     assert lengths == {workload.new_tokens}

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from bench.gpu_check import attention, kernels, long_prompts, models, speed, training
+from bench.gpu_check import attention, drop_in, kernels, long_prompts, models, speed, training
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -69,6 +69,13 @@ def long(rig):
     yield Check("an update behind a long prompt", long_prompts.update, is_timed=True)
     workload = partial(training.paper_workload, engine="native", workload="long")
     yield Check("a step behind long prompts, native", workload, ("pydantic",), is_timed=True)
+
+
+def imports(rig):
+    """Prefix sharing as other trainers import it, and its attention's speed beside FlexAttention's."""
+    yield Check("tree_attention, eager and compiled", drop_in.attention)
+    yield Check("shared_logprobs, checkpointed", drop_in.logprobs)
+    yield Check("tree_attention's speed", drop_in.attention_speed, is_timed=True)
 
 
 def layers(rig):
@@ -175,6 +182,7 @@ PARTS = {
     "paper-vllm": paper_vllm,
     "drafts": drafts,
     "long": long,
+    "imports": imports,
     "layers": layers,
     "models": todays_models,
     "qwen3.5": todays_runs,

@@ -1,6 +1,7 @@
 """The results as the Markdown table of docs/performance.md."""
 
 from bench.gpu_check.attention import DECODING_CASES, ONE_PATH_EACH
+from bench.gpu_check.drop_in import FLEX, FORESTS, OURS
 from fastragen_kernels.tree.flash import PackageFlash, TorchFlash
 
 NOT_MEASURED = "Not measured"
@@ -52,6 +53,9 @@ def table(device, checks):
             )
             for flash in (PackageFlash, TorchFlash)
         ]
+    for case in FORESTS:
+        ratio = _ratio(checks.get("tree_attention's speed", {}), [f"{case}: {FLEX}"], f"{case}: {OURS}")
+        rows.append((f"`tree_attention`'s speed over {FLEX}, {case} tokens", "", ratio))
     decoding = checks.get("the decoding kernel's speed", {})
     for case, (_, members, *_) in DECODING_CASES.items():
         peer = ONE_PATH_EACH if members > 1 else "PyTorch"

@@ -46,7 +46,7 @@ class Reinforce(Step):
         if progress.unlogged is not None:
             self.alarm.add(progress.unlogged)
         progress.is_sound = self.watch.health.is_sound
-        progress.steps_in_doubt = 1 + config.rollout.staleness if config.collapse.alarm == "recover" else 0
+        progress.steps_in_doubt = 1 + config.rollout.staleness
         self._warned_of: set[str] = set()
         remedied_after, rescaled_after, _ = resources.record.revisions
         # The policy is not trained in the critic's warm-up, and variances under other weights are no baseline.

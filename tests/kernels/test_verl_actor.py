@@ -107,7 +107,7 @@ def check(folder, settings, mode="token-mean", **options):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_each_model_type(model_type, tmp_path):
-    assert import_module(RECIPE).MODEL_TYPES == tuple(MODELS)
+    assert tuple(MODELS) == import_module(RECIPE).MODEL_TYPES
     assert check(save_model(tmp_path, random_model(model_type, **MODELS[model_type])), {}) < 0.45
 
 

@@ -14,16 +14,18 @@ MONITOR_MEMBERS = ["update", "regime", "should_stop", "state_dict", "load_state_
 PUBLIC_NAMES = {
     "fastragen": [
         "CollapseMonitor", "check_env", "collapse_metrics", "cross_score", "snr_filter", "train", "sft", "evaluate",
+        "shared_logprobs",
         *(f"CollapseMonitor.{member}" for member in MONITOR_MEMBERS),
     ],
     "fastragen.cli.program": ["main"],
     "fastragen.config": ["Config"],
     "fastragen.config.loading": ["load_config"],
     "fastragen.errors": ["Interrupted", "RunError", "UserError"],
-    "fastragen.integrations.trl": ["CollapseCallback", "add_snr_filter"],
+    "fastragen.integrations.trl": ["CollapseCallback", "add_snr_filter", "share_prefixes"],
     **{f"fastragen.envs.{task.split(':')[0]}": [task.split(":")[1]] for task in BUILT_IN_TASKS},
     "fastragen_kernels": [
         "cross_scores", "group_stats", "linear_logprobs", "linear_loss", "logits_logprobs", "mi_row_stats",
+        "TreePlan", "merge_prefixes", "tree_attention",
     ],
     "fastragen_kernels.compat.trl": ["entropy_from_logits", "selective_log_softmax"],
     "fastragen_kernels.compat.verl": ["entropy_from_logits", "linear_cross_entropy", "logprobs_from_logits"],

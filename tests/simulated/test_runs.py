@@ -17,14 +17,17 @@ from safetensors.torch import load_file
 from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fastragen import shared_logprobs
 from fastragen.cli.program import main
 from fastragen.config.loading import load_config
+from fastragen_kernels import tree_attention
 from fastragen_kernels.tree.flash import TorchFlash
 from tests.support.agents import assert_trained_on_what_it_sent
 from tests.support.families import make_model
-from tests.support.helpers import read_lines, write_rows
+from tests.support.helpers import assert_near, assert_same_gradients, read_lines, take_gradients, write_rows
 from tests.support.jobs import assert_identical
-from tests.support.reference import sequence_logprobs
+from tests.support.padded import padded_batch, some_loss
+from tests.support.reference import row_by_row, sequence_logprobs
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs, run_on_h100s, train_on_h100s
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
@@ -319,3 +322,19 @@ def test_a_step_with_pytorchs_flash_attention_has_the_gradient_of_plain_grpo(con
     assert gpu.operators["_scaled_dot_product_flash_attention_backward"] and gpu.kernels["merge_kernel"]
     assert_updated(rows_of(config))
     assert_first_step_is_grpos(config)
+
+
+@pytest.mark.slow
+def test_shared_logprobs_and_tree_attention_take_tensors_on_the_device(gpu):
+    model, batch = make_model("qwen2", **FEW_HEADS), padded_batch()
+    expected = row_by_row(model, *batch)
+    some_loss(*expected).backward()
+    gradients = take_gradients(model)
+    model.cuda().train().gradient_checkpointing_enable()
+    results = shared_logprobs(model, *(tensor.cuda() for tensor in batch))
+    some_loss(*results).backward()
+    assert_near(torch.stack(results).cpu(), torch.stack(expected), 1e-5)
+    assert_same_gradients({name: own.cpu() for name, own in take_gradients(model).items()}, gradients, 1e-4)
+
+    inputs, parents = torch.randn(3, 5, 1, 16), torch.tensor([-1, 0, 0, 1, 2])
+    assert_near(tree_attention(*inputs.cuda(), parents.cuda()).cpu(), tree_attention(*inputs, parents), 1e-5)

@@ -1,4 +1,4 @@
-"""Made-up measurements for the alarm, and the examples of docs/guides/integrations.md."""
+"""Made-up measurements for the alarm, and the guides' examples for other trainers."""
 
 import re
 
@@ -15,7 +15,8 @@ def reading(signal, entropy=1.0, rng=None, samples=64, prefix=alarm.FIRST_TURN, 
 
 
 PREFIX = "collapse_first_turn_sample/"
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/integrations.md").read_text(), re.S)
+_GUIDES = "".join((ROOT / f"docs/guides/{name}.md").read_text() for name in ("integrations", "prefix-sharing"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", _GUIDES, re.S)
 
 
 def example(marker):
