@@ -1,5 +1,7 @@
 """The plain ways to compute what the kernels and prefix sharing compute. Tests and benchmarks compare with these."""
 
+import math
+
 import torch
 
 
@@ -76,3 +78,30 @@ def row_by_row(model, input_ids, attention_mask, loss_mask, temperature=1.0):
             scores = sequence_logprobs(model, input_ids[row, is_real].tolist(), positions, temperature)
             results[:, row, is_scored] = torch.stack(scores)
     return tuple(results)
+
+
+def full_divergence(hidden, weight, teacher, bias=None, temperature=1.0, softcap=None):
+    """Each token's divergence in float64, over the teacher's tokens. `teacher` is the kernels' `Teacher`."""
+
+    def logits_of(hidden, weight, bias, temperature, softcap):
+        logits = hidden.double() @ weight.double().T + (0 if bias is None else bias.double())
+        return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
+
+    theirs = logits_of(teacher.hidden, *teacher.head).detach()
+    return divergence_of(logits_of(hidden, weight, bias, temperature, softcap), theirs, teacher.kind)
+
+
+def divergence_of(logits, teacher_logits, kind):
+    """Over the tokens that both have. Those that both ban are left out."""
+    width = min(logits.shape[-1], teacher_logits.shape[-1])
+    ours, theirs = logits[..., :width], teacher_logits[..., :width]
+    is_allowed = (ours.isfinite() | theirs.isfinite()).reshape(-1, width).any(0)
+    ours, theirs = (own[..., is_allowed].double().log_softmax(-1) for own in (ours, theirs))
+
+    def kl(first, second):
+        return (first.exp() * (first - second)).sum(-1)
+
+    if kind == "jsd":
+        mixture = torch.logaddexp(ours, theirs) - math.log(2)
+        return (kl(ours, mixture) + kl(theirs, mixture)) / 2
+    return kl(ours, theirs) if kind == "reverse" else kl(theirs, ours)

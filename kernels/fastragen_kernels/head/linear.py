@@ -87,11 +87,13 @@ def checked_inputs(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, 
     return hidden.reshape(labels.numel(), weight.shape[1]), labels.reshape(-1).long(), head
 
 
-def lift_for_fp16(terms: Tensor, dtype: torch.dtype, vocab: int) -> Tensor | None:
+def lift_for_fp16(terms: Tensor, dtype: torch.dtype, vocab: int, divergences: Tensor | None = None) -> Tensor | None:
     """Scale the terms by a power of two, so that the gradients of small probabilities survive fp16. Returns it."""
     if dtype != torch.float16:
         return None
     bound = terms[2:].abs().amax() * (2 + math.log(vocab))
+    if divergences is not None and len(divergences):  # a reverse KL's gradient can be about as large as itself
+        bound = bound + (terms[5:].abs() * divergences.nan_to_num(posinf=0)).sum(0).amax()
     scale = torch.exp2((14 - bound.log2()).floor().clamp(max=60))
     terms[2:] *= scale
     return scale

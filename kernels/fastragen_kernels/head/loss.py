@@ -11,9 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastragen_kernels.arguments import check_tensors
+from fastragen_kernels.arguments import check_floats, check_tensors
 from fastragen_kernels.devices import uses_triton, wide_dtype
-from fastragen_kernels.head.linear import Backend, Gradients, Head, Scored, checked_inputs, lift_for_fp16, load_backend
+from fastragen_kernels.head.divergence import MOST_TEACHERS, Comparisons, Teacher, checked_teacher
+from fastragen_kernels.head.linear import (
+    Gradients,
+    Head,
+    KeptLogits,
+    Scored,
+    checked_inputs,
+    lift_for_fp16,
+    load_backend,
+)
 from fastragen_kernels.head.softmax import row_terms, spans
 
 LossFunction = Callable[..., Tensor]
@@ -30,19 +39,25 @@ def linear_loss(
     softcap: float | None = None,
     ignore_index: int = -100,
     backend: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor]:
+    teachers: Sequence[Teacher] = (),
+) -> tuple[Tensor, ...]:
     """The sum over tokens of `loss_fn(logprobs, entropy, *inputs)`, then the log-probs and entropies, detached.
 
     `loss_fn` is called on flat blocks of the tokens that are not ignored, and returns one loss for each, which may
     depend on that token alone. Each of `inputs` has the labels' shape, and is cut into the same blocks; for a mean,
     pass weights. Gradients reach `hidden`, `weight` and `bias` only. The other arguments are `linear_logprobs`'s.
+
+    Each of up to two `teachers` adds two tensors behind the entropy, among `loss_fn`'s arguments and in the result:
+    the divergence from that teacher, and its log-probs of the labels.
     """
     if torch.compiler.is_compiling():  # it runs autograd inside, which cannot be traced
-        arguments = hidden, weight, labels, loss_fn, inputs, bias, temperature, softcap, ignore_index, backend
+        arguments = hidden, weight, labels, loss_fn, inputs, bias, temperature, softcap, ignore_index, backend, teachers
         return torch.compiler.disable(linear_loss)(*arguments)
     rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
     if isinstance(inputs, Tensor) or not callable(loss_fn):
         raise TypeError("loss_fn must be a function, and inputs a tuple of tensors")
+    if isinstance(teachers, Teacher) or len(teachers) > MOST_TEACHERS:
+        raise ValueError(f"teachers must be a list of up to {MOST_TEACHERS}")
     inputs = tuple(inputs)
     check_tensors(labels=labels, **{f"inputs[{index}]": tensor for index, tensor in enumerate(inputs)})
     for index, tensor in enumerate(inputs):
@@ -50,13 +65,89 @@ def linear_loss(
             raise ValueError(f"inputs[{index}] has shape {tuple(tensor.shape)}, but labels has {tuple(labels.shape)}")
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"inputs[{index}] requires grad, and would get none. Detach it, or use linear_logprobs.")
-    implementation = load_backend(uses_triton(backend, rows.device, rows.dtype))
+    teachers = [checked_teacher(teacher, labels, len(weight)) for teacher in teachers]
+    triton = uses_triton(backend, rows.device, rows.dtype)
     scored = Scored(flat_labels, len(weight), ignore_index)
     inputs = [scored.take(tensor.reshape(-1)) for tensor in inputs]
-    loss, summary = _Sweep.apply(
-        scored.take(rows), *head, scored.take(flat_labels), loss_fn, inputs, implementation, torch.is_grad_enabled()
-    )
-    return loss, scored.put(summary[0], labels.shape), scored.put(summary[1], labels.shape)
+    teachers = [teacher._replace(hidden=scored.take(teacher.hidden)) for teacher in teachers]
+    rows, flat_labels = scored.take(rows), scored.take(flat_labels)
+    if teachers:
+        blocks: Comparisons | _Softmaxes = Comparisons(rows, flat_labels, head, teachers, triton)
+    else:
+        blocks = _Softmaxes(rows, flat_labels, head, triton)
+    loss, summary = _Sweep.apply(rows, *head[:3], blocks, loss_fn, inputs, torch.is_grad_enabled())
+    return loss, *(scored.put(values, labels.shape) for values in _shown(summary))
+
+
+def linear_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    token_weights: Tensor,
+    kind: str = "reverse",
+    *,
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    teacher_temperature: float | None = None,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Return `sum(token_weights × divergence)` and each token's divergence, detached, over the whole vocabulary.
+
+    With p the student's distribution and q the teacher's, `kind` is "reverse" for KL(p‖q), "forward" for KL(q‖p) or
+    "jsd" for Jensen-Shannon. Each head is as in `linear_logprobs`, and their widths may differ. `token_weights` has the
+    shape of `hidden` without its last dimension. The teacher's temperature is the student's unless it is given.
+    Gradients reach `hidden`, `weight` and `bias` only.
+    """
+    if torch.compiler.is_compiling():
+        options = {"bias": bias, "temperature": temperature, "softcap": softcap, "backend": backend}
+        options |= {"teacher_bias": teacher_bias, "teacher_temperature": teacher_temperature}
+        arguments = hidden, weight, teacher_hidden, teacher_weight, token_weights, kind
+        return torch.compiler.disable(linear_divergence)(*arguments, teacher_softcap=teacher_softcap, **options)
+    check_tensors(hidden=hidden, token_weights=token_weights)
+    if token_weights.shape != hidden.shape[:-1]:
+        raise ValueError(f"token_weights has shape {tuple(token_weights.shape)}, but hidden has {tuple(hidden.shape)}")
+    if token_weights.requires_grad and torch.is_grad_enabled():
+        raise ValueError("token_weights requires grad, and would get none. Detach it.")
+    token_weights = token_weights if token_weights.is_floating_point() else token_weights.float()
+    check_floats(token_weights=token_weights)
+    unlabelled = torch.zeros_like(token_weights, dtype=torch.long)
+    rows, _, head = checked_inputs(hidden, unlabelled, Head(weight, bias, temperature, softcap))
+    if isinstance(teacher_weight, Tensor) and teacher_weight.shape[:1] != weight.shape[:1]:
+        raise ValueError(
+            f"weight is {tuple(weight.shape)} and teacher_weight {tuple(teacher_weight.shape)}, so the vocabularies "
+            "differ. If one is only padded, cut it to the other's rows"
+        )
+    teacher_temperature = temperature if teacher_temperature is None else teacher_temperature
+    teacher = Teacher(teacher_hidden, teacher_weight, kind, teacher_bias, teacher_temperature, teacher_softcap)
+    teachers = [checked_teacher(teacher, unlabelled, len(weight))]
+    blocks = Comparisons(rows, None, head, teachers, uses_triton(backend, rows.device, rows.dtype))
+    inputs = [token_weights.reshape(-1)]
+    loss, summary = _Sweep.apply(rows, *head[:3], blocks, _weighted_divergence, inputs, torch.is_grad_enabled())
+    return loss, summary[4].reshape(token_weights.shape).to(torch.float32, copy=True)
+
+
+def _weighted_divergence(_: Tensor, __: Tensor, divergence: Tensor, ___: Tensor, weights: Tensor) -> Tensor:
+    return weights * divergence.where(weights != 0, 0)  # it may be infinite
+
+
+class _Softmaxes:
+    """Summarizes blocks of rows, when there is no teacher."""
+
+    def __init__(self, hidden: Tensor, labels: Tensor, head: Head, triton: bool) -> None:
+        self._backend = load_backend(triton)
+        self._hidden, self._labels, self._head = hidden, labels, head
+        self.most_rows = self._backend.rows_to_keep(hidden, len(head.weight))
+        self.values = 4
+
+    def summarize(self, rows: slice) -> Tensor:
+        return self._backend.summarize(self._hidden[rows], self._labels[rows], self._head, with_entropy=True)
+
+    def summarize_and_keep(self, rows: slice) -> tuple[Tensor, KeptLogits]:
+        return self._backend.summarize_and_keep(self._hidden[rows], self._labels[rows], self._head)
 
 
 class _Sweep(torch.autograd.Function):
@@ -67,14 +158,11 @@ class _Sweep(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         temperature: float,
-        softcap: float | None,
-        labels: Tensor,
+        blocks: _Softmaxes | Comparisons,
         loss_fn: LossFunction,
         inputs: list[Tensor],
-        backend: Backend,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor]:
-        head = Head(weight, bias, temperature, softcap)
         wide = wide_dtype(hidden.dtype)
         wanted = [grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
         totals = Gradients(
@@ -82,22 +170,22 @@ class _Sweep(torch.autograd.Function):
             (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None,
             weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None,
         )
-        summary = hidden.new_empty(4, len(hidden), dtype=wide)
+        summary = hidden.new_empty(blocks.values, len(hidden), dtype=wide)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in _even_blocks(len(hidden), backend.rows_to_keep(hidden, len(weight))):
+            for rows in _even_blocks(len(hidden), blocks.most_rows):
                 block_inputs = [tensor[rows] for tensor in inputs]
                 if not any(wanted):
-                    summary[:, rows] = backend.summarize(hidden[rows], labels[rows], head, with_entropy=True)
+                    summary[:, rows] = blocks.summarize(rows)
                     if grad_enabled:  # only to refuse a loss that something else would learn from
                         losses[rows] = _differentiate(loss_fn, summary[:, rows], block_inputs)[0]
                     else:
                         losses[rows] = _token_losses(loss_fn, summary[:, rows].clone(), block_inputs)
                     continue
-                summary[:, rows], kept = backend.summarize_and_keep(hidden[rows], labels[rows], head)
+                summary[:, rows], kept = blocks.summarize_and_keep(rows)
                 losses[rows], d_summary = _differentiate(loss_fn, summary[:, rows], block_inputs)
                 terms = row_terms(summary[:, rows], d_summary, temperature)
-                scale = lift_for_fp16(terms, hidden.dtype, len(weight))
+                scale = lift_for_fp16(terms, hidden.dtype, len(weight), divergences=summary[4::2, rows])
                 for columns, d_logits in kept(terms):
                     totals.part(rows, columns).add(d_logits, hidden[rows], weight[columns], scale, rows.start == 0)
                 del kept, d_logits  # before the next block's are allocated
@@ -117,7 +205,7 @@ class _Sweep(torch.autograd.Function):
                 return total
             return torch.mul(total, d_loss, out=torch.empty_like(total, dtype=dtype))
 
-        return *map(scaled, ctx.saved_tensors, ctx.dtypes), *[None] * 7
+        return *map(scaled, ctx.saved_tensors, ctx.dtypes), *[None] * 5
 
 
 def _even_blocks(tokens: int, most: int) -> list[slice]:
@@ -126,8 +214,13 @@ def _even_blocks(tokens: int, most: int) -> list[slice]:
     return spans(tokens, min(most, math.ceil(size / 16) * 16))
 
 
+def _shown(summary: Tensor) -> list[Tensor]:
+    """Return a summary's values without the two parts of the logsumexp."""
+    return [summary[row] for row in range(len(summary)) if row not in (2, 3)]
+
+
 def _token_losses(loss_fn: LossFunction, summary: Tensor, inputs: list[Tensor]) -> Tensor:
-    losses = loss_fn(summary[0].float(), summary[1].float(), *inputs)
+    losses = loss_fn(*(values.float() for values in _shown(summary)), *inputs)
     if not isinstance(losses, Tensor) or losses.shape != summary.shape[1:]:
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss_fn must return one loss for each of the {summary.shape[1]} tokens, not {found}")

@@ -27,10 +27,14 @@ def merge_slices(partials: Tensor, temperature: float) -> Tensor:
 
 
 def row_terms(summary: Tensor, d_summary: Tensor, temperature: float) -> Tensor:
-    """[5, N]: m, log Σ exp(s), a, b and c, such that the gradient at z is a × onehot − p × (b + c × log p)."""
-    _, entropy, log_total, peak = summary
+    """[5, N]: m, log Σ exp(s), a, b and c, such that the gradient at z is a × onehot − p × (b + c × log p).
+
+    For each teacher in the summary there is one more: the factor of its divergence's gradient.
+    """
+    _, entropy, log_total, peak = summary[:4]
     d_logprob, d_entropy, d_log_total = d_summary[:3] / temperature
-    return torch.stack([peak, log_total, d_logprob, d_logprob + d_entropy * entropy - d_log_total, d_entropy])
+    b = d_logprob + d_entropy * entropy - d_log_total
+    return torch.stack([peak, log_total, d_logprob, b, d_entropy, *(d_summary[4::2] / temperature)])
 
 
 def tile_logprobs(logits: Tensor, terms: Tensor, temperature: float) -> Tensor:
