@@ -73,6 +73,7 @@ class Episode:
     success: bool = False  # never for an episode with an error or a forfeit
     forfeit: Literal["no_answer", "agent_failed"] | None = None  # why nothing could judge what the model did
     unjudged: bool = False  # none of the reward functions that decide success applied to it
+    unrewarded: bool = False  # its task gave it no reward, so only a teacher trains it
     out_of_context: bool = False
     error: str | None = None  # set if the environment failed or hung; the episode is then left out
     task: str = ""  # its label in a mixture

@@ -86,7 +86,7 @@ class Trainer:
             self.config = config = with_whole_model(config, world)
             self._start = world.on_main(partial(fingerprint_of_start, config, starts_again=from_step == 0))
             self.parts = parts = assemble(config, plan, self.estimate, world)
-            self.learner = Learner(parts.policy, parts.reference, parts.critic, config)
+            self.learner = Learner(parts.policy, parts.reference, parts.critic, config, parts.teacher)
         self._try_out()
         self.driver = make_driver(config, plan, parts)
         self.driver.on_progress = self.record.display.count_episodes
@@ -143,7 +143,11 @@ class Trainer:
         with self.resources.phase("validation", row):
             self.resources.prepare_to_play(step)
             played = self.collector.validation()
-            self.world.together(partial(usable_episodes, played))  # raises if most have failed
+            usable = self.world.together(partial(usable_episodes, played))  # raises if most have failed
+            if self.parts.teacher is not None:
+                self.resources.loaded_engine.close()
+                row["val/teacher_divergence"] = self.learner.teacher_divergence(usable)
+                self.parts.policy.costs.take()  # these tokens belong to no step
         self.record.save_rollouts(step, "val", played)
         return summarize(played, "val") | row
 

@@ -13,8 +13,8 @@ from bench.study import alarms, answers, learning, plan, precision, records, rec
 from bench.study.answers import Arms
 from bench.study.plots import plot, plot_learning
 from bench.study.records import Record
-from bench.study.untrained import save_untrained
 from bench.study.warm_start import warm_start
+from examples.distillation.untrained import save_untrained
 from fastragen.cli.report.runs import read_run
 from fastragen.config.loading import load_config
 from fastragen.distributed.launch import cores_for_each

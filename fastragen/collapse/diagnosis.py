@@ -72,7 +72,7 @@ class Watch:
     def standstill(self, config: Config) -> Finding | None:
         """Return why the filter has kept nothing for many steps, if it has."""
         health = self.health
-        if health.idle_steps < STUCK_STEPS:
+        if health.idle_steps < STUCK_STEPS or config.teacher.name is not None:  # a teacher trains every episode
             return None
         # Under screening, the variance is that of other episodes than the filter is given.
         if not config.filter.screen and health.median("rollout/reward_variance", STUCK_STEPS):

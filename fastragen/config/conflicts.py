@@ -12,6 +12,8 @@ def conflicts(config: "Config") -> Iterator[str]:
     yield from _idle_options(config)
     yield from _algorithm(config)
     yield from _filter(config)
+    if config.teacher.name is not None:
+        yield from _teacher(config)
     if config.filter.screen:
         yield from _screening(config)
     rollout = config.rollout
@@ -64,6 +66,7 @@ def _idle_options(config: "Config") -> Iterator[str]:
         (["rollout.tool_syntax"], config.rollout.format != "tags", "rollout.format=chat"),
         (["train.lr_floor"], config.train.lr_schedule != "constant", "train.lr_schedule=cosine or linear"),
         (["algorithm.kl_in", "algorithm.kl_estimator"], algorithm.kl_coef > 0, "an algorithm.kl_coef above 0"),
+        (["teacher.coef", "teacher.divergence", "teacher.alone"], config.teacher.name is not None, "a teacher.name"),
         (["lora.alpha", "lora.targets", "lora.export"], config.lora.rank is not None, "a lora.rank"),
         (["filter.metric", "filter.keep"], strategy != "none", "a filter.strategy other than none"),
         (["filter.reward"], ranks_by_reward, "a filter that ranks groups by their rewards"),
@@ -94,10 +97,15 @@ def _algorithm(config: "Config") -> Iterator[str]:
             if is_set:
                 yield f"algorithm.{key} decides the advantages, and so does algorithm.advantage. Remove one of them"
     compares_episodes = not algorithm.traits.has_critic and algorithm.advantage in (None, "gigpo")
-    if compares_episodes and config.rollout.group_size == 1:
+    if compares_episodes and config.rollout.group_size == 1 and not config.is_pure_distillation:
         yield (
             f"{algorithm.name} compares the episodes of a group, so in a group of one every advantage is 0. Raise "
             "rollout.group_size to 2 or more, or set algorithm.name=ppo"
+        )
+    if algorithm.kl_estimator == "exact" and algorithm.kl_in == "reward":
+        yield (
+            "The exact KL does not depend on which token was sampled, so as a reward it would not hold that token "
+            "back. Set algorithm.kl_in=loss, or algorithm.kl_estimator=k1"
         )
     if algorithm.kl_coef and not algorithm.traits.allows_kl:
         yield (
@@ -114,7 +122,7 @@ def _filter(config: "Config") -> Iterator[str]:
     options = config.filter
     group_size = config.rollout.group_size
     ranks_by_variance = options.strategy != "none" and options.metric.endswith("variance")
-    if group_size == 1 and ranks_by_variance:
+    if group_size == 1 and ranks_by_variance and not config.is_pure_distillation:
         yield (
             f"filter.strategy {options.strategy!r} ranks groups by {options.metric.replace('_', ' ')}, and a group of "
             "one has none. Raise rollout.group_size to 2 or more, or set filter.strategy=none"
@@ -139,6 +147,26 @@ def _filter(config: "Config") -> Iterator[str]:
         yield "For top_k, filter.skip and filter.value are shares of the groups, and together cannot pass 1"
     if options.strategy == "top_k_abs" and (options.skip % 1 or options.skip >= config.rollout.prompts):
         yield "For top_k_abs, filter.skip is a whole number of groups, fewer than rollout.prompts"
+
+
+def _teacher(config: "Config") -> Iterator[str]:
+    if config.train.early_stop:
+        yield (
+            "train.early_stop ends a run whose rewards no longer vary, from which a teacher still teaches. Set "
+            "train.early_stop=false"
+        )
+    algorithm = config.algorithm
+    for key, is_set in (
+        (f"algorithm.name={algorithm.name}", algorithm.traits.has_critic or algorithm.traits.resamples),
+        ("algorithm.kl_coef", algorithm.kl_coef),
+        ("algorithm.advantage", algorithm.advantage),
+        ("algorithm.loss", algorithm.loss),
+        ("filter.screen", config.filter.screen),
+        ("gradients.every", config.gradients.every),
+    ):
+        if is_set and config.is_pure_distillation:
+            why = "teacher.alone" if config.teacher.alone else "a teacher and no env.reward"
+            yield f"With {why}, the teacher's term is the whole loss, so {key} has no effect. Remove it"
 
 
 def _screening(config: "Config") -> Iterator[str]:

@@ -9,6 +9,7 @@ from fastragen.config.schema import (
     GradientsConfig,
     LoraConfig,
     SftConfig,
+    TeacherConfig,
 )
 
 EXPERT = "expert"  # as `sft.data`: the task's own
@@ -36,8 +37,8 @@ def for_warm_start(config: Config) -> Config:
 
 
 def for_evaluation(config: Config) -> Config:
-    """Return the config without a critic, a reference model or fresh adapters."""
-    untrained = {"algorithm": AlgorithmConfig(), "lora": LoraConfig(), "sft": SftConfig()}
+    """Return the config without a critic, a reference model, a teacher or fresh adapters."""
+    untrained = {"algorithm": AlgorithmConfig(), "lora": LoraConfig(), "sft": SftConfig(), "teacher": TeacherConfig()}
     unscreened = FilterConfig().model_dump(include={"screen", "pilots", "candidates", "reward"})
     return config.model_copy(update=untrained).changed(
         train={"epochs": None}, vision={"train": False}, filter=unscreened

@@ -125,7 +125,22 @@ class ModelConfig(Section):
 
     @property
     def location(self) -> str:
-        return str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
+        return _location(self.name)
+
+
+def _location(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+class TeacherConfig(Section):
+    name: Name | None = None
+    coef: Positive = 1.0
+    divergence: Literal["reverse", "forward", "jsd"] = "reverse"
+    alone: bool = False
+
+    @property
+    def location(self) -> str | None:
+        return self.name and _location(self.name)
 
 
 class EnvConfig(Section):
@@ -240,7 +255,7 @@ class AlgorithmConfig(Section):
     dual_clip: Annotated[Number, Field(gt=1)] = 3.0
     entropy_coef: Number = 0.001
     kl_coef: NonNegative = 0.0
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_estimator: Literal["k1", "k2", "k3", "exact"] = "k3"
     kl_in: Literal["loss", "reward"] = "loss"
     correction: Literal["auto", Correction] = "auto"
     importance_cap: Annotated[Number, Field(ge=1)] | None = None
@@ -378,6 +393,7 @@ class Config(Section, Storable):
     filter: FilterConfig = FilterConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     train: TrainConfig = TrainConfig()
+    teacher: TeacherConfig = TeacherConfig()
     critic: CriticConfig = CriticConfig()
     lora: LoraConfig = LoraConfig()
     vision: VisionConfig = VisionConfig()
@@ -428,6 +444,12 @@ class Config(Section, Storable):
         return self.sft.data is not None
 
     @property
+    def is_pure_distillation(self) -> bool:
+        """Whether the teacher's term is the whole loss: by choice, or in RL on a data set that has no reward."""
+        lacks_a_reward = self.env.name == "dataset" and not (self.env.model_extra or {}).get("reward")
+        return self.teacher.name is not None and (self.teacher.alone or (lacks_a_reward and not self.is_supervised))
+
+    @property
     def correction(self) -> Correction:
         """How the loss allows for tokens that other weights, or another engine, have sampled."""
         algorithm = self.algorithm
@@ -442,7 +464,8 @@ class Config(Section, Storable):
         """How the model is trained, in a few words."""
         algorithm = self.algorithm
         parts = ["sft"] if self.is_supervised else [algorithm.name, algorithm.advantage, algorithm.loss]
-        return " + ".join(name_of(part) for part in parts if part is not None)
+        names = [] if self.is_pure_distillation else [name_of(part) for part in parts if part is not None]
+        return " + ".join(names + ["distillation"] * (self.teacher.name is not None))
 
     def changed(self, **sections: dict[str, Any]) -> "Config":
         """Return a copy with some keys changed, as in `changed(train={"steps": 3})`. They are not checked."""

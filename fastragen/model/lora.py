@@ -1,7 +1,8 @@
 """Add peft's LoRA adapters to a model in place, and gather its whole weights with any adapters merged in."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -65,15 +66,14 @@ def add_adapters(config: "Config", model: Any) -> None:
         settings_of(model).target_modules = {name for name, part in model.named_modules() if hasattr(part, "lora_A")}
 
 
-def without_adapters(model: Any, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Score with the adapters scaled to 0.
+def without_adapters(model: Any) -> AbstractContextManager[None]:
+    """Inside, the adapters are scaled to 0.
 
     peft's own switch would also change which parameters require grad, behind FSDP's back.
     """
     from peft.helpers import rescale_adapter_scale
 
-    with rescale_adapter_scale(model, 0.0):
-        return function(*arguments)
+    return rescale_adapter_scale(model, 0.0)
 
 
 def settings_of(model: Any) -> Any:

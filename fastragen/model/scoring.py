@@ -1,9 +1,10 @@
 """Score forests of token sequences: prefix-shared forward passes, then the fused head."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fastragen.distributed.world import World
+from fastragen.errors import UserError
 from fastragen.model.costs import Costs
 from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.hf.anatomy import decoder_layers
@@ -18,7 +20,7 @@ from fastragen.model.hf.probe import decoder_for
 from fastragen.model.ranks import Prices, prices_of, rounds_in_lockstep, share_of
 from fastragen.vision.encoder import FeatureGradients, ImageEncoder
 from fastragen.vision.inputs import Features, inputs_of, lags_of
-from fastragen_kernels import cross_scores, linear_logprobs, linear_loss
+from fastragen_kernels import Teacher, cross_scores, linear_logprobs, linear_loss
 from fastragen_kernels.devices import upload
 from fastragen_kernels.tree import (
     Forest,
@@ -45,6 +47,11 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+NO_IMAGES_FOR_A_TEACHER = (
+    "A teacher cannot be shown images, as its encoder would cut them into other patches than the student's. Remove "
+    "teacher.name, or the images."
+)
+
 
 @dataclass(frozen=True)
 class HeadInputs:
@@ -58,13 +65,20 @@ class HeadInputs:
     temperature: float
     softcap: float | None
     backend: str
+    teachers: Sequence[Teacher] = ()  # what the frozen models beside this one made of the same tokens
 
     def logprobs_and_entropy(self) -> tuple[Tensor, Tensor]:
         return linear_logprobs(self.hidden, self.weight, self.labels, **self._options)
 
-    def loss(self, token_loss: Callable[[Tensor, Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The sum of `token_loss(logprobs, entropy, slots)`, and the detached log-probs and entropy."""
-        return linear_loss(self.hidden, self.weight, self.labels, token_loss, [self.slots], **self._options)
+    def loss(self, token_loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        """Return the sum of `token_loss(*values, slots)`, and the detached values, which are those of `linear_loss`."""
+        options: dict[str, Any] = self._options | {"teachers": self.teachers}
+        return linear_loss(self.hidden, self.weight, self.labels, token_loss, [self.slots], **options)
+
+    def as_teacher(self, divergence: str, vocab: int) -> Teacher:
+        """Return these as a teacher for a student with `vocab` tokens."""
+        bias = None if self.bias is None else self.bias[:vocab]
+        return Teacher(self.hidden, self.weight[:vocab], divergence, bias, self.temperature, self.softcap)
 
     def cross_scores(self, shape: tuple[int, int]) -> Tensor:
         """A matrix in which each token's log-prob is added to the flat cell that is its slot."""
@@ -97,6 +111,18 @@ class Recomputation:
         return forward(*arguments, **keywords)
 
 
+class Frozen(NamedTuple):
+    """A model that the policy is compared with: the reference, or a teacher."""
+
+    scorer: "Scorer"
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # for each pass, if it has the policy's weights
+    divergence: str = "reverse"
+
+    def logprobs(self, targets: Sequence[Target]) -> Tensor:
+        with self.setting():
+            return self.scorer.logprobs(targets)
+
+
 class Scorer:
     """Runs one model over targets, in passes of at most `token_budget` tokens.
 
@@ -123,17 +149,22 @@ class Scorer:
         self.backend = backend
         self.costs = Costs()
 
-    def sweep(self, targets: Sequence[Target], head: Head[Result]) -> Iterator[tuple[Tensor, Result]]:
+    def sweep(
+        self, targets: Sequence[Target], head: Head[Result], beside: Sequence[Frozen] = ()
+    ) -> Iterator[tuple[Tensor, Result]]:
         """Yield the slots of each piece's scored tokens, and what `head` makes of them.
 
         With gradients on, call backward on each result before asking for the next, even if it has no slots: the
-        piece may be a trunk that others have left gradients in.
+        piece may be a trunk that others have left gradients in. The models `beside` this one go through the same
+        pieces, so their hidden states are never held for more than one.
         """
         represented = sum(int(target.scored[-1]) for target in targets if len(target.scored))
-        return self._sweep(forest_of(targets, self.decoder.shares_prefixes), represented, head)
+        return self._sweep(forest_of(targets, self.decoder.shares_prefixes), represented, head, beside)
 
-    def _sweep(self, forest: Forest, represented: int, head: Head[Result]) -> Iterator[tuple[Tensor, Result]]:
-        own = self._rounds(forest)
+    def _sweep(
+        self, forest: Forest, represented: int, head: Head[Result], beside: Sequence[Frozen] = ()
+    ) -> Iterator[tuple[Tensor, Result]]:
+        own = self._rounds(forest, beside)
         computed = sum(piece.computed + sum(map(len, fills)) for fills, piece in filter(None, own))
         self.costs.count(computed, represented if self.world.is_main else 0)  # the ranks' counts are added up
         rounds = in_step(own, self.world.gather(fill_counts(own)))
@@ -145,23 +176,53 @@ class Scorer:
         if encoder is not None and encoder.is_trained and torch.is_grad_enabled():
             gradients = FeatureGradients(encoder)
             features = gradients.features
-        with self.decoder.engaged():
+        if (forest.tokens < 0).any() and any(other.scorer.encoder is None for other in beside):
+            raise UserError(NO_IMAGES_FOR_A_TEACHER)
+        trunks = [Trunk(trunk.capacity) for _ in beside]
+        scorers = {own.decoder: own for own in (*(other.scorer for other in beside), self)}.values()
+        with ExitStack() as stack:
+            for scorer in scorers:
+                stack.enter_context(scorer.decoder.engaged())
             for number, (fills, piece) in enumerate(rounds, 1):
-                with torch.no_grad():
-                    for fill in fills:
-                        self._run(partial(self._hidden_states, fill, trunk, features), is_last=False)
-                yield self._run(partial(self._score, piece, trunk, features, head), is_last=number == len(rounds))
+                teachers = [
+                    self._as_teacher(other, Round(fills, piece), own, has_images=encoder is not None)
+                    for other, own in zip(beside, trunks, strict=True)
+                ]
+                self._fill(fills, trunk, features)
+                score = partial(self._score, piece, trunk, features, head, teachers)
+                yield self._run(score, is_last=number == len(rounds))
             if gradients is not None:
                 gradients.backward(self.decoder.model, self._run, self.world)
-        if self.shards is not None:
-            self.shards.finish()
+        for scorer in scorers:
+            if scorer.shards is not None:
+                scorer.shards.finish()
 
-    def _rounds(self, forest: Forest) -> Sequence[Round | None]:
+    @torch.no_grad()
+    def _fill(self, fills: list[Piece], trunk: Trunk, features: Features | None) -> None:
+        for fill in fills:
+            self._run(partial(self._hidden_states, fill, trunk, features), is_last=False)
+
+    def _as_teacher(self, other: Frozen, passes: Round, trunk: Trunk, has_images: bool) -> Teacher:
+        """Run a frozen model through one round of this sweep. FSDP leaves its head gathered until the sweep ends."""
+        scorer = other.scorer
+        features = scorer.encoder.features if has_images and scorer.encoder is not None else None
+        # This model may have sampled an id from padding that the other lacks, which then sees its own last id.
+        last_id = scorer.decoder.head.out_features - 1
+        *fills, piece = (replace(own, tokens=own.tokens.clip(max=last_id)) for own in (*passes.fills, passes.piece))
+        if torch.is_grad_enabled():  # the pieces then run last to first, and so have nothing to hand on
+            piece = replace(piece, ends=piece.ends.clip(max=len(piece)))
+        head = partial(HeadInputs.as_teacher, divergence=other.divergence, vocab=self.decoder.head.out_features)
+        with torch.no_grad(), other.setting():
+            scorer._fill(fills, trunk, features)
+            return scorer._run(partial(scorer._score, piece, trunk, features, head), is_last=False)[1]
+
+    def _rounds(self, forest: Forest, beside: Sequence[Frozen]) -> Sequence[Round | None]:
         """Plan this rank's passes. It waits in a round that is None."""
         world, budget, with_gradients = self.world, self.token_budget, torch.is_grad_enabled()
         if not self.decoder.shares_prefixes:
             share = share_of(forest, self._prices, world.rank, world.size) if world.size > 1 else forest
-            pieces = padded_batches(share, budget, self.decoder.length_kind)
+            decoders = self.decoder, *(other.scorer.decoder for other in beside)
+            pieces = padded_batches(share, budget, lambda length: tuple(own.length_kind(length) for own in decoders))
         elif world.size > 1:
             return rounds_in_lockstep(forest, self._prices, budget, with_gradients, world)
         else:
@@ -191,7 +252,12 @@ class Scorer:
         return self.decoder.hidden_states(inputs, layout, wanted)
 
     def _score(
-        self, piece: Piece, trunk: Trunk, features: Features | None, head: Head[Result]
+        self,
+        piece: Piece,
+        trunk: Trunk,
+        features: Features | None,
+        head: Head[Result],
+        teachers: Sequence[Teacher] = (),
     ) -> tuple[Tensor, Result]:
         device = self.decoder.device
         inputs = HeadInputs(
@@ -203,15 +269,18 @@ class Scorer:
             temperature=self.temperature / self.decoder.logit_scale,
             softcap=self.decoder.softcap,
             backend=self.backend,
+            teachers=teachers,
         )
         return inputs.slots, head(inputs)
 
     @torch.no_grad()
-    def collect(self, targets: Sequence[Target], head: Head[Tensor], shape: Sequence[int] = ()) -> Tensor:
+    def collect(
+        self, targets: Sequence[Target], head: Head[Tensor], shape: Sequence[int] = (), beside: Sequence[Frozen] = ()
+    ) -> Tensor:
         """Return what `head` gives for each scored token, which has this `shape`, without gradients, on every rank."""
         count = sum(len(target.scored) for target in targets)
         result = torch.zeros(count, *shape, dtype=torch.float32, device=self.decoder.device)
-        for slots, values in self.sweep(targets, head):
+        for slots, values in self.sweep(targets, head, beside):
             result[slots] = values
         return self.world.sum(result)
 

@@ -170,6 +170,8 @@ class Scorecard:
                 episode.rewards[reward.name] = score.value
         if any(score.value is not None for score in self.scores.values()):
             _add_reward(episode.turns[-1], self._weighted_total())
+        elif not self.ending.gave_rewards and not self.task.needs_a_reward:
+            episode.unrewarded = True
         elif not self.ending.gave_rewards:
             episode.error = "Every function in env.reward returned None, so the episode has no reward."
             return

@@ -140,6 +140,8 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
         "unanswered_episodes": sum(episode.forfeit == "no_answer" for episode in episodes),
         "unjudged_episodes": sum(episode.unjudged for episode in episodes),
     }
+    if unrewarded := sum(episode.unrewarded for episode in episodes):
+        values["unrewarded_episodes"] = unrewarded
     if sample:  # of all that were attempted, since to leave out those that broke would flatter the model
         values["success"] = fmean(episode.success for episode in sample)
     if split == "train":

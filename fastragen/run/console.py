@@ -53,15 +53,19 @@ class Display:
             self._durations.append(now - self._clock)
             eta = timedelta(seconds=round((self.steps - step) * fmean(self._durations)))
             parts.append(f"ETA {eta}")
-        if "rollout/groups_played" in row:
+        if "rollout/groups_played" not in row and "train/loss" in row:
+            parts.append(f"loss {row['train/loss']:.4f}")
+        elif "rollout/groups_played" in row and not _has_no_rewards(row, "train"):
             if "train/reward" in row:  # under screening, every episode that counts towards it may have failed
                 parts += [f"reward {row['train/reward']:+.2f}", f"success {row['train/success']:4.0%}"]
             parts.append(f"kept {row['rollout/groups_kept']}/{row['rollout/groups_played']}")
-        elif "train/loss" in row:
-            parts.append(f"loss {row['train/loss']:.4f}")
+        if "train/teacher_divergence" in row:
+            parts.append(f"divergence {row['train/teacher_divergence']:.4f}")
         if _MI in row:
             parts.append(f"MI {row[_MI]:+.2f}")
-        if "val/success" in row:
+        if _has_no_rewards(row, "val"):
+            parts.append(f"val divergence {row['val/teacher_divergence']:.4f}")
+        elif "val/success" in row:
             parts.append(f"val success {row['val/success']:.0%}")
         if row.get("train/out_of_context"):
             parts.append(f"out of context {row['train/out_of_context']}")
@@ -76,3 +80,7 @@ class Display:
         self._clock = now
         self._bar.update(self._task, completed=step)
         self.say("  ".join(parts))
+
+
+def _has_no_rewards(row: dict[str, Any], split: str) -> bool:
+    return row.get(f"{split}/unrewarded_episodes", -1) == row.get(f"{split}/episodes")

@@ -3,7 +3,7 @@
 Every format is still at version 1, and has only gained fields and files.
 
 Both ba9744c and 1fbdb0a:
-- lack an episode's `forfeit`, `unjudged` and `cut_off`, and a turn's `versions`;
+- lack an episode's `forfeit`, `unjudged`, `unrewarded` and `cut_off`, and a turn's `versions`;
 - wrote no settings.jsonl, and no `replies` in a checkpoint's progress.json;
 - left secrets in config.yaml, and in the errors of saved episodes;
 - wrote no base_model.json, so their starting model is not checked.
@@ -34,7 +34,7 @@ def current_episode(saved: Mapping[str, Any]) -> dict[str, Any]:
 
     `cut_off` is None if it was not recorded. Unlike an empty list, that does not mean that every reply is whole.
     """
-    lacking: dict[str, Any] = {"forfeit": None, "unjudged": False, "cut_off": None}
+    lacking: dict[str, Any] = {"forfeit": None, "unjudged": False, "unrewarded": False, "cut_off": None}
     lacking |= {"pilot": False, "metrics": {}, "rewards": {}, "notes": {}}
     lacking |= {"format": "tags", "messages": [], "tools": []}
     return {**lacking, **saved, "turns": [_current_turn(turn) for turn in saved["turns"]]}

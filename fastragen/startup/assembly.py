@@ -26,13 +26,13 @@ from fastragen.errors import UserError
 from fastragen.model import lora
 from fastragen.model.hf.anatomy import unfreeze_towers
 from fastragen.model.hf.fusion import fuse_layers
-from fastragen.model.hf.probe import decoder_for
+from fastragen.model.hf.probe import abilities_of, decoder_for
 from fastragen.model.io.loading import end_tokens, load_model
 from fastragen.model.io.lora_files import Adapter
 from fastragen.model.io.processor_files import read_processor_files, write_processor_files
 from fastragen.model.io.saving import save_model
 from fastragen.model.lora import whole
-from fastragen.model.scoring import Recomputation, Scorer
+from fastragen.model.scoring import Frozen, Recomputation, Scorer
 from fastragen.model.sharding import Placement, ShardedModel
 from fastragen.rollout.driver import Driver
 from fastragen.startup.choices import recomputation_rule
@@ -40,9 +40,10 @@ from fastragen.startup.estimate import Estimate, Settings
 from fastragen.startup.fingerprint import Fingerprint
 from fastragen.startup.images import Encoders, count_images, make_encoders
 from fastragen.startup.preflight import Plan
+from fastragen.startup.teacher import naming_the_teacher
 from fastragen.startup.trained import open_base_of_run, processor_of_run
 from fastragen.update.critic import add_value_head
-from fastragen.update.learner import Learner, Reference
+from fastragen.update.learner import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ _TRIAL_EPISODE_TOKENS = 1024
 @dataclass(frozen=True)
 class Parts:
     policy: Scorer
-    reference: Reference | None
+    reference: Frozen | None
+    teacher: Frozen | None
     critic: Scorer | None
     engine: Engine
     encoders: Encoders | None  # if the model can see
@@ -87,12 +89,15 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
         adapt_policy(model, config.changed(vision={"train": False}))
         add_value_head(model)
 
-    def load(adapt: Callable[[Any], object]) -> Scorer:
-        shards = None if placement is None else ShardedModel(config.model.location, placement, adapt)
-        model = load_model(config.model.location) if shards is None else shards.model
+    def freeze(model: Any) -> None:
+        model.requires_grad_(False)
+
+    def load(adapt: Callable[[Any], object], name: str = config.model.location) -> Scorer:
+        shards = None if placement is None else ShardedModel(name, placement, adapt)
+        model = load_model(name) if shards is None else shards.model
         if shards is None:
             adapt(model)
-        if settings.fuse_layers:
+        if settings.fuse_layers and abilities_of(model).can_fuse:
             fuse_layers(model)
         rule = recomputation_rule(estimate)
         recomputation = None if rule is None else Recomputation(model, rule)
@@ -108,7 +113,7 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
     sees = plan.images.obstacle is None
     context = plan.context
     if plan.engine == "vllm":  # first, while the GPU is empty: it sizes its cache from what is free
-        limit = None if plan.shape.context and config.rollout.max_context is None else plan.context
+        limit = None if plan.shape.context == plan.context and config.rollout.max_context is None else plan.context
         share = settings.vllm_share
         vllm = VllmEngine(config, world, plan.device, plan.dtype, limit, weights, share, settings.vllm_sleeps, sees)
         engine = vllm
@@ -135,13 +140,18 @@ def assemble(config: Config, plan: Plan, estimate: Estimate, world: World) -> Pa
         scorer.encoder = None if encoders is None else encoders.starting
         return scorer
 
-    reference: Reference | None = None
+    reference = teacher = None
     if config.algorithm.kl_coef and config.lora.rank is not None:
-        reference = partial(lora.without_adapters, policy.decoder.model, with_starting_encoder(copy(policy)).logprobs)
+        reference = Frozen(with_starting_encoder(copy(policy)), partial(lora.without_adapters, policy.decoder.model))
     elif config.algorithm.kl_coef:
-        reference = with_starting_encoder(load(lambda model: model.requires_grad_(False))).logprobs
+        reference = Frozen(with_starting_encoder(load(freeze)))
+    if config.teacher.location is not None:
+        with naming_the_teacher():
+            teacher = Frozen(load(freeze, config.teacher.location), divergence=config.teacher.divergence)
     critic = with_starting_encoder(load(adapt_critic)) if config.algorithm.traits.has_critic else None
-    return Parts(policy, reference, critic, engine or _native_engine(policy, plan, estimate), encoders, context)
+    return Parts(
+        policy, reference, teacher, critic, engine or _native_engine(policy, plan, estimate), encoders, context
+    )
 
 
 def make_driver(config: Config, plan: Plan, parts: Parts) -> Driver:

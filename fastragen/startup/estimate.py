@@ -1,7 +1,7 @@
 """Estimate the most memory that one rank needs, in the update and in the rollout. All sizes are in bytes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.startup.machine import GIB, Machine
 from fastragen.startup.shape import Shape, Weights
 from fastragen.startup.vllm_memory import SLEEPING, VllmNeeds
+from fastragen_kernels import HELD_LOGITS
 from fastragen_kernels.tree import LONGEST_CHUNK, TILE_SIDE, Load, fla_runs_on_any_gpu
 
 # The share of a device that a run may plan to fill. The rest is for fragmentation and for errors of this estimate.
@@ -151,6 +152,9 @@ class Estimate:
         offloaded = self._state() + 2 * 4 * self.shape.whole.trained if self.config.parallel.cpu_offload else 0
         # One fp32 weight at a time, in the model's layout and in the files'. None is larger than its layer or the root.
         in_transit = 2 * 4 * max(self.shape.root.total, self.shape.layer.total)
+        if (teacher := self._of_the_teacher) is not None:
+            in_transit = max(in_transit, 2 * 4 * max(teacher.shape.root.total, teacher.shape.layer.total))
+            offloaded += self._size * teacher.shape.whole.total * self.config.parallel.cpu_offload
         return in_transit + offloaded
 
     def update(self) -> Parts:
@@ -168,6 +172,7 @@ class Estimate:
 
     def rollout(self) -> Parts:
         parts = {"runtime": self._runtime(), "weights and optimizer": self._resident_state()}
+        parts["the teacher"] = self._teacher(is_running=False)
         if self.vllm is not None:
             # After a sleep the weights are synced before the cache is mapped, and so within vLLM's share.
             sync = 0 if self.settings.vllm_sleeps else self.vllm.sync
@@ -314,10 +319,35 @@ class Estimate:
             "runtime": self._runtime(),
             "weights and optimizer": self._resident_state(),
             "gradients": gradients,
-            "gathered weights": gathered,
+            "gathered weights": gathered + self._gathered_reference(),
+            "the teacher": self._teacher(is_running=True),
             "vLLM": self._idle_vllm(),
             **self._kept_engine(),
         }
+
+    @property
+    def _of_the_teacher(self) -> "Estimate | None":
+        """The same formulas, at the teacher's sizes."""
+        return None if self.shape.teacher is None else replace(self, shape=self.shape.teacher)
+
+    @property
+    def _has_exact_kl(self) -> bool:
+        return self.config.algorithm.kl_estimator == "exact"
+
+    def _teacher(self, is_running: bool) -> int:
+        if (shape := self.shape.teacher) is None:
+            return 0
+        resident = 0 if self._is_offloaded else self._size * shape.whole.total // self.machine.shards
+        return resident + is_running * self._gathered_beside(shape)
+
+    def _gathered_reference(self) -> int:
+        """For the exact KL, the reference runs in the policy's sweep. With LoRA it is the same weights."""
+        return self._gathered_beside(self.shape) if self._has_exact_kl and self.config.lora.rank is None else 0
+
+    def _gathered_beside(self, shape: Shape) -> int:
+        """What is gathered of a frozen model that runs in the policy's sweep."""
+        count = shape.whole.total if self.settings.keep_gathered else shape.root.total + 2 * shape.layer.total
+        return self._gathered(Weights(trained=0, frozen=count))
 
     def _gathered(self, weights: Weights) -> int:
         if not self._is_sharded:
@@ -334,6 +364,12 @@ class Estimate:
         kernels = self.machine.kernels
         limit = _KEPT_LOGITS["torch on a GPU" if kernels == "torch" and self.machine.is_gpu else kernels]
         logits = min(limit, load.tokens * shape.vocab * (size if kernels == "triton" else 4))
+        teacher = self._of_the_teacher
+        beside = [shape] * self._has_exact_kl + ([] if teacher is None else [teacher.shape])
+        if beside:  # all models' logits are held in fp32, and the frozen ones' hidden states
+            for_a_token = shape.vocab * (4 * (1 + len(beside)) + size % 4)
+            logits = min(HELD_LOGITS["gpu" if self.machine.is_gpu else "cpu"], load.tokens * for_a_token)
+            logits += sum(load.tokens * own.head_width * size for own in beside)
         head_gradient = size * shape.head.trained
         # The head's gradient is summed in fp32. Except on a CPU in fp32, it is then copied.
         copied = head_gradient if self.machine.is_gpu or size != 4 else 0
@@ -345,7 +381,7 @@ class Estimate:
         in_layer += self._attention_workspace() + 2 * 4 * load.trunk * shape.key_width
         # A tied head's gradient meets the embeddings'.
         at_end = max(reduction, size) * shape.root.trained + (head_gradient if shape.is_tied and not reduction else 0)
-        return max(at_head, in_layer, at_end)
+        return max(at_head, in_layer, at_end, 0 if teacher is None else teacher._layer(load.tokens))
 
     def _layer(self, tokens: int) -> int:
         """What one layer saves for its backward pass."""
@@ -385,8 +421,10 @@ class Estimate:
         return around + 4 * (4 * keys + values + 2 * LONGEST_CHUNK * layer.heads + 2 * states)
 
     def _trunk(self, tokens: int) -> int:
-        """The keys and values of a prefix, and their gradients in fp32."""
-        return tokens * self._cache_per_token * (self._size + 4) // self._size
+        """The keys and values of a prefix, and their gradients in fp32. Frozen models have only the former."""
+        teacher = self._of_the_teacher
+        frozen = self._has_exact_kl * self._cache_per_token + (0 if teacher is None else teacher._cache_per_token)
+        return tokens * (self._cache_per_token * (self._size + 4) // self._size + frozen)
 
     def _attention_workspace(self) -> int:
         """The scores, their slopes and their gradients for one tile, where PyTorch has to write them out."""

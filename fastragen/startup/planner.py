@@ -18,6 +18,7 @@ from fastragen.startup.estimate import OBSERVATION_TOKENS, Estimate
 from fastragen.startup.machine import GIB, Machine, device_memory
 from fastragen.startup.preflight import check_ranks, choose_dtype, choose_engine, choose_kernels, context_length
 from fastragen.startup.shape import Shape, model_shape
+from fastragen.startup.teacher import teachers_config
 from fastragen.startup.trained import base_of, starting_model
 
 _USUAL_GPU_GIB = 80
@@ -64,7 +65,9 @@ class Planner:
         self.engine = choose_engine(wanted, device, config.rollout.demands_drafts) if wanted == "auto" else wanted
         self._machine = Machine(self.is_gpu, 1, 1, memory, available, dtype, self.engine, kernels)
         self._model_config = read_model_config(base_of(starting_model(config)))
-        context_length(config, self._model_config.get_text_config())  # refuses one that is too long
+        self._teachers_config = teacher = teachers_config(config)
+        # This refuses a context that is too long.
+        context_length(config, self._model_config.get_text_config(), teacher and teacher.get_text_config())
         self._shapes: dict[int | None, Shape] = {}
 
     def estimate(self, change: Change) -> Estimate:
@@ -73,7 +76,7 @@ class Planner:
         engine = change.get("rollout.engine", self.engine)
         check_ranks(config, World(size=ranks), engine)
         if config.lora.rank not in self._shapes:
-            self._shapes[config.lora.rank] = model_shape(config, self._model_config)
+            self._shapes[config.lora.rank] = model_shape(config, self._model_config, False, self._teachers_config)
         node = max(count for count in range(1, _GPUS_IN_A_NODE + 1) if ranks % count == 0)
         shards = config.parallel.shard_size or node
         machine = replace(self._machine, ranks=ranks, shards=shards, engine=engine)

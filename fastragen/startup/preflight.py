@@ -1,7 +1,8 @@
 """Everything that can be checked, or decided, before weights are loaded."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -27,6 +28,7 @@ from fastragen.startup.machine import Machine, device_memory
 from fastragen.startup.selfcheck import (
     check_attention,
     check_decoding,
+    check_divergence,
     check_fla,
     check_flash,
     check_kernels,
@@ -34,6 +36,7 @@ from fastragen.startup.selfcheck import (
     check_sampling,
 )
 from fastragen.startup.shape import Shape, model_shape
+from fastragen.startup.teacher import check_teacher, teachers_config
 from fastragen.startup.trained import inspect_start
 from fastragen.update.own_functions import find_advantage, find_loss
 from fastragen.vision.processor import ImageProcessor
@@ -55,6 +58,7 @@ class Plan:
     formats: Formats
     images: ImageProcessor
     model_config: Any
+    teachers_config: Any  # None without a teacher
     shape: Shape
     device: torch.device
     dtype: torch.dtype
@@ -74,7 +78,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     """
     mixture = Mixture(config.env)
     forget_shared()
-    tasks = kept_apart(mixture.each(load_task))
+    tasks = kept_apart(mixture.each(partial(load_task, needs_a_reward=config.teacher.name is None)))
     _check_tasks(config, mixture, tasks)
     find_advantage(config)
     find_loss(config)
@@ -89,9 +93,11 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     formats = Formats(tokenizer, config.rollout, images)
     for task in tasks.values():  # a class of the user's shows its tools and messages only when it is played
         formats.choose(task.gives_tools, task.gives_messages)
-    shape = model_shape(config, model, frozen)
-    model = model.get_text_config()
-    context = context_length(config, model)
+    teacher = teachers_config(config)
+    shape = model_shape(config, model, frozen, teacher)
+    check_teacher(config, tokenizer, shape, tasks)
+    model, teacher = model.get_text_config(), teacher and teacher.get_text_config()
+    context = context_length(config, model, teacher)
     graphs_can_run = (device.type, engine, kernels) == ("cuda", "native", "triton")
     return Plan(
         mixture,
@@ -99,6 +105,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         formats,
         images,
         model,
+        teacher,
         shape,
         device,
         dtype,
@@ -123,6 +130,13 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if plan.kernels == "triton":
         softcap = final_softcap(model)
         check_kernels(device, dtype, shape.head_width, softcap, vocab=shape.vocab, has_bias=shape.head_has_bias)
+    if plan.kernels == "triton" and (kinds := _divergences(config)):
+        check_divergence(device, dtype, kinds, final_softcap(model), shape.vocab)
+    if shape.teacher is not None and shape.shares_prefixes:
+        only_scored = replace(
+            plan, shape=shape.teacher, model_config=plan.teachers_config, engine="", cuda_graphs=False
+        )
+        _check_attention_and_recurrence(only_scored)
     attention = _check_attention_and_recurrence(plan) if shape.shares_prefixes else "the model's own"
     engine = f"{plan.engine} with CUDA graphs" if plan.cuda_graphs else plan.engine
     if config.rollout.engine == "auto" and config.rollout.demands_drafts:
@@ -228,12 +242,22 @@ def check_ranks(config: Config, world: World, engine: str) -> None:
         )
 
 
-def context_length(config: Config, model: Any) -> int:
+def context_length(config: Config, model: Any, teacher: Any = None) -> int:
+    """Return the longest episode that the config allows, and that the model and any teacher both take."""
     wanted = config.rollout.max_context
-    model_limit = getattr(model, "max_position_embeddings", None)
-    if wanted is not None and model_limit is not None and wanted > model_limit:
-        raise UserError(f"rollout.max_context is {wanted}, but the model's context is {model_limit}. Lower it.")
-    return wanted or model_limit or _CONTEXT_IF_UNBOUNDED
+    limits = {
+        name: getattr(own, "max_position_embeddings", None) for name, own in (("model", model), ("teacher", teacher))
+    }
+    for name, limit in limits.items():
+        if wanted is not None and limit is not None and wanted > limit:
+            raise UserError(f"rollout.max_context is {wanted}, but the {name}'s context is {limit}. Lower it.")
+    return wanted or min(filter(None, limits.values()), default=_CONTEXT_IF_UNBOUNDED)
+
+
+def _divergences(config: Config) -> list[str]:
+    """Return the kinds of divergence that an update computes, in its order."""
+    kinds: list[str] = [] if config.teacher.name is None else [config.teacher.divergence]
+    return kinds + ["reverse"] * (config.algorithm.kl_estimator == "exact")
 
 
 def _check_tasks(config: Config, mixture: Mixture, tasks: dict[str, LoadedTask]) -> None:

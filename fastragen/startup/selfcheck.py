@@ -10,7 +10,7 @@ from torch import Tensor
 from fastragen.engines.native.sampling import draw_tokens
 from fastragen.model.accuracy import compare
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
-from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
+from fastragen_kernels import Teacher, cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
 from fastragen_kernels.decoding.runs import Batch, spread
 from fastragen_kernels.devices import upload
@@ -75,6 +75,31 @@ def check_kernels(
     # In float64, so that a TF32 setting cannot make the reference the less exact of the two.
     subject, advice = ("Triton", _USE_TORCH) if tried == "triton" else ("The tiled path", "Please report this.")
     compare(subject, partial(run, tried, dtype), run("torch", torch.float64), advice)
+
+
+def check_divergence(
+    device: torch.device, dtype: torch.dtype, kinds: list[str], softcap: float | None, vocab: int
+) -> None:
+    """Check a loss with a teacher of each of these kinds. The first has fewer tokens than the student."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tokens, width, vocab = 9, 32, 2256 + vocab % 16
+    heads = [(draw(tokens, width), draw(size, width) / 2) for size in (vocab, vocab - 16, vocab)]
+    labels = torch.arange(tokens, device=device) * 37
+
+    def run(backend: str, precision: torch.dtype) -> dict[str, Tensor]:
+        student, *others = ([own.to(device, dtype).to(precision, copy=True) for own in head] for head in heads)
+        hidden, weight = (own.requires_grad_() for own in student)
+        teachers = [Teacher(own[0], own[1], kind) for own, kind in zip(others, kinds, strict=False)]
+        head: dict[str, Any] = {"temperature": 0.7, "softcap": softcap, "backend": backend, "teachers": teachers}
+        loss, *values = linear_loss(hidden, weight, labels, lambda lp, h, *rest: lp + h + sum(rest[::2]), **head)
+        d_hidden, d_weight = torch.autograd.grad(loss, (hidden, weight))
+        return {
+            "values": torch.stack(values),
+            "gradient of the hidden states": d_hidden,
+            "gradient of the head": d_weight,
+        }
+
+    compare("The divergence kernel", partial(run, "triton", dtype), run("torch", torch.float64), _USE_TORCH)
 
 
 def check_attention(

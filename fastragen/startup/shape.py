@@ -69,6 +69,7 @@ class Shape:
     adapter_width: int  # summed over a layer's adapters
     caps_attention: bool
     abilities: Abilities
+    teacher: "Shape | None" = None
 
     @property
     def shares_prefixes(self) -> bool:
@@ -91,8 +92,9 @@ class Shape:
         return sum(layer.key_heads * layer.head_size for layer in self.attention) // self.layers
 
 
-def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shape:
-    """Build the model without weights, with any adapters, and measure it. A `frozen` model is only sampled from."""
+def model_shape(config: Config, model_config: Any, frozen: bool = False, teachers_config: Any = None) -> Shape:
+    """Build the model without weights, with any adapters, and measure it. A `frozen` model is not trained."""
+    teacher = teachers_config and model_shape(config.changed(lora={"rank": None}), teachers_config, frozen=True)
     model = empty_model(model_config)
     if config.vision.train:
         unfreeze_towers(model)
@@ -148,6 +150,7 @@ def model_shape(config: Config, model_config: Any, frozen: bool = False) -> Shap
         adapter_width=(config.lora.rank or 0) * sum(hasattr(module, "lora_A") for module in layer.modules()),
         caps_attention=getattr(text, "attn_logit_softcapping", None) is not None,
         abilities=abilities,
+        teacher=teacher,
     )
 
 

@@ -183,14 +183,15 @@ class Reinforce(Step):
     def _update(self, played: Played, number: int, row: Metrics) -> None:
         learner = self.resources.learner
         watched = None if played.fair_sample is None else _usable(played.unbiased)
-        candidates = _usable(played.candidates)
+        candidates = [] if self.config.is_pure_distillation else _usable(played.candidates)
+        candidates = [episode for episode in candidates if not episode.unrewarded]
         if number == 1:
             self.resources.world.together(partial(check_that_the_reward_is_given, candidates, self.config.filter))
         selection = select(candidates, self.config, number, self.plan.device, learner.mean_entropies, watched)
         row |= selection.metrics
         row |= variance_shares(selection.episodes, self.plan.tasks, self.config.rollout.invalid_penalty)
-        sampled = _usable(played.episodes) + self.source.witnesses()
-        row |= learner.update(selection, number, sampled, self.plan.max_logprob_gap)
+        usable = _usable(played.episodes)
+        row |= learner.update(selection, number, usable, self.plan.max_logprob_gap, self.source.witnesses())
 
 
 def _source_for(config: Config) -> type[PlainSource]:

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastragen.algo.losses import token_weights
 from fastragen.episode import Episode
 from fastragen_kernels.tree import Target
 
 
 @dataclass
 class Batch:
-    """Each tensor has one entry for each sampled token, with the episodes laid end to end."""
+    """Each tensor has one entry for each sampled token of the `episodes`, which are laid end to end."""
 
     episodes: list[Episode]
     engine_logprobs: Tensor
@@ -25,6 +27,13 @@ class Batch:
     old_logprobs: Tensor | None = None  # under the step's first weights; None while those are the current ones
     reference_logprobs: Tensor | None = None  # with a KL term
     old_values: Tensor | None = None  # with a critic
+    unkept: list[Episode] = field(default_factory=list)  # further episodes, which only a teacher's term applies to
+    policy_scale: float = 1.0  # makes up for their share of the mean, in the other terms
+
+    @classmethod
+    def without_advantages(cls, episodes: list[Episode], device: torch.device) -> "Batch":
+        unused = torch.zeros(sum(len(episode.sampled) for episode in episodes), device=device)
+        return cls(episodes, unused, unused, unused)
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -32,7 +41,7 @@ class Batch:
 
     @cached_property
     def lengths(self) -> Tensor:
-        return torch.tensor([len(episode.sampled) for episode in self.episodes], device=self.advantages.device)
+        return lengths_of(self.episodes, self.advantages.device)
 
     def spans(self) -> list[slice]:
         """Where each episode lies in the tensors."""
@@ -41,23 +50,48 @@ class Batch:
     def take(self, indices: Sequence[int]) -> "Batch":
         """A batch of the episodes at these indices."""
         spans = [slice(self._offsets[index], self._offsets[index + 1]) for index in indices]
-        changes = {}
-        for field in fields(self):
-            column = getattr(self, field.name)
-            if isinstance(column, Tensor):
-                changes[field.name] = torch.cat([column[span] for span in spans])
+        changes: dict[str, Any] = {}
+        for name in (own.name for own in fields(self)):
+            if isinstance(column := getattr(self, name), Tensor):
+                changes[name] = torch.cat([column[:0], *(column[span] for span in spans)])
         return replace(self, episodes=[self.episodes[index] for index in indices], **changes)
 
     def split(self, most: int) -> list["Batch"]:
         """Cut into even mini-batches of up to `most` episodes. The order is kept, so groups still share prefixes."""
-        size = len(self.episodes)
-        count = math.ceil(size / most)
-        return [self.take(range(size * i // count, size * (i + 1) // count)) for i in range(count)]
+        return [self.take(part) for part in _even_parts(len(self.episodes), most)]
+
+    def split_among(self, played: list[Episode], most: int, averaging: str) -> list["Batch"]:
+        """Cut all that was `played` into mini-batches. The episodes that this batch lacks are their `unkept` ones.
+
+        The policy's terms stay a mean over the kept episodes of the whole step, however the mini-batches divide those.
+        """
+        indices = {id(episode): index for index, episode in enumerate(self.episodes)}
+        unkept = [episode for episode in played if id(episode) not in indices]
+        scale = 1.0
+        if self.episodes:
+            lengths = (lengths_of(own, torch.device("cpu")) for own in (self.episodes, self.episodes + unkept))
+            alone, among_all = (token_weights(own, averaging)[0].item() for own in lengths)
+            scale = alone / among_all
+        batches = []
+        for part in _even_parts(len(played), most):
+            members = played[part.start : part.stop]
+            kept = self.take([indices[id(episode)] for episode in members if id(episode) in indices])
+            batches.append(replace(kept, unkept=[own for own in members if id(own) not in indices], policy_scale=scale))
+        return batches
 
     @cached_property
     def _offsets(self) -> list[int]:
         """Where each episode starts in the tensors, and then where the last one ends."""
         return [0, *accumulate(len(episode.sampled) for episode in self.episodes)]
+
+
+def _even_parts(size: int, most: int) -> list[range]:
+    count = math.ceil(size / most)
+    return [range(size * i // count, size * (i + 1) // count) for i in range(count)]
+
+
+def lengths_of(episodes: list[Episode], device: torch.device) -> Tensor:
+    return torch.tensor([len(episode.sampled) for episode in episodes], dtype=torch.long, device=device)
 
 
 def targets_of(episodes: list[Episode]) -> list[Target]:
@@ -71,5 +105,6 @@ def split_by_episode(column: Tensor, episodes: list[Episode]) -> tuple[Tensor, .
 
 def average(reports: list[dict[str, float]], prefix: str) -> dict[str, float]:
     """Average the mini-batches' reports into a step's metrics, and count the optimizer steps that were made."""
-    metrics = {f"{prefix}/{name}": fmean(report[name] for report in reports if name in report) for name in reports[0]}
+    names = dict.fromkeys(name for report in reports for name in report)
+    metrics = {f"{prefix}/{name}": fmean(report[name] for report in reports if name in report) for name in names}
     return metrics | {f"{prefix}/updates": sum(math.isfinite(report["grad_norm"]) for report in reports)}

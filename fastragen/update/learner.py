@@ -1,8 +1,8 @@
 """One update for every algorithm. They differ in their advantages, and in how tokens are averaged."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,33 +11,39 @@ import torch
 from torch import Tensor
 
 from fastragen.algo.advantages import assign_credit
-from fastragen.algo.losses import importance_weights, kl_estimate, token_weights
+from fastragen.algo.losses import kl_estimate
 from fastragen.config.schema import Config
 from fastragen.episode import Episode
-from fastragen.model.scoring import Scorer
+from fastragen.model.scoring import Frozen, HeadInputs, Scorer
 from fastragen.update.agreement import Gap, check_agreement, episodes_to_check, gaps_of
 from fastragen.update.batch import Batch, average, split_by_episode, targets_of
 from fastragen.update.critic import Critic
-from fastragen.update.dominance import dominance, with_squared_norms
+from fastragen.update.objective import Objective
 from fastragen.update.optimizer import Optimizer
 from fastragen.update.own_functions import advantages_from, find_advantage, find_loss
-from fastragen.update.policy_loss import PolicyLoss, Terms, TokenLoss
+from fastragen.update.policy_loss import PolicyLoss
 from fastragen.update.selection import Selection, reward_variances
-from fastragen_kernels.tree import Target
 
-Reference = Callable[[Sequence[Target]], Tensor]  # log-probs under the starting weights
 _NO_UPDATE: dict[str, float] = {"train/updates": 0, "train/loss": 0.0, "train/grad_norm": 0.0}
 
 
 class PolicyPass(NamedTuple):
     report: dict[str, float]
-    logprobs: Tensor  # of each sampled token, on the rank that computed it, and 0 on the others
+    logprobs: Tensor  # of each kept episode's sampled tokens, on the rank that computed it, and 0 on the others
 
 
 class Learner:
-    def __init__(self, policy: Scorer, reference: Reference | None, critic: Scorer | None, config: Config) -> None:
+    def __init__(
+        self,
+        policy: Scorer,
+        reference: Frozen | None,
+        critic: Scorer | None,
+        config: Config,
+        teacher: Frozen | None = None,
+    ) -> None:
         self.policy = policy
         self.reference = reference
+        self.teacher = teacher
         self.critic = None if critic is None else Critic(critic, config)
         self.optimizer = Optimizer(policy.decoder.model, config.train.lr, config.train, config.critic.warmup)
         self.config = config
@@ -77,33 +83,38 @@ class Learner:
         critic = {} if self.critic is None else {"critic/updates": self.critic.optimizer.updates}
         return {"train/updates": self.optimizer.updates} | critic
 
-    def update(self, selection: Selection, step: int, played: list[Episode], max_gap: float) -> dict[str, float]:
-        """Make one optimizer step for each mini-batch of the selected episodes, and return the metrics.
+    def update(
+        self, selection: Selection, step: int, played: list[Episode], max_gap: float, witnesses: Sequence[Episode] = ()
+    ) -> dict[str, float]:
+        """Make one optimizer step for each mini-batch, and return the metrics.
 
-        Before any weight changes, each engine that has `played` is checked against the trainer's log-probs.
+        The mini-batches hold the selected episodes, or with a teacher all that were `played`. Before any weight
+        changes, each engine that has played these or the `witnesses` is checked against the trainer's log-probs.
         """
-        gaps = self._gaps(episodes_to_check(played, selection.episodes, step - 1), step)
-        if not selection.episodes:
-            return _NO_UPDATE | self._accept(selection, gaps, max_gap, step)
+        gaps = self._gaps(episodes_to_check([*played, *witnesses], selection.episodes, step - 1), step)
         whole = self.prepare(selection.episodes)
         whole.advantages *= torch.tensor(selection.weights, device=self.device).repeat_interleave(whole.lengths)
-        batches = whole.split(self.config.train.mini_batch)
+        most = self.config.train.mini_batch
+        batches = kept = whole.split(most)
+        if self.teacher is not None:
+            batches = whole.split_among(played, most, self.config.algorithm.averaging)
         policy_step = step - self.config.critic.warmup
-        if policy_step < 1:
+        if policy_step < 1 or not batches:
             metrics = _NO_UPDATE | self._accept(selection, gaps + self._gaps(selection.episodes, step), max_gap, step)
         else:
             report, selected_gaps = self._first_pass(batches, selection.loss_scale, step)
             metrics = self._accept(selection, gaps + selected_gaps, max_gap, step)
             metrics |= self._step_through(batches, report, policy_step, selection.loss_scale)
-        return metrics if self.critic is None else self.critic.update(batches, step) | metrics
+        return metrics if self.critic is None or not kept else self.critic.update(kept, step) | metrics
 
     def imitate(self, episodes: list[Episode], step: int) -> dict[str, float]:
         """Make one optimizer step towards the episodes' replies, and return the metrics."""
         if not episodes:
             return dict(_NO_UPDATE)
-        unused = torch.zeros(sum(len(episode.sampled) for episode in episodes), device=self.device)
-        report = self.accumulate_gradients(Batch(episodes, unused, unused, unused)).report
-        return average([report | self.optimizer.apply_gradients(step)], "train")
+        batch = Batch.without_advantages(episodes, self.device)
+        if self.config.is_pure_distillation:
+            batch = replace(batch.take([]), unkept=episodes)
+        return average([self.accumulate_gradients(batch).report | self.optimizer.apply_gradients(step)], "train")
 
     def _accept(self, selection: Selection, gaps: list[Gap], limit: float, step: int) -> dict[str, float]:
         """Record each episode's gap from its engine, and unless one is over the limit, mark the selection as kept."""
@@ -119,11 +130,11 @@ class Learner:
         """Accumulate the first mini-batch's gradients. Return its report, and every episode's gap from the engine."""
         first, *later = batches
         for batch in later:  # the first is still on-policy, so its training pass yields these
-            if batch.old_logprobs is None:
+            if batch.old_logprobs is None and batch.episodes:
                 batch.old_logprobs = self.policy.logprobs(batch.targets)
         report, logprobs = self.accumulate_gradients(first, scale=scale)
         gaps = []
-        for batch in batches:
+        for batch in filter(lambda batch: batch.episodes, batches):
             old_logprobs = self.world.sum(logprobs) if batch.old_logprobs is None else batch.old_logprobs
             gaps += gaps_of(batch.episodes, old_logprobs, step - 1)
         return report, gaps
@@ -139,11 +150,14 @@ class Learner:
 
     def prepare(self, episodes: list[Episode], with_kl_penalty: bool = True) -> Batch:
         """Run the reference and the critic, and work out the advantages."""
+        if not episodes:
+            return Batch.without_advantages([], self.device)
         algorithm = self.config.algorithm
         targets = targets_of(episodes)
         reference_logprobs = old_logprobs = penalties = None
-        if self.reference is not None:
-            reference_logprobs = self.reference(targets)
+        # For the exact KL the reference runs later, in the policy's own sweep.
+        if self.reference is not None and (algorithm.kl_estimator != "exact" or self._loss.takes_the_reference):
+            reference_logprobs = self.reference.logprobs(targets)
             if algorithm.kl_in == "reward" and with_kl_penalty:
                 old_logprobs = self.policy.logprobs(targets)
                 penalties = algorithm.kl_coef * kl_estimate(old_logprobs, reference_logprobs, algorithm.kl_estimator)
@@ -162,31 +176,32 @@ class Learner:
         )
 
     def accumulate_gradients(self, batch: Batch, term: str = "loss", scale: float = 1.0) -> PolicyPass:
-        """Run the forward and backward passes of `scale` × `term`, in micro-batches of `train.token_budget` tokens."""
-        weights = token_weights(batch.lengths, self.config.algorithm.averaging)
-        token_terms = partial(self._token_terms, batch, self._loss.for_batch(batch, weights, self.policy))
+        """Run the forward and backward passes of a `term`, in micro-batches of `train.token_budget` tokens.
 
-        def weighted_loss(logprobs: Tensor, entropy: Tensor, slots: Tensor) -> Tensor:
-            # FSDP averages gradients over the ranks, and their sum is wanted.
-            return token_terms(logprobs, entropy, slots)[term] * weights[slots] * (scale * self.world.size)
-
-        # What is logged beside the loss is always a mean, so that it reads the same under every algorithm.
-        mean_weights = weights / weights.sum()
-        totals: dict[str, Tensor] = defaultdict(lambda: weights.new_zeros(()))
-        all_logprobs = torch.zeros_like(weights)
-        squared_norms = weights.new_zeros(2)
-        for slots, (loss, logprobs, entropy) in self.policy.sweep(batch.targets, lambda head: head.loss(weighted_loss)):
+        `scale` multiplies the policy's terms, and not a teacher's.
+        """
+        teacher = self.teacher if term == "loss" else None
+        is_exact = self.config.algorithm.kl_estimator == "exact" and bool(batch.episodes)
+        beside = [model for model in (teacher, self.reference if is_exact else None) if model is not None]
+        objective = Objective(batch, self.config, self._loss, self.policy, scale, has_teacher=teacher is not None)
+        # FSDP averages gradients over the ranks, and their sum is wanted.
+        token_loss = partial(objective.weighted, term, self.world.size)
+        logprobs = torch.zeros_like(objective.weights)
+        targets = batch.targets + targets_of(batch.unkept)
+        for slots, (loss, *values) in self.policy.sweep(targets, lambda head: head.loss(token_loss), beside):
             loss.backward()
-            all_logprobs[slots] = logprobs
-            terms, own_norms = with_squared_norms(partial(token_terms, slots=slots), logprobs, entropy, weights[slots])
-            squared_norms += own_norms
-            for name, values in terms.items():
-                totals[name] += values @ (
-                    weights[slots] * scale if name in ("loss", "policy_loss") else mean_weights[slots]
-                )
-        *sums, task, regularizers = self.world.sum(torch.stack([*totals.values(), *squared_norms])).tolist()
-        figures = {} if self.config.is_supervised else {"dominance": dominance(task, regularizers)}
-        return PolicyPass(dict(zip(totals, sums, strict=True)) | figures, all_logprobs)
+            logprobs[slots] = values[0]
+            objective.record(values, slots)
+        return PolicyPass(objective.report(self.world), logprobs[: len(batch.advantages)])
+
+    def teacher_divergence(self, episodes: list[Episode]) -> float:
+        """Return the mean over the episodes' sampled tokens."""
+
+        def divergence(head: HeadInputs) -> Tensor:
+            return head.loss(lambda logprobs, *_: logprobs)[3]
+
+        assert self.teacher is not None
+        return self.policy.collect(targets_of(episodes), divergence, beside=[self.teacher]).mean().item()
 
     def _gaps(self, episodes: list[Episode], step: int) -> list[Gap]:
         """Score episodes without training on them, and compare with their engines' log-probs."""
@@ -195,21 +210,6 @@ class Learner:
     def mean_entropies(self, episodes: list[Episode]) -> list[float]:
         entropy = self.policy.entropy(targets_of(episodes))
         return [part.mean().item() for part in split_by_episode(entropy.cpu(), episodes)]
-
-    def _token_terms(self, batch: Batch, loss: TokenLoss, logprobs: Tensor, entropy: Tensor, slots: Tensor) -> Terms:
-        """The loss of each token at `slots`, and the terms that are logged beside it."""
-        algorithm = self.config.algorithm
-        terms = loss(logprobs, entropy, slots) | {"entropy": entropy}
-        terms["loss"] = terms["policy_loss"] - algorithm.entropy_coef * entropy
-        if batch.reference_logprobs is not None:
-            terms["kl"] = kl_estimate(logprobs, batch.reference_logprobs[slots], algorithm.kl_estimator)
-            if self.config.rollout.staleness and self.config.correction != "none":  # it is a mean under the policy
-                old_logprobs = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs[slots]
-                weights = importance_weights(old_logprobs, batch.engine_logprobs[slots], algorithm.importance_cap)
-                terms["kl"] = terms["kl"] * weights
-            if algorithm.kl_in == "loss":
-                terms["loss"] = terms["loss"] + algorithm.kl_coef * terms["kl"]
-        return terms
 
 
 def gradient_norms(learner: Learner, episodes: list[Episode]) -> dict[str, float]:

@@ -33,6 +33,10 @@ class PolicyLoss:
         self.config = config
         self.correction = correction
 
+    @property
+    def takes_the_reference(self) -> bool:
+        return "reference_logprobs" in self.function.wanted
+
     def for_batch(self, batch: Batch, weights: Tensor, policy: Scorer) -> TokenLoss:
         """Return the loss of a batch whose tokens have these `weights`. All ranks must call this."""
         function = self.function.function

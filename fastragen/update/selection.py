@@ -50,7 +50,7 @@ def select(
     if fair_sample is not None:
         paired = [episode for group in by_group(fair_sample).values() if len(group) > 1 for episode in group]
         watched = reward_variances(paired, device, config.train.kernels)
-    if not episodes:  # screening has found no group to complete
+    if not episodes:  # screening has found no group to complete, or only a teacher trains them
         return Selection([], [], 0.0, _metrics({}, [], watched))
     members = by_group(episodes)
     scores = variances if options.metric == "reward_variance" else _scores(episodes, options, entropies)

@@ -1,6 +1,6 @@
 """Fused kernels for RL on language models. Each has a Triton path and a tiled PyTorch path."""
 
-from fastragen_kernels.head.divergence import Teacher
+from fastragen_kernels.head.divergence import HELD_LOGITS, Teacher
 from fastragen_kernels.head.logits import logits_logprobs
 from fastragen_kernels.head.logprobs import cross_scores, linear_logprobs
 from fastragen_kernels.head.loss import linear_divergence, linear_loss
@@ -9,6 +9,7 @@ from fastragen_kernels.tree.attention import tree_attention
 from fastragen_kernels.tree.plan import TreePlan, merge_prefixes
 
 __all__ = [
+    "HELD_LOGITS",
     "Teacher",
     "TreePlan",
     "cross_scores",

@@ -41,7 +41,7 @@ def check(student, teacher, weights, limit, backend, gradient_limit=None, **opti
 @KINDS
 @BACKENDS
 def test_every_option_in_several_blocks(kind, backend, monkeypatch):
-    monkeypatch.setattr(divergence, "CPU_HELD_BYTES", 4 * 2 * 4 * 2100)
+    monkeypatch.setitem(divergence.HELD_LOGITS, "cpu", 4 * 2 * 4 * 2100)
     torch.manual_seed(0)
     teacher = Teacher(*make_head(1, (2, 3), 40), kind, torch.randn(2100), 1.3, 6.0)
     options = {"bias": torch.randn(2100, requires_grad=True), "temperature": 0.7, "softcap": 5.0}
@@ -171,7 +171,7 @@ def test_inside_compiled_code():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_its_memory_does_not_grow_with_the_tokens(dtype, monkeypatch):
-    monkeypatch.setattr(divergence, "CPU_HELD_BYTES", 8 << 20)
+    monkeypatch.setitem(divergence.HELD_LOGITS, "cpu", 8 << 20)
     heads = [own.detach().contiguous() for seed in (0, 1) for own in make_head(seed, (600,), 8, 20000, dtype=dtype)]
     student = [own.requires_grad_() for own in heads[:2]]
     held = workspace(lambda: torch.autograd.grad(linear_divergence(*heads, torch.ones(600))[0], student))[1]

@@ -48,7 +48,7 @@ def test_the_engine_and_the_export_have_the_adapter_once_and_the_reference_has_n
     )
     try:
         rows = trainer.run()
-        reference, policy = trainer.parts.reference([TARGET]), trainer.parts.policy.logprobs([TARGET])
+        reference, policy = trainer.parts.reference.logprobs([TARGET]), trainer.parts.policy.logprobs([TARGET])
     finally:
         trainer.world.disconnect()
     assert all(row["train/updates"] and row["rollout/logprob_gap"] < 1e-3 for row in rows)

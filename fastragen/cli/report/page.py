@@ -122,6 +122,7 @@ def _update(runs: list[Run]) -> dict[str, Any]:
         "Entropy": charts.over_time(runs, "nats a token", {"whole batch": "rollout/entropy", "kept": "train/entropy"}),
         "Dominance of the regularizers": charts.over_time(runs, "at the logits", {"policy": "train/dominance"}),
         "KL from the starting model": charts.over_time(runs, "nats a token", {"policy": "train/kl"}),
+        "Divergence from the teacher": charts.over_time(runs, "nats a token", _both("teacher_divergence")),
         "Learning rate": charts.over_time(runs, "", models("lr"), exponentformat="e"),
         **{
             f"From the loss: {name}": charts.over_time(runs, "", {"policy": f"train/figures/{name}"})

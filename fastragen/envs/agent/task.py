@@ -96,7 +96,7 @@ class Agent(DataTask[Problem]):
         assert self.command is not None
         return RunningCommand(self.command, json.dumps(self.row, default=_as_text), endpoint)
 
-    def read_result(self, result: Any, functions: Sequence[Reward]) -> Result:
+    def read_result(self, result: Any, functions: Sequence[Reward], needs_a_reward: bool = True) -> Result:
         """Read what a function returned, or the last line that a command printed.
 
         It is the model's answer if one of the `functions` of `env.reward` takes that. Otherwise numbers are rewards.
@@ -113,7 +113,7 @@ class Agent(DataTask[Problem]):
             return Result({str(name): as_number(value) for name, value in named.items()})
         # Beside reward functions an agent may return anything else, such as its state, but no reward may be lost.
         numbers = {name for name, value in named.items() if isinstance(value, Real)}
-        if functions and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
+        if (functions or not needs_a_reward) and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
             return Result({})
         wanted = "The agent must return" if self.command is None else "The command's last line must be"
         raise TypeError(

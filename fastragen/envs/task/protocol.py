@@ -36,6 +36,7 @@ class LoadedTask:
     is_judged_by_rewards: bool = False  # the config has marked those, so they overrule the task
     success_reward: float = 1.0
     has_fixed_rewards: bool = False  # the paper's, which stand even if the model gives no answer
+    needs_a_reward: bool = True  # or else a teacher trains its episodes
     rewards_block: bool = False
     gives_images: bool | None = False  # None if only a `reset` can tell
     # Only built-in tasks say these.

@@ -42,12 +42,12 @@ _WITH_FIXED_REWARDS = ("code", "countdown", "frozen_lake", "math", "navigate", "
 
 def find_task(config: EnvConfig, key: str = "env") -> Callable[[], Env]:
     """Check a task's class and options, and return a function that builds it. Errors name the config's `key`."""
-    return _find_with_options(config, key)[0]
+    return _find_with_options(config, key, needs_a_reward=True)[0]
 
 
-def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
+def load_task(config: EnvConfig, key: str = "env", needs_a_reward: bool = True) -> LoadedTask:
     """Build one instance and inspect it. That also loads any data set, outside the time limit on episodes' calls."""
-    make, added = _find_with_options(config, key)
+    make, added = _find_with_options(config, key, needs_a_reward)
     name = name_of(config.name)
     try:
         env = make()
@@ -73,7 +73,7 @@ def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
     # An OpenEnv server that only offers tools never says whether an episode succeeded.
     reports_success = _names_success(env) and not _is_one_of(type(env), "openenv")
     deciders = marked or own_rewards or ([] if reports_success else first)
-    if _is_one_of(type(env), "trl") and not rewards:
+    if _is_one_of(type(env), "trl") and not rewards and needs_a_reward:
         raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
     if _is_one_of(type(env), "agent") and added.tools:
         raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
@@ -94,6 +94,7 @@ def load_task(config: EnvConfig, key: str = "env") -> LoadedTask:
         is_judged_by_rewards=bool(marked),
         success_reward=added.success_reward,
         has_fixed_rewards=_is_one_of(type(env), *_WITH_FIXED_REWARDS),
+        needs_a_reward=needs_a_reward or bool(rewards),
         rewards_block=bool(added.blocking),
         gives_images=any(tool.gives_images for tool in added.tools) or _gives_images(env),
         gives_tools=bool(added.tools) or declared("gives_tools"),
@@ -119,7 +120,9 @@ def unknown_options(config: EnvConfig) -> list[str]:
     return [name for name in _unknown(task, options) if name not in suited]
 
 
-def _find_with_options(config: EnvConfig, key: str) -> tuple[Callable[[], Env], common_options.CommonOptions]:
+def _find_with_options(
+    config: EnvConfig, key: str, needs_a_reward: bool
+) -> tuple[Callable[[], Env], common_options.CommonOptions]:
     """Divide the options between the class and `CommonOptions`. The class gets any that it names."""
     task, options = _class_and_options(config, key)
     for name in ("tools", "reward"):
@@ -131,10 +134,11 @@ def _find_with_options(config: EnvConfig, key: str) -> tuple[Callable[[], Env], 
     common = {name: options[name] for name in _unknown(task, options) if name in common_options.NAMES}
     added = common_options.CommonOptions(common, key)
     own = {name: value for name, value in options.items() if name not in common}
-    if _is_one_of(task, "dataset") and not added.rewards:  # before its data is read
+    if _is_one_of(task, "dataset") and not added.rewards and needs_a_reward:  # before its data is read
         raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
     own = _checked_options(task, own, key, name_of(config.name))
-    if config.name == "dataset" and (added.tools or not all(reward.takes_the_answer for reward in added.rewards)):
+    are_for_answers = added.rewards and all(reward.takes_the_answer for reward in added.rewards)
+    if config.name == "dataset" and (added.tools or not are_for_answers):
         own["_prefers_prompt"] = True
     return lambda: task(**copy_containers(own)), added
 

@@ -107,7 +107,7 @@ class AgentPlayer(Player):
             limit = f"rollout.env_timeout ({self.config.env_timeout:g} s)"
             return Failure(f"The agent neither called the endpoint nor ended within {limit}.")
         try:
-            return agent.read_result(ended.result(), self.task.rewards)
+            return agent.read_result(ended.result(), self.task.rewards, self.task.needs_a_reward)
         except CommandFailed as error:
             return failure_of_a_program(str(error), error.status)
         except BaseException as error:

@@ -23,7 +23,7 @@ from fastragen_kernels.head.softmax import FLOOR, spans, tile_gradients
 KINDS = "reverse", "forward", "jsd"
 MOST_TEACHERS = 2
 
-CPU_HELD_BYTES, GPU_HELD_BYTES = 448 << 20, 1280 << 20
+HELD_LOGITS = {"cpu": 448 << 20, "gpu": 1280 << 20}  # the most bytes, of all models together
 _CPU_ELEMENTS, _GPU_ELEMENTS = (
     2**18,
     2**24,
@@ -68,14 +68,16 @@ def checked_teacher(teacher: Teacher, labels: Tensor, vocab: int) -> Teacher:
     if teacher.kind not in KINDS:
         raise ValueError(f"kind must be 'reverse', 'forward' or 'jsd', not {teacher.kind!r}")
     try:
-        hidden, _, (weight, bias, *rest) = checked_inputs(teacher.hidden, labels, teacher.head)
+        hidden, _, (weight, bias, temperature, softcap) = checked_inputs(teacher.hidden, labels, teacher.head)
     except (TypeError, ValueError) as error:
         raise type(error)(f"of the teacher, {error}") from None
     if len(weight) > vocab:
         raise ValueError(
             f"the teacher's weight has {len(weight)} rows, but the student's only {vocab}. Cut it to those"
         )
-    return Teacher(hidden.detach(), weight.detach(), teacher.kind, None if bias is None else bias.detach(), *rest)
+    return Teacher(
+        hidden.detach(), weight.detach(), teacher.kind, None if bias is None else bias.detach(), temperature, softcap
+    )
 
 
 class Comparisons:
@@ -97,7 +99,7 @@ class Comparisons:
         self.values = 4 + 2 * len(teachers)
         row_bytes = sum(len(own.weight) for _, own, _ in self._models) * self._wide.itemsize
         row_bytes += self._narrows * len(head.weight) * hidden.element_size()
-        self.most_rows = max(1, (GPU_HELD_BYTES if hidden.is_cuda else CPU_HELD_BYTES) // row_bytes)
+        self.most_rows = max(1, HELD_LOGITS["gpu" if hidden.is_cuda else "cpu"] // row_bytes)
 
     def summarize(self, rows: slice) -> Tensor:
         return self.summarize_and_keep(rows)[0]
