@@ -99,7 +99,7 @@ def _liger(hidden, weight, labels):
 PEERS = {"TRL": _trl, "verl": _verl, "verl, Triton": _verl_triton, "Liger": _liger}
 
 
-def _bare(case, passes):
+def bare_matmuls(case, passes):
     """The matmuls alone, into buffers that already exist, which is the fastest way to call them."""
     hidden, weight = (tensor.detach() for tensor in case.inputs[:2])
     logits, d_hidden, d_weight = hidden.new_zeros(case.tokens, case.vocab), hidden.clone(), weight.clone()
@@ -147,7 +147,7 @@ def head_contenders(backend="auto"):
         ("forward", _forward, "one bare pass", 1),
         ("forward and backward", _four_passes, "four bare passes", 4),
     ):
-        yield direction, bare, "floor", partial(_bare, passes=passes)
+        yield direction, bare, "floor", partial(bare_matmuls, passes=passes)
         yield direction, "linear_logprobs", "ours", partial(wrap, ours)
         if passes == 1:
             yield direction, "cross_scores", "ours", partial(_matrix, backend)

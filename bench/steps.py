@@ -82,12 +82,13 @@ class Scripted:
         return text, reward(self.workload, self.group, self.member) / self.workload.turns, False, False, {}
 
 
-def make_trainer(workload, folder, dtype="float32", **train):
+def make_trainer(workload, folder, dtype="float32", teacher=None, **train):
     from fastragen.config.schema import Config
 
     rollout = {"prompts": workload.prompts, "group_size": workload.group_size, "max_tokens": workload.new_tokens}
     config = Config(
         model={"name": workload.model, "dtype": dtype},
+        teacher={"name": teacher, "alone": teacher is not None},
         env={"name": "bench.steps:Scripted"},
         rollout=rollout | {"engine": "native", "max_turns": workload.turns, "think": False},
         filter={"strategy": "none" if workload.kept is None else "top_p"},
@@ -123,8 +124,9 @@ def ours(workload, folder, **options):
         row = [trainer.step(step + 1) for step in range(workload.steps)][-1]
     trainer.world.disconnect()
     assert row["train/sampled_tokens"] == workload.new_tokens * workload.turns
-    assert row["train/kept_episodes"] == (workload.kept or workload.prompts) * workload.group_size
-    assert row["train/updates"] == math.ceil(row["train/kept_episodes"] / trainer.config.train.mini_batch)
+    trained = row["train/episodes" if options.get("teacher") else "train/kept_episodes"]
+    assert trained == (workload.kept or workload.prompts) * workload.group_size
+    assert row["train/updates"] == math.ceil(trained / trainer.config.train.mini_batch)
     on_gpu = {"GPU GiB": torch.cuda.max_memory_reserved() / 2**30} if trainer.plan.device.type == "cuda" else {}
     return {key: value for key, value in row.items() if key.startswith(("time/", "tokens/"))} | on_gpu
 
@@ -133,11 +135,14 @@ class Generated(Exception):
     """Ends TRL's step before its update."""
 
 
-def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True, shares=False, **settings):
+def trl(
+    workload, folder, micro_batch=8, continuous_batching=False, updates=True, shares=False, teacher=None, **settings
+):
+    """With a `teacher` this is its trainer for distillation, whose data has each prompt once for every sample."""
     import torch
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 
     from fastragen.integrations.trl import share_prefixes
     from fastragen.rollout.formats.tags import system_prompt, tag_template
@@ -153,8 +158,7 @@ def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True
     ]
     seconds, lengths = defaultdict(float), set()
 
-    def rewards(group, completion_ids, **_):
-        lengths.update(map(len, completion_ids))
+    def rewards(group, **_):
         return [reward(workload, own, member) for member, own in enumerate(group)]
 
     def clock():
@@ -169,27 +173,31 @@ def trl(workload, folder, micro_batch=8, continuous_batching=False, updates=True
         def on_step_end(self, *_, **__):
             seconds["time/step"] += clock()
 
-    class Timed(GRPOTrainer):
+    class Timed(DistillationTrainer if teacher else GRPOTrainer):
         def _generate(self, batch):
             started, result = clock(), super()._generate(batch)
             seconds["time/generation"] = clock() - started
             assert all(prompt in prompts for prompt in result[0]), "TRL was given other prompts"
+            lengths.update(map(len, result[1]))
             if not updates:
                 raise Generated
             return result
 
-    settings = {"loss_type": "grpo", "gradient_checkpointing": False} | settings
-    arguments = GRPOConfig(
-        folder, max_steps=workload.steps, num_generations=workload.group_size,
-        max_completion_length=workload.new_tokens,
-        per_device_train_batch_size=micro_batch, gradient_accumulation_steps=episodes // micro_batch,
-        generation_kwargs={"min_new_tokens": workload.new_tokens}, bf16=False,
-        use_cpu=not torch.cuda.is_available(), model_init_kwargs={"dtype": "float32"}, shuffle_dataset=False,
-        use_transformers_continuous_batching=continuous_batching, report_to="none", save_strategy="no",
-        disable_tqdm=True, **settings,
-    )  # fmt: skip
+    settings = {
+        "max_steps": workload.steps, "max_completion_length": workload.new_tokens, "gradient_checkpointing": False,
+        "per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": episodes // micro_batch,
+        "generation_kwargs": {"min_new_tokens": workload.new_tokens}, "bf16": False, "shuffle_dataset": False,
+        "use_cpu": not torch.cuda.is_available(), "model_init_kwargs": {"dtype": "float32"}, "report_to": "none",
+        "save_strategy": "no", "disable_tqdm": True,
+    } | settings  # fmt: skip
     data = Dataset.from_dict({"prompt": list(map(chat.decode, prompts)), "group": list(groups)})
-    trainer = Timed(workload.model, rewards, arguments, data, callbacks=[Stopwatch()])
+    if teacher:
+        data = data.select([group for group in groups for _ in range(workload.group_size)])
+        arguments = DistillationConfig(folder, beta=1.0, teacher_model_init_kwargs={"dtype": "float32"}, **settings)
+    else:
+        own = {"num_generations": workload.group_size, "use_transformers_continuous_batching": continuous_batching}
+        arguments = GRPOConfig(folder, **{"loss_type": "grpo"} | own | settings)
+    trainer = Timed(workload.model, teacher or rewards, arguments, data, callbacks=[Stopwatch()])
     if shares:
         share_prefixes(trainer)
     try:

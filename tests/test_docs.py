@@ -11,7 +11,7 @@ from fastragen.envs.task.mixture import Mixture
 from fastragen.envs.task.registry import find_task
 from fastragen.rollout.summary import summarize
 from tests.support.chat import END, call, is_five, play_chat
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, write_rows
 from tests.support.model_table import model_table
 from tests.support.synthetic import Lottery
 from tests.support.training import train
@@ -68,7 +68,7 @@ def measured_loss(logprobs):
     return -logprobs, {"NAME": 1, "clip_fraction": 0}
 
 
-def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tmp_path_factory):
+def test_every_logged_metric_is_explained_and_no_other(make_config, tiny_model, tmp_path, tmp_path_factory):
     rows = train(
         make_config(
             model={"name": vision_folder(tmp_path_factory, "qwen3_vl")},
@@ -81,6 +81,9 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tmp_path, tm
         )
     )
     rows += train(make_config(filter={"screen": True, "pilots": 2}, train={"steps": 1}, output_dir=str(tmp_path / "b")))
+    prompts = {"name": "dataset", "data": write_rows(tmp_path, [{"prompt": str(n)} for n in range(40)])}
+    taught = {"teacher": {"name": tiny_model}, "env": prompts, "train": {"steps": 1}, "eval": {"every": 1}}
+    rows += train(make_config(**taught, output_dir=str(tmp_path / "c")))
     calling = play_chat([call("NAME") + END], {"tools": NAME, "reward": {"NAME": is_five}}, max_turns=2)
     calling[0].turns[0].shared = calling[0].turns[1].shared = 0  # as in an agent's episode
     rows += [summarize(calling, split) for split in ("train", "val")]

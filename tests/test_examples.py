@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from examples.distillation import run as distillation
 from fastragen import check_env
 from fastragen.cli.program import main
 from tests.support.helpers import ROOT, read_lines
@@ -78,6 +79,13 @@ def test_the_warm_start(tiny_model, tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/warm_start/run.py"))["main"](0, tmp_path, **small)
     assert "after RL." in capsys.readouterr().out
     assert read_lines(tmp_path / "seed_0/sft/metrics.jsonl")[-1]["train/updates"] == 1
+
+
+@pytest.mark.slow
+def test_the_distillation(tmp_path, capsys):
+    small = {"train.steps": 2, "eval.every": 2, "eval.episodes": 4, "rollout.prompts": 2, "collapse.every": 1}
+    distillation.main([0], tmp_path, **small)
+    assert re.findall(r"^(\w+) +[\d,]+ tokens", capsys.readouterr().out, re.M)[::2] == ["rl", "teacher", "both"]
 
 
 def test_the_readmes_task(train_briefly, tmp_path, monkeypatch):

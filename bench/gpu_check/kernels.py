@@ -13,12 +13,22 @@ from fastragen.model.hf.layer_sizes import RecurrenceSizes
 from fastragen.startup.selfcheck import (
     check_attention,
     check_decoding,
+    check_divergence,
     check_fla,
     check_flash,
     check_recurrent_decoding,
     check_sampling,
 )
-from fastragen_kernels import cross_scores, group_stats, linear_logprobs, linear_loss, logits_logprobs, mi_row_stats
+from fastragen_kernels import (
+    Teacher,
+    cross_scores,
+    group_stats,
+    linear_divergence,
+    linear_logprobs,
+    linear_loss,
+    logits_logprobs,
+    mi_row_stats,
+)
 from fastragen_kernels.tree.flash import flashes_on
 from fastragen_kernels.tree.recurrence.scans import obstacle_to_fla
 from tests.support import reference
@@ -87,6 +97,26 @@ def head(rig, width, dtype, odd=False):
         )[0]
         fused = map(relative_error, torch.autograd.grad(loss, (hidden, weight)), expected[2:])
         gradients |= dict(zip((f"{backend} three-pass d_hidden", f"{backend} three-pass d_weight"), fused, strict=True))
+    return within(values, 1e-4) | within(gradients, 1e-4 if dtype == torch.float32 else 1e-2)
+
+
+def divergence(rig, dtype):
+    """Each kind on both back ends, from a wider teacher that disagrees sharply, and then two teachers at once."""
+    tokens, width = (5, 40) if rig.rehearse else (1500, 896)  # more than one block of rows
+    student = random_inputs(rig.device, tokens, width, rig.vocab, dtype)[:2]
+    hidden, weight = (own.detach() for own in random_inputs(rig.device, tokens, 2 * width, rig.vocab, dtype)[:2])
+    hidden, weights = 4 * hidden, torch.rand(tokens, device=rig.device)
+    values, gradients = {}, {}
+    for kind in ("reverse", "forward", "jsd"):
+        expected = reference.full_divergence(*student, Teacher(hidden, weight, kind, None, 0.7), temperature=0.7)
+        exact = torch.autograd.grad((weights * expected).sum(), student)
+        for backend in ("triton", "torch"):
+            loss, found = linear_divergence(*student, hidden, weight, weights, kind, temperature=0.7, backend=backend)
+            values[f"{backend} {kind}"] = relative_error(found, expected)
+            gradients[f"{backend} {kind} gradients"] = max(
+                map(relative_error, torch.autograd.grad(loss, student), exact)
+            )
+    check_divergence(rig.device, dtype, ["jsd", "reverse"], 8.0, rig.vocab)
     return within(values, 1e-4) | within(gradients, 1e-4 if dtype == torch.float32 else 1e-2)
 
 

@@ -78,6 +78,15 @@ def imports(rig):
     yield Check("tree_attention's speed", drop_in.attention_speed, is_timed=True)
 
 
+def distillation(rig):
+    """The divergence's kernels, their speed, and training with a teacher and the exact KL."""
+    for name, dtype in (("bf16", BF16), ("fp32", FP32)):
+        yield Check(f"divergences, {name}", partial(kernels.divergence, dtype=dtype))
+    yield _training("a teacher and the exact KL", "algorithm.kl_estimator=exact", teacher_type="qwen3")
+    for model, width in rig.widths.items():
+        yield Check(f"the divergence's speed, {model}", partial(speed.divergence, width=width), is_timed=True)
+
+
 def layers(rig):
     """Fused layers and each attention route, on several architectures."""
     yield Check("a new token count does not recompile", models.recompiles)
@@ -183,6 +192,7 @@ PARTS = {
     "drafts": drafts,
     "long": long,
     "imports": imports,
+    "distillation": distillation,
     "layers": layers,
     "models": todays_models,
     "qwen3.5": todays_runs,

@@ -7,6 +7,7 @@ import torch
 from triton import OutOfResources
 
 from bench.contenders import Case, Unavailable, head_contenders
+from bench.divergences import Pair, divergence_contenders
 from fastragen_kernels import group_stats
 from fastragen_kernels.head.triton_backend import tiles
 from tests.support.memory import workspace
@@ -21,6 +22,11 @@ def head(rig, width):
     for backend in ("triton", "torch"):
         times[f"group_stats: {backend}"] = measure(rig, lambda b=backend: partial(group_stats, rewards, ids, 8, b))
     return times
+
+
+def divergence(rig, width):
+    pair = Pair(Case(40 if rig.rehearse else 16384, width, rig.vocab, torch.bfloat16, rig.device.type), "reverse")
+    return {name: measure(rig, partial(prepare, pair)) for name, _, prepare in divergence_contenders("triton")}
 
 
 def other_tiles(rig, width):

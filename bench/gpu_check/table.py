@@ -61,6 +61,12 @@ def table(device, checks):
         peer = ONE_PATH_EACH if members > 1 else "PyTorch"
         ratio = _ratio(decoding, [f"{case}: {peer}"], f"{case}: Triton")
         rows.append((f"The decoding kernel's speed over {peer}, {case} tokens", "", ratio))
+    for model in _HEAD_GOALS:
+        figures, ours = checks.get(f"the divergence's speed, {model}", {}), "linear_divergence"
+        rows += [
+            (f"{model}'s `{ours}`, over four bare passes", "≤ 1.25", _ratio(figures, [ours], "four bare passes")),
+            ("Its speed over the best peer", "≥ 1.5", _ratio(figures, ["TRL", "Liger"], ours)),
+        ]
     for model, (forward, both, peers) in _HEAD_GOALS.items():
         figures = checks.get(f"head's speed, {model}", {})
         ours = "forward and backward: linear_logprobs"

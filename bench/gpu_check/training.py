@@ -25,7 +25,15 @@ def python(rig, *arguments):
 
 
 def two_steps(
-    rig, overrides, model_type="qwen2", dtype="bfloat16", resumed=False, evaluated=False, images=False, stale=False
+    rig,
+    overrides,
+    model_type="qwen2",
+    dtype="bfloat16",
+    resumed=False,
+    evaluated=False,
+    images=False,
+    stale=False,
+    teacher_type=None,
 ):
     """The real command, under FSDP2 on every GPU there is, with a validation that shares its wake with a rollout."""
     words, prompts, group_size, tokens = (4, 2, 3, 4) if rig.rehearse else (300, 8, 8, 32)
@@ -52,6 +60,10 @@ def two_steps(
             "collapse": {"every": 1, "samples": 2 * prompts},
             "output_dir": str(Path(folder) / "run"),
         }  # fmt: skip
+        if teacher_type is not None:
+            settings["teacher"] = {
+                "name": save_model(Path(folder) / "teacher", rig.make_model(teacher_type).bfloat16())
+            }
         (config := Path(folder) / "config.yaml").write_text(json.dumps(settings))
         arguments = config, *overrides, f"--nproc={max(torch.cuda.device_count(), 1)}"
         program = ["tests.support.stale", "fastragen"] if stale else ["fastragen"]

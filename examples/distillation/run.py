@@ -14,7 +14,7 @@ from statistics import fmean
 import fastragen
 from examples.distillation.untrained import save_untrained
 
-CONFIG = Path(__file__).with_name("config.yaml")
+CONFIG = Path(__file__).with_name("sokoban.yaml")
 PHRASES = [
     *("<think>", "</think><answer>", "</answer>", " || ", "Up", "Down", "Left", "Right", "I am at", ", and must push"),
     *(f" {cell}" for cell in product(range(1, 4), repeat=2)),

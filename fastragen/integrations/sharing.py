@@ -6,7 +6,7 @@ ordinary forward pass on every rank, whatever that rank's batch holds.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastragen.model.hf.anatomy import final_softcap, logit_scale, overriding, unwrapped
-from fastragen.model.hf.attention_layers import attending_through
+from fastragen.model.hf.anatomy import final_softcap, language_model, logit_scale, overriding, unwrapped
+from fastragen.model.hf.attention_layers import attending_through, is_attention
 from fastragen.model.hf.probe import abilities_of, notify_once
-from fastragen.model.hf.recurrent_layers import mixing_through
+from fastragen.model.hf.recurrent_layers import mixing_functions, mixing_through
 from fastragen.model.scoring import take_rows
 from fastragen_kernels import linear_logprobs, logits_logprobs
 from fastragen_kernels.devices import upload
-from fastragen_kernels.tree import Layout, Piece, PieceLayout, Target, Trunk, cut, forest_of, idle_piece
+from fastragen_kernels.tree import Options, Piece, PieceLayout, Recurrence, Target, Trunk, cut, forest_of, idle_piece
 
 # Where transformers' layers, and PyTorch's `checkpoint_wrapper`, keep the function that checkpoints them.
 _CHECKPOINTERS = "_gradient_checkpointing_func", "checkpoint_fn"
@@ -78,15 +78,26 @@ def obstacle_to_sharing(model: Any) -> str | None:
     for config in (own for module in (*wrappers, inner) for own in getattr(module, "peft_config", {}).values()):
         if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
             return "its adapter adds tokens to each sequence, or looks for them there"
-    if any(module.training and _drops_attention(module) for module in inner.modules()):
-        return "its attention has dropout. Set that to 0, or call model.eval()"
+    if not all(map(_only_shards, inner.get_output_embeddings()._forward_hooks.values())):
+        return "its output layer has a hook, which may change the logits"
+    for module in language_model(inner).modules():
+        if module.training and _drops_attention(module):
+            return "its attention has dropout. Set that to 0, or call model.eval()"
+        if mixing_functions(module) and any("forward" in vars(part) for part in module.modules()):
+            return "a recurrent layer of it is patched or offloaded"
     return abilities_of(model).obstacle
 
 
+def _only_shards(hook: Callable[..., Any]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
+
+
 def _drops_attention(module: nn.Module) -> bool:
-    """The rate is a number in some layers, and an `nn.Dropout` in others."""
-    rates = (getattr(module, name, 0) for name in ("attention_dropout", "attn_dropout"))
-    return any(getattr(rate, "p", rate) for rate in rates)
+    """The rate is a number in most attention layers, and an `nn.Dropout` beside others in some."""
+    if not is_attention(module):
+        return False
+    numbers = (value for name, value in vars(module).items() if "dropout" in name and isinstance(value, float))
+    return any(numbers) or any(getattr(part, "p", 0) for name, part in module.named_children() if "att" in name)
 
 
 def _targets(
@@ -147,23 +158,43 @@ class _Head:
         config = model.config.get_text_config()
         self.layer = model.get_output_embeddings()
         self._own_forward = self.layer.forward
-        self._is_plain = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
+        self._is_linear = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
         self._scores = piece.scores
-        self._temperature = temperature / logit_scale(config)
+        self._scale = logit_scale(config)
+        self._temperature = temperature / self._scale
         self._softcap = final_softcap(config)
         self._block = max(_MOST_LOGITS // config.vocab_size, 1)
         self._in_fp32 = in_fp32
         self._backend = backend
+        self.scores = torch.empty(0)  # a copy of the result, which nothing else can change
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Return [1, scored tokens, 2], with each one's log-prob and entropy."""
         rows, labels = (upload(own, hidden.device) for own in (self._scores.rows, self._scores.labels))
         hidden = take_rows(hidden[0], rows)
         with torch.autocast(hidden.device.type, enabled=False) if self._in_fp32 else nullcontext():
-            if self._is_plain:
-                return self._fused(hidden, labels)[None]
-            blocks = zip(hidden.split(self._block), labels.split(self._block), strict=True)
-            return torch.cat([checkpoint(self._unfused, *block, use_reentrant=False) for block in blocks])[None]
+            if self._is_linear and type(self.layer.weight) in (nn.Parameter, Tensor):  # and not a quantized subclass
+                scores = self._fused(hidden, labels)
+            else:
+                blocks = zip(hidden.split(self._block), labels.split(self._block), strict=True)
+                scores = torch.cat([checkpoint(self._unfused, *block, use_reentrant=False) for block in blocks])
+        self.scores = scores.detach().clone()
+        return scores[None]
+
+    def check_logits(self, logits: Tensor, is_finished: bool) -> None:
+        """Raise unless these are the scores, or if `is_finished` what the architecture makes of its head's output."""
+        expected = self.scores.to(logits.device)
+        if is_finished:
+            capped = expected if self._softcap is None else torch.tanh(expected / self._softcap) * self._softcap
+            expected = capped * self._scale
+        # Some wrapper may have rounded them to bf16, and another cast them back.
+        is_rounded = logits.shape[1:] == expected.shape and torch.equal(logits, logits.bfloat16().to(logits.dtype))
+        limits = (2**-6 if is_rounded or logits.element_size() < 4 else 1e-4), 1e-6
+        if logits.shape[1:] != expected.shape or not torch.allclose(logits[0].float(), expected, *limits, True):
+            raise ValueError(
+                "A wrapper, a hook or a patch changes this model's logits, which shared_logprobs never computes. "
+                "Remove it. To divide the logits, pass `temperature`"
+            )
 
     def _fused(self, hidden: Tensor, labels: Tensor) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
@@ -184,32 +215,44 @@ class _Head:
 
 def _shared_scores(model: Any, piece: Piece, head: _Head, device: torch.device, backend: str) -> Tensor:
     inner = unwrapped(model)
-    sharing = _Sharing(inner, PieceLayout(piece, Trunk(0), device, backend))
-    found: list[Tensor] = []
+    sharing = _Sharing(inner, piece, device, backend)
+    own_forward = inner.forward
+    from_the_head: list[Tensor] = []
 
-    def return_as_logits(_: nn.Module, __: Any, output: Any) -> None:
-        """DDP and FSDP follow the graph from the model's output. The model may have scaled what the head gave it."""
-        output.logits = found.pop()
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        """DDP and FSDP follow the graph from the model's output, so the scores leave as its logits."""
+        output = own_forward(*arguments, **keywords)
+        head.check_logits(output.logits, is_finished=True)
+        output.logits = from_the_head.pop()
+        return output
 
     with ExitStack() as stack:
         stack.enter_context(sharing.engaged(inner))
+        stack.enter_context(overriding(inner, "forward", forward))
         stack.enter_context(overriding(head.layer, "forward", head.forward))
-        stack.enter_context(head.layer.register_forward_hook(lambda _, __, output: found.append(output)))
-        stack.enter_context(inner.register_forward_hook(return_as_logits, prepend=True))
+        stack.enter_context(head.layer.register_forward_hook(lambda _, __, output: from_the_head.append(output)))
         for module in inner.modules():
             for name in filter(vars(module).__contains__, _CHECKPOINTERS):
                 stack.enter_context(overriding(module, name, partial(sharing.checkpoint, module, vars(module)[name])))
+            if is_attention(module):
+                stack.enter_context(module.register_forward_hook(sharing.check_that_it_shared))
         inputs = {"input_ids": upload(piece.tokens[None], device), "position_ids": upload(piece.depths[None], device)}
-        return model(**inputs, use_cache=False, return_dict=True).logits[0]
+        returned = model(**inputs, use_cache=False, return_dict=True).logits
+    head.check_logits(returned, is_finished=False)
+    # FSDP may have rounded what was returned, so that gives only the gradient.
+    through = returned[0].float().nan_to_num(neginf=0)
+    return head.scores.to(through.device) + (through - through.detach())
 
 
 class _Sharing:
     """Sends a model's layers through one forest: now, and when a backward pass runs checkpointed ones again."""
 
-    def __init__(self, model: Any, layout: Layout) -> None:
+    def __init__(self, model: Any, piece: Piece, device: torch.device, backend: str) -> None:
         self._model = model
-        self._layout = layout
-        self._wants_gradients = torch.is_grad_enabled()
+        self._device = device
+        self._layout_on = cache(partial(PieceLayout, piece, Trunk(0), backend=backend))  # layers may be on several
+        self._attended: set[nn.Module] = set()
+        self._autograd_at_first = _autograd_state()
         self._open_checkpoints = 0
 
     @contextmanager
@@ -217,10 +260,27 @@ class _Sharing:
         # A compiled module would trace the planning, and compile again for every forest.
         with (
             torch.compiler.set_stance("force_eager"),
-            attending_through(self._model, self._current, part),
-            mixing_through(part, lambda: self._current().recurrence),
+            attending_through(self._model, lambda: self, part),
+            mixing_through(part, lambda: self.recurrence),
         ):
             yield
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        self._check_checkpointing()
+        self._attended.add(layer)
+        return self._layout_on(query.device).attend(layer, query, key, value, options)
+
+    @property
+    def recurrence(self) -> Recurrence:
+        self._check_checkpointing()
+        return self._layout_on(self._device).recurrence
+
+    def check_that_it_shared(self, layer: nn.Module, *_: Any) -> None:
+        if layer not in self._attended:
+            raise ValueError(
+                f"A {type(layer).__name__} of this model is patched to compute attention by itself, so the rows would "
+                "see each other. Remove the patch"
+            )
 
     def checkpoint(
         self, module: nn.Module, original: Callable[..., Any], run: Callable[..., Any], *arguments: Any, **keywords: Any
@@ -235,10 +295,16 @@ class _Sharing:
 
         return original(run_engaged, *arguments, **keywords)
 
-    def _current(self) -> Layout:
-        if self._wants_gradients and not torch.is_grad_enabled() and not self._open_checkpoints:
+    def _check_checkpointing(self) -> None:
+        wants_gradients, _ = self._autograd_at_first
+        if wants_gradients and not self._open_checkpoints and _autograd_state() != self._autograd_at_first:
             raise ValueError(
-                "A layer of this model is checkpointed in a way that shared_logprobs cannot follow into the backward "
-                "pass. Use model.gradient_checkpointing_enable(), or PyTorch's checkpoint_wrapper"
+                "This model is checkpointed in a way that shared_logprobs cannot follow into the backward pass. Use "
+                "model.gradient_checkpointing_enable(), or PyTorch's checkpoint_wrapper on its layers"
             )
-        return self._layout
+
+
+def _autograd_state() -> tuple[bool, Any]:
+    """Return what a checkpoint changes: a reentrant one turns gradients off, and any other takes what is saved."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), hooks if hooks and hooks[0].__module__ == checkpoint.__module__ else None

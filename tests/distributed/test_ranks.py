@@ -17,7 +17,7 @@ from fastragen.trainer import Trainer
 from tests.support import api_worker, gradient_worker
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines
 from tests.support.jobs import PYTHON, assert_identical, nodes, results, run, running, torchrun
-from tests.support.synthetic import Lottery
+from tests.support.synthetic import Lottery, random_model, save_model
 from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import train
 
@@ -277,3 +277,18 @@ def test_a_launcher_that_is_ended_at_once_takes_its_ranks_along(make_config, sig
             time.sleep(0.1)
         assert len(ranks) == 2
         assert not any(map(is_alive, ranks))
+
+
+@pytest.mark.parametrize("changes", [slow_case({}), slow_case({"lora": {"rank": 3, "export": "merged"}})])
+def test_with_a_teacher_two_ranks_train_as_one_does_and_resume(make_config, tmp_path, changes):
+    teacher = {"name": save_model(tmp_path / "teacher", random_model("llama", seed=1, hidden_size=48, vocab_size=400))}
+    settings = FULL | changes | {"teacher": teacher, "algorithm": {"kl_coef": 0.1, "kl_estimator": "exact"}}
+
+    def config(name, steps):
+        train = {"steps": steps, "lr": 1e-4, "token_budget": 48, "mini_batch": 5}
+        return make_config(output_dir=str(tmp_path / name), train=train, **settings)
+
+    train(config("alone", 4))
+    run(config("mixed", 2), ranks=2)
+    train(config("mixed", 4), resume=True)
+    assert_same_run(config("mixed", 4), config("alone", 4))

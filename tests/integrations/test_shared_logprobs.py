@@ -1,5 +1,6 @@
 """`shared_logprobs` against each row run through the model by itself."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -106,16 +107,80 @@ def test_checkpointing_with_other_passes_before_the_backward_one(name, enable):
     assert_same_gradients(found, expected, 1e-4)
 
 
-def test_checkpointing_that_would_give_wrong_gradients_is_refused():
-    model = make_model("llama")
-    layer = model.model.layers[1]
-    layer.forward = lambda hidden, own=layer.forward, **rest: checkpoint(
-        partial(own, **rest), hidden, use_reentrant=True
-    )
+def checkpointed_by_hand(is_reentrant):
+    def change(model):
+        layer = model.model.layers[1]
+        own = layer.forward
+        layer.forward = lambda x, **rest: checkpoint(partial(own, **rest), x, use_reentrant=is_reentrant)
+
+    return change
+
+
+def divide_the_logits(output):
+    output.logits /= 0.98
+    return output
+
+
+def attend_by_itself(model):
+    model.model.layers[0].self_attn.forward = lambda hidden_states, **_: (hidden_states.cumsum(1), None)
+
+
+def patch_the_forward(model):
+    own = model.forward
+    model.forward = lambda **inputs: divide_the_logits(own(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (checkpointed_by_hand(True), "checkpointed in a way"),
+        (checkpointed_by_hand(False), "checkpointed in a way"),
+        (attend_by_itself, "LlamaAttention of this model is patched"),
+        (patch_the_forward, "changes this model's logits"),
+        (lambda model: model.register_forward_hook(lambda *call: divide_the_logits(call[2])), "changes this model's"),
+    ],
+)
+def test_what_would_give_wrong_results_is_refused(change, message):
+    change(model := make_model("llama"))
     before = state_of(model)
-    with pytest.raises(ValueError, match="checkpointed in a way"):
+    with pytest.raises(ValueError, match=message):
         shared_logprobs(model, *padded_batch())
     assert state_of(model) == before
+
+
+def test_layers_that_have_their_own_copy_of_the_config():
+    model = make_model("llama")
+    model.model.layers[1] = copy.deepcopy(model.model.layers[1])
+    model.config = copy.deepcopy(model.config)
+    check(model)
+    assert model.model.layers[1].self_attn.config._attn_implementation == "eager"
+
+
+def test_a_wrapper_that_passes_the_models_hooks_by():
+    """So did peft before 0.21. Granite scales its logits."""
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, **inputs):
+            return self.model.forward(**inputs)
+
+    model = make_model("granite")
+    assert_near(shared_logprobs(Wrapper(model), *padded_batch())[0], row_by_row(model, *padded_batch())[0], 1e-5)
+
+
+def with_a_banned_token(model):
+    model.lm_head.register_forward_hook(lambda *call: call[2].index_fill(-1, torch.tensor(300), -1e4))
+    return model
+
+
+def with_a_patched_convolution(model):
+    layer = model.model.layers[0].conv
+    own = layer.forward
+    layer.forward = lambda *arguments, **keywords: 2 * own(*arguments, **keywords)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -137,12 +202,15 @@ def test_lora(settings):
         assert_near(shared_logprobs(model, *padded_batch())[0], row_by_row(model, *padded_batch())[0], 1e-5)
 
 
-@pytest.mark.parametrize("case", ["recurrence", "dropout", "longrope"])
+@pytest.mark.parametrize("case", ["recurrence", "dropout", "opt", "longrope", "hook", "patch"])
 def test_a_model_that_cannot_share_gets_one_notice(case, caplog):
     notify_once.cache_clear()
     model, reason = {
         "recurrence": lambda: (make_model("mamba"), "miniature"),
         "dropout": lambda: (make_model("llama", attention_dropout=1e-12).train(), "its attention has dropout"),
+        "opt": lambda: (make_model("opt", attention_dropout=1e-12, dropout=0.0, ffn_dim=32).train(), "has dropout"),
+        "hook": lambda: (with_a_banned_token(make_model("llama")), "output layer has a hook"),
+        "patch": lambda: (with_a_patched_convolution(make_model("lfm2")), "patched or offloaded"),
         "longrope": lambda: (make_model("phi3", **LONGROPE), "rotary"),
     }[case]()
     batch = padded_batch(prompts=(12, 14))

@@ -18,9 +18,10 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from fastragen_kernels.decoding.attention import decode_attention, store_keys
 from fastragen_kernels.decoding.recurrence import decode_recurrence
 from fastragen_kernels.decoding.sampling import sample_tokens
+from fastragen_kernels.head.divergence import Held
 from fastragen_kernels.head.linear import Head
+from fastragen_kernels.head.triton_backend import divergence, logits, statistics, tiles
 from fastragen_kernels.head.triton_backend import linear as head
-from fastragen_kernels.head.triton_backend import logits, statistics, tiles
 from fastragen_kernels.tree import launchers
 
 TOKEN_COUNTS = [1, 37, 4096]
@@ -38,6 +39,11 @@ DECODING = [  # dtype, query heads, their size, window, soft cap, whether there 
     (torch.bfloat16, 8, 512, None, None, False),
     (torch.bfloat16, 16, 64, 128, None, True),
     (torch.float32, 14, 64, None, None, False),
+]
+DIVERGENCES = [  # the gradient's dtype, the teachers' kinds, whether there are labels, soft cap
+    (torch.bfloat16, ["reverse"], False, None),
+    (torch.bfloat16, ["forward"], True, 30.0),
+    (torch.float32, ["jsd", "reverse"], True, None),
 ]
 RECURRENCES = [(128, 128, True), (128, 64, False)]  # the sizes of keys and values, and whether it is the delta rule
 ATTENTION = [  # dtype, query heads, their size, soft cap
@@ -126,6 +132,15 @@ def launch_everything(report):
         for tokens in TOKEN_COUNTS:
             report["tokens"] = tokens
             launch_attention(tokens, dtype, heads, size, softcap)
+    for dtype, kinds, has_labels, softcap in DIVERGENCES:
+        report["case"] = f"{dtype}, {' and '.join(kinds)}"
+        for tokens in TOKEN_COUNTS:
+            report["tokens"] = tokens
+            options = Head(torch.empty(0), None, 0.7, softcap)
+            teachers = [Held(torch.empty(tokens, 4096), options, kind) for kind in kinds]
+            labels = torch.zeros(tokens, dtype=torch.long) if has_labels else None
+            _, write_gradients = divergence.compare(Held(torch.empty(tokens, 4160), options), teachers, labels)
+            write_gradients(torch.empty(5 + len(kinds), tokens), torch.empty(tokens, 4160, dtype=dtype))
     report["case"] = "reductions"
     for tokens in TOKEN_COUNTS:
         report["tokens"] = tokens

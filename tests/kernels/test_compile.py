@@ -15,7 +15,8 @@ ATTENTION_KERNELS = {"attention_kernel", "query_gradients_kernel", "key_gradient
 OTHER_KERNELS = {
     "kept_grads_kernel", "logits_statistics_kernel", "logits_gradients_kernel", "cell_sums_kernel",
     "group_moments_kernel", "row_stats_kernel", "decode_attention_kernel", "decode_recurrence_kernel",
-    "merge_kernel", "merge_parts_kernel", "store_keys_kernel", "sample_kernel",
+    "merge_kernel", "merge_parts_kernel", "store_keys_kernel", "sample_kernel", "divergence_kernel",
+    "divergence_gradients_kernel",
 }  # fmt: skip
 
 

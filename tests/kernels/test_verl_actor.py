@@ -60,7 +60,7 @@ def engine_for(folder, shares, **settings):
     return engine
 
 
-def make_batch(**options):
+def make_batch(nested=False, **options):
     from verl.utils import tensordict_utils
     from verl.workers.utils.padding import left_right_2_no_padding
 
@@ -76,22 +76,37 @@ def make_batch(**options):
         "temperature": 0.8, "calculate_entropy": True, "use_remove_padding": False, "use_dynamic_bsz": False,
         "micro_batch_size_per_gpu": 4, "global_batch_size": 8, "return_model_output": True,
     }  # fmt: skip
-    return left_right_2_no_padding(tensordict_utils.get_tensordict(tensors, defaults | options))
+    batch = left_right_2_no_padding(tensordict_utils.get_tensordict(tensors, defaults | options))
+    if nested:  # as verl's newer trainer holds it
+        masks = batch.pop("attention_mask").bool().split([PROMPT_WIDTH, 10], 1)
+        for key in (
+            "prompts",
+            "responses",
+            "response_mask",
+            "loss_mask",
+            "advantages",
+            "old_log_probs",
+            "ref_log_prob",
+        ):
+            rows = [row[mask] for row, mask in zip(batch[key], masks[key != "prompts"], strict=True)]
+            batch[key] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+        del batch["max_response_len"]
+    return batch
 
 
-def update(engine, mode, **options):
+def update(engine, mode, loss="vanilla", **options):
     """Return the responses' log-probs and entropies, the loss, the gradients, and the tokens computed."""
-    from verl.workers.config import ActorConfig
+    from verl.workers.config import ActorConfig, PolicyLossConfig
     from verl.workers.utils.losses import ppo_loss
     from verl.workers.utils.padding import no_padding_2_padding
 
     actor = ActorConfig(
         strategy="fsdp2", rollout_n=4, use_dynamic_bsz=True, entropy_coeff=0.1, use_kl_loss=True, kl_loss_coef=0.1,
-        loss_agg_mode=mode,
+        loss_agg_mode=mode, policy_loss=PolicyLossConfig(loss_mode=loss, kl_cov_ratio=0.1),
     )  # fmt: skip
     batch, tokens = make_batch(**options), []
     engine.module.get_input_embeddings().register_forward_hook(lambda *call: tokens.append(call[1][0].numel()))
-    result = engine.forward_backward_batch(batch, partial(ppo_loss, actor))
+    result = engine.forward_backward_batch(batch, partial(ppo_loss, config=actor))
     scores = torch.stack([no_padding_2_padding(result["model_output"][key], batch) for key in ("log_probs", "entropy")])
     gradients = {name: gradient.full_tensor() for name, gradient in take_gradients(engine.module).items()}
     return scores, sum(result["loss"]), gradients, sum(tokens)
@@ -109,6 +124,18 @@ def check(folder, settings, mode="token-mean", **options):
 def test_each_model_type(model_type, tmp_path):
     assert tuple(MODELS) == import_module(RECIPE).MODEL_TYPES
     assert check(save_model(tmp_path, random_model(model_type, **MODELS[model_type])), {}) < 0.45
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss"),
+    [
+        ("seq-mean-token-sum-norm", "vanilla"),
+        *(("token-mean", loss) for loss in ("vanilla", "kl_cov", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "cispo")),
+    ],
+)
+def test_each_loss_on_nested_rows(mode, loss, tmp_path):
+    """The first and kl_cov depend on which rows a micro-batch holds."""
+    check(save_model(tmp_path, random_model()), {}, mode, loss=loss, nested=True, micro_batch_size_per_gpu=2)
 
 
 def test_lora_and_micro_batches_by_tokens(tmp_path):

@@ -25,7 +25,7 @@ PUBLIC_NAMES = {
     **{f"fastragen.envs.{task.split(':')[0]}": [task.split(":")[1]] for task in BUILT_IN_TASKS},
     "fastragen_kernels": [
         "cross_scores", "group_stats", "linear_logprobs", "linear_loss", "logits_logprobs", "mi_row_stats",
-        "TreePlan", "merge_prefixes", "tree_attention",
+        "Teacher", "linear_divergence", "TreePlan", "merge_prefixes", "tree_attention",
     ],
     "fastragen_kernels.compat.trl": ["entropy_from_logits", "selective_log_softmax"],
     "fastragen_kernels.compat.verl": ["entropy_from_logits", "linear_cross_entropy", "logprobs_from_logits"],

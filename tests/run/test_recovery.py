@@ -205,11 +205,15 @@ def test_a_crash_while_giving_up_does_not_pass_off_the_harmed_model(fragile, mon
     assert read_ending(folder)["step"] == 2
 
 
-def test_a_checkpoint_that_passed_its_validation_does_not_yet_displace_the_healthy_one(fragile, monkeypatch):
+@pytest.mark.parametrize("alarm", ["recover", slow_case("warn")])
+def test_a_checkpoint_that_passed_its_validation_does_not_yet_displace_the_healthy_one(fragile, monkeypatch, alarm):
     monkeypatch.setattr("fastragen.run.progress.merit", lambda row: row["step"])  # so that none is kept as the best
-    config = fragile(eval={"every": 1}, train={"steps": 5})
+    config = fragile(eval={"every": 1}, train={"steps": 5}, collapse={"alarm": alarm})
     train(config)
-    assert [own.back_to for own in read_recoveries(Path(config.output_dir))] == [2]
+    if alarm == "warn":
+        assert saved_steps(config.output_dir) == [2, 5]
+    else:
+        assert [own.back_to for own in read_recoveries(Path(config.output_dir))] == [2]
 
 
 def test_the_way_on_after_giving_up_is_accepted_and_keeps_the_remedies(fragile, tmp_path, capsys):

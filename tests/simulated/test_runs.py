@@ -27,10 +27,11 @@ from tests.support.families import make_model
 from tests.support.helpers import assert_near, assert_same_gradients, read_lines, take_gradients, write_rows
 from tests.support.jobs import assert_identical
 from tests.support.padded import padded_batch, some_loss
-from tests.support.reference import row_by_row, sequence_logprobs
+from tests.support.reference import divergence_of, row_by_row, sequence_logprobs
 from tests.support.simulated.device import simulated_device
 from tests.support.simulated.jobs import FEW_HEADS, assert_decoded_under_graphs, run_on_h100s, train_on_h100s
 from tests.support.synthetic import byte_tokenizer, random_model, save_model
+from tests.support.tiers import exhaustive_case, slow_case
 from tests.support.training import make_trainer
 from tests.support.vision import Reference, save_vision_model
 
@@ -338,3 +339,22 @@ def test_shared_logprobs_and_tree_attention_take_tensors_on_the_device(gpu):
 
     inputs, parents = torch.randn(3, 5, 1, 16), torch.tensor([-1, 0, 0, 1, 2])
     assert_near(tree_attention(*inputs.cuda(), parents.cuda()).cpu(), tree_attention(*inputs, parents), 1e-5)
+
+
+@pytest.mark.parametrize("changes", [slow_case({}), exhaustive_case({"lora": {"rank": 4}})])
+def test_a_teacher_and_the_exact_kl(configure, tmp_path, changes):
+    teacher = make_model("gemma2", seed=1, vocab_size=368, **FEW_HEADS)
+    config = configure(
+        teacher={"name": save_model(tmp_path / "teacher", teacher)},
+        algorithm={"kl_coef": 0.1, "kl_estimator": "exact"},
+        **changes,
+    )
+    train_on_h100s(config)
+    student, means = AutoModelForCausalLM.from_pretrained(config.model.name), []
+    for episode in episodes_of(config):
+        tokens, before = torch.tensor([episode["tokens"]]), [index - 1 for index in episode["sampled"]]
+        ours, theirs = student(tokens).logits[0, before], teacher(tokens.clamp(max=367)).logits[0, before]
+        means.append(divergence_of(ours, theirs, "reverse").mean().item())
+    row = rows_of(config)[0]
+    assert row["train/teacher_divergence"] == pytest.approx(fmean(means), abs=MEAN_LOGPROB_ERROR)
+    assert (row["train/kl"], row["train/updates"]) == (pytest.approx(0, abs=1e-4), 1)

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from fastragen import shared_logprobs
 from tests.support.families import make_model
-from tests.support.helpers import assert_same_gradients, take_gradients
+from tests.support.helpers import assert_near, assert_same_gradients, take_gradients
 from tests.support.padded import padded_batch, some_loss
 from tests.support.reference import row_by_row
 
@@ -67,4 +67,7 @@ if __name__ == "__main__":
     check(with_lora(make_model("llama"), ["q_proj", "lm_head"]), partial(sharded, apart=["base_model.norm", "lm_head"]))
     check(make_model("qwen3_5_text"), sharded, checkpoints=True)
     check(make_model("bloom"), DistributedDataParallel)
+    plain, rounding = make_model("granite"), MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    model = fully_shard(copy.deepcopy(plain), mp_policy=rounding)
+    assert_near(shared_logprobs(model, *padded_batch())[0], row_by_row(plain, *padded_batch())[0], 1e-5)
     dist.destroy_process_group()

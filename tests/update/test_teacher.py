@@ -2,12 +2,13 @@
 
 import copy
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import AddedToken
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import fastragen
 from fastragen.cli.program import main
@@ -15,12 +16,15 @@ from fastragen.config.loading import dump_config
 from fastragen.config.purposes import for_warm_start
 from fastragen.errors import UserError
 from fastragen.model.io.loading import Pretrained
+from tests.support.agents import client_of
 from tests.support.families import make_model
 from tests.support.helpers import assert_same_gradients, read_lines, take_gradients, write_rows
 from tests.support.reference import divergence_of
-from tests.support.synthetic import byte_tokenizer, random_model, save_model
+from tests.support.stale import start_early
+from tests.support.synthetic import QWEN25_3B, byte_tokenizer, random_model, save_model
 from tests.support.tiers import slow_case
 from tests.support.training import make_trainer, train
+from tests.support.vision import vision_folder
 
 WIDER = {"hidden_size": 48, "num_hidden_layers": 3}
 TRAIN = {"lr": 3e-3, "token_budget": 40, "max_grad_norm": 1e9}
@@ -48,7 +52,9 @@ def take_copies(model):
 
 def logits_of(model, episode, temperature=1.0):
     tokens = torch.tensor([episode["tokens"]]).clamp(max=model.config.vocab_size - 1)
-    return model(tokens, use_cache=False).logits[0, [i - 1 for i in episode["sampled"]]] / temperature
+    bounds = sorted({*(turn["context"] for turn in episode["turns"]), tokens.shape[1]})
+    logits = torch.cat([model(tokens[:, start:stop], use_cache=False).logits[0] for start, stop in pairwise(bounds)])
+    return logits[[i - 1 for i in episode["sampled"]]] / temperature
 
 
 def divergences(model, other, episode, kind="reverse", temperature=1.0):
@@ -136,15 +142,15 @@ def test_a_negligible_teacher_leaves_the_gradient_of_rl(make_config, teacher, tm
     assert_same_gradients(taught, plain, 1e-4)
 
 
-def assert_pure(config, teacher, rows, seen, kind="reverse"):
-    (model, gradients), frozen = seen[0], load(teacher)
+def assert_pure(config, teacher, rows, seen, kind="reverse", step=1):
+    (model, gradients), frozen = seen[step - 1], load(teacher)
     model.zero_grad()
-    episodes = episodes_of(config, 1)
+    episodes = episodes_of(config, step)
     parts = [divergences(model, frozen, episode, kind) for episode in episodes]
     loss = torch.cat(parts).mean() if config.is_supervised else sum(own.mean() for own in parts) / len(parts)
     loss.backward()
     assert_same_gradients(gradients, take_gradients(model), 2e-4)
-    row = next(row for row in rows if row["step"] == 1)
+    row = next(row for row in rows if row["step"] == step)
     assert (row["train/loss"], row["train/teacher_divergence"]) == pytest.approx([loss.item()] * 2, rel=1e-4)
     return episodes
 
@@ -182,6 +188,44 @@ def test_with_no_reward_it_is_pure_distillation(make_config, tmp_path, student, 
     assert "with distillation" in output and "val divergence" in output and "success" not in output
     for command in (["report", tmp_path / "run"], ["show", tmp_path / "run"]):
         assert main(list(map(str, command))) == 0
+
+
+def silent_agent(row, endpoint):
+    """It rewrites its history, and returns no reward."""
+    for text in ("Say something.", "Walk."):
+        client_of(endpoint).chat.completions.create(model=endpoint.model, messages=[{"role": "user", "content": text}])
+
+
+def test_an_agent_that_gives_no_reward(make_config, teacher):
+    config = make_config(
+        teacher={"name": teacher},
+        env={"name": "agent", "run": silent_agent},
+        rollout={"think_budget": None},
+        filter={"strategy": "none"},
+        train=TRAIN | {"steps": 1},
+    )
+    rows, _, seen = run_and_watch(config)
+    assert all(episode["turns"][1]["context"] for episode in assert_pure(config, teacher, rows, seen))
+
+
+def test_stale_batches(make_config, teacher, monkeypatch):
+    """The divergence is that of the present weights, at whatever tokens the older ones sampled."""
+    start_early(monkeypatch.setattr)
+    config = make_config(teacher={"name": teacher, "alone": True}, rollout={"staleness": 2}, train=TRAIN | {"steps": 3})
+    rows, _, seen = run_and_watch(config)
+    assert rows[-1]["rollout/stale_tokens"]
+    assert_pure(config, teacher, rows, seen, step=3)
+
+
+def test_images_are_refused_but_go_with_the_exact_kl(make_config, tmp_path_factory):
+    seeing = {
+        "model": {"name": vision_folder(tmp_path_factory, "qwen3_vl")},
+        "env": {"name": "tests.support.vision:Gallery"},
+    }
+    rows = train(make_config(algorithm={"kl_coef": 0.1, "kl_estimator": "exact"}, train=TRAIN, **seeing))
+    assert abs(rows[0]["train/kl"]) < 1e-6 < rows[1]["train/kl"]
+    with pytest.raises(UserError, match="cannot be shown images"):
+        train(make_config(teacher=seeing["model"], output_dir=str(tmp_path_factory.mktemp("run")), **seeing))
 
 
 def test_a_teacher_alone_on_a_task_with_rewards(make_config, teacher, caplog):
@@ -291,10 +335,6 @@ def test_conflicts(make_config, changes, message):
 
 
 def test_plan_counts_the_teacher(make_config, tmp_path, capsys):
-    from transformers import AutoConfig
-
-    from tests.support.synthetic import QWEN25_3B
-
     AutoConfig.for_model("qwen2", **QWEN25_3B).save_pretrained(tmp_path / "teacher")
     (tmp_path / "config.yaml").write_text(dump_config(make_config(teacher={"name": str(tmp_path / "teacher")})))
     for gpus in (1, 4):

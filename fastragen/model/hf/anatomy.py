@@ -4,6 +4,7 @@ A *tower* is a part beside the language model, such as a vision encoder. Towers 
 only with `vision.train`. This file alone decides which parts those are.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -107,6 +108,15 @@ def weights_used(module: nn.Module, config: Any) -> int:
 def rope_types(config: Any) -> set[str | None]:
     rope = getattr(config, "rope_parameters", None) or {}
     return {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+
+
+def forward_of(module: nn.Module) -> Any:
+    """Return the `forward` of a module's class, without its decorators."""
+    return inspect.unwrap(type(module).forward)
+
+
+def names_used_by(module: nn.Module) -> tuple[str, ...]:
+    return forward_of(module).__code__.co_names
 
 
 def with_globals(function: Any, replacements: dict[str, Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from fastragen.model.hf.anatomy import names_used_by
 from fastragen_kernels.tree import Layout, Options
 
 _IMPLEMENTATION = "fastragen_forest"
@@ -18,19 +19,28 @@ _layouts: dict[nn.Module, Callable[[], Layout]] = {}
 @contextmanager
 def attending_through(model: Any, current: Callable[[], Layout], part: nn.Module | None = None) -> Iterator[None]:
     """Inside, the language model attends through the layout of the `current` pass. If only a `part` runs, name it."""
-    config = model.config.get_text_config()  # a vision encoder keeps its own attention
-    own_implementation = config._attn_implementation
     modules = list((model if part is None else part).modules())
+    # A vision encoder keeps its own attention. A layer that was copied, as peft can do, has a copy of the config.
+    text = model.config.get_text_config()
+    configs = [text, *(own for module in modules if type(own := vars(module).get("config")) is type(text))]
+    implementations = {id(config): (config, config._attn_implementation) for config in configs}.values()
     outer = {module: _layouts[module] for module in modules if module in _layouts}
     _layouts.update(dict.fromkeys(modules, current))
     try:
-        config._attn_implementation = _IMPLEMENTATION
+        for config, _ in implementations:
+            config._attn_implementation = _IMPLEMENTATION
         yield
     finally:
-        config._attn_implementation = own_implementation
+        for config, own in implementations:
+            config._attn_implementation = own
         for module in modules:
             _layouts.pop(module, None)
         _layouts.update(outer)
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether this layer's class calls transformers' attention interface."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_used_by(module)
 
 
 def _attend(
@@ -44,11 +54,14 @@ def _attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Take [1, heads, tokens, size] and return [1, tokens, heads, size], as transformers' interface has it."""
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
+    if dropout and module.training:
+        raise ValueError("shared prefixes cannot have attention dropout. Set it to 0, or call model.eval()")
     layout = _layouts[module]()
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if not query.dtype == key.dtype == value.dtype:  # under autocast, rotary embeddings leave these two in fp32

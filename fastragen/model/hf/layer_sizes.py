@@ -1,11 +1,11 @@
 """The sizes of a model's attention layers and recurrent layers. They can differ from one layer to the next."""
 
-import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from fastragen.model.hf.anatomy import decoder_layers, first_set
+from fastragen.model.hf.attention_layers import is_attention
 from fastragen.model.hf.recurrent_layers import mixing_functions
 
 
@@ -36,7 +36,7 @@ def attention_sizes(model: Any) -> list[AttentionSizes]:
     found = []
     for index, layer in enumerate(decoder_layers(model)):
         own = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
-        for module in filter(_attends, layer.modules()):
+        for module in filter(is_attention, layer.modules()):
             heads = own.num_attention_heads
             size = first_set(own, "qk_head_dim", "head_dim") or own.hidden_size // heads
             is_windowed = bool(first_set(own, "sliding_window")) and (not kinds or "sliding" in kinds[index])
@@ -61,7 +61,3 @@ def recurrence_sizes(model: Any) -> list[RecurrenceSizes]:
             )
             found.append(sizes)
     return found
-
-
-def _attends(module: nn.Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names

@@ -3,7 +3,6 @@
 Its own functions take all rows for one sequence, so branches would leak into each other.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from fastragen.model.hf.anatomy import overriding, with_globals
+from fastragen.model.hf.anatomy import forward_of, names_used_by, overriding, with_globals
 from fastragen_kernels.tree import Recurrence, Steps
 
 _NAMES = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", "mamba2_chunk_scan")
@@ -27,7 +26,7 @@ def mixing_through(model: nn.Module, current: Callable[[], Recurrence]) -> Itera
     for module in model.modules():
         if names := mixing_functions(module):
             stand_ins = _StandIns(module, current)
-            forward = with_globals(_forward_of(module), {name: getattr(stand_ins, name) for name in names})
+            forward = with_globals(forward_of(module), {name: getattr(stand_ins, name) for name in names})
             forwards[module] = MethodType(forward, module)
     with ExitStack() as stack:
         for module, forward in forwards.items():
@@ -37,11 +36,7 @@ def mixing_through(model: nn.Module, current: Callable[[], Recurrence]) -> Itera
 
 def mixing_functions(module: nn.Module) -> list[str]:
     """Return the names of the mixing functions that this module calls. Any other kind of layer has none."""
-    return [name for name in (*_NAMES, *_NAMES_IN_NEWER_VERSIONS) if name in _forward_of(module).__code__.co_names]
-
-
-def _forward_of(module: nn.Module) -> Any:
-    return inspect.unwrap(type(module).forward)
+    return [name for name in (*_NAMES, *_NAMES_IN_NEWER_VERSIONS) if name in names_used_by(module)]
 
 
 class _StandIns:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from verl.utils import tensordict_utils
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+from verl.workers.utils.losses import ppo_loss
 
 from fastragen_kernels import TreePlan, linear_logprobs, merge_prefixes, tree_attention
 
@@ -21,6 +22,8 @@ from fastragen_kernels import TreePlan, linear_logprobs, merge_prefixes, tree_at
 # the head's output as it is. Each is tested.
 MODEL_TYPES = "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"
 _IMPLEMENTATION = "fastragen_tree"
+_LEAST_TEMPERATURE = 1e-8  # verl's own
+_SUMS_OVER_ROWS = "vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "cispo"
 _NEED_LOGITS = "calculate_sum_pi_squared", "distillation_use_topk"
 
 
@@ -55,7 +58,9 @@ class SharingEngine(FSDPEngineWithLMHead):
         return None
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Callable, forward_only: bool = False) -> Any:
-        """Sort the rows, so that those with one prompt meet in a micro-batch. verl's losses do not depend on that."""
+        """Sort the rows, so that those with one prompt meet in a micro-batch, unless that would change the loss."""
+        if not (forward_only or _is_a_sum_over_rows(loss_function)):
+            return super().forward_backward_batch(data, loss_function, forward_only)
         keys = [row.numpy().tobytes() for row in data["input_ids"].cpu().unbind()]
         order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__))
         by_prompt = tensordict_utils.index_select_tensor_dict(data, order)
@@ -81,7 +86,7 @@ class SharingEngine(FSDPEngineWithLMHead):
         starts = ids.offsets()[:-1]
         first_wanted = (starts + _prompt_lengths(micro_batch) - 1).repeat_interleave(ids.offsets().diff())
         slots = ((rows >= 0) & (torch.arange(len(rows), device=ids.device) >= first_wanted)).nonzero()[:, 0]
-        self._scored = rows[slots], ids.values()[slots + 1], temperatures[0]
+        self._scored = rows[slots], ids.values()[slots + 1], max(temperatures[0], _LEAST_TEMPERATURE)
         inputs = {
             "input_ids": merged.tokens[None].to(ids.device),
             "position_ids": merged.positions[None].to(ids.device),
@@ -100,6 +105,13 @@ class SharingEngine(FSDPEngineWithLMHead):
         logprobs, entropy = (torch.nested.nested_tensor_from_jagged(values, ids.offsets()) for values in both)
         wants_entropy = tensordict_utils.get_non_tensor_data(micro_batch, "calculate_entropy", False)
         return {"log_probs": logprobs} | ({"entropy": entropy} if wants_entropy else {})
+
+
+def _is_a_sum_over_rows(loss: Any) -> bool:
+    if getattr(loss, "func", None) is not ppo_loss or (config := loss.keywords.get("config")) is None:
+        return False
+    divides_by_the_longest = config.loss_agg_mode == "seq-mean-token-sum-norm" and config.loss_scale_factor is None
+    return config.policy_loss.get("loss_mode", "vanilla") in _SUMS_OVER_ROWS and not divides_by_the_longest
 
 
 def _prompt_lengths(batch: TensorDict) -> Tensor | int:

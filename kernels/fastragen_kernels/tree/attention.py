@@ -37,9 +37,12 @@ def tree_attention(
     key that all tokens see, and whose value is 0. Gradients reach `query`, `key`, `value` and `sinks`.
     """
     query, key, value = _checked(query, key, value, sinks)
-    if not isinstance(parents, TreePlan) and not (isinstance(parents, Tensor) and torch.compiler.is_compiling()):
-        parents = TreePlan(parents)
-    parents = parents.parents if isinstance(parents, TreePlan) else parents
+    if isinstance(parents, TreePlan):
+        parents = parents._parents
+    elif torch.compiler.is_compiling():  # the operator checks and plans by itself
+        parents = torch.as_tensor(parents)
+    else:
+        parents = TreePlan(parents)._parents
     if parents.shape != query.shape[:1]:
         raise ValueError(f"parents has shape {tuple(parents.shape)}, but there are {len(query)} tokens")
     for name, number in (("scale", scale), ("softcap", softcap)):

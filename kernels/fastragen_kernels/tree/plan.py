@@ -50,7 +50,7 @@ class Arrangement(NamedTuple):
         return (tensor if self.places is None else tensor.index_select(0, self.places)).contiguous()
 
 
-# An operator takes only tensors, so it finds a plan's work by the storage of the plan's `parents`. A graph that has
+# An operator takes only tensors, so it finds a plan's work by the storage of the plan's parents. A graph that has
 # saved those keeps the entry alive for its backward pass.
 _arrangements = WeakIdKeyDictionary()
 
@@ -59,8 +59,9 @@ class TreePlan:
     """A forest, checked and copied to the host. Calls of `tree_attention` that are given it share their planning."""
 
     def __init__(self, parents: Sequence[int] | Tensor) -> None:
-        self.parents = torch.from_numpy(_checked(parents).copy())
-        _arrangements[self.parents.untyped_storage()] = {}
+        with torch.inference_mode(False):  # or no later pass with gradients could save it
+            self._parents = torch.from_numpy(_checked(parents).copy())
+        _arrangements[self._parents.untyped_storage()] = {}
 
 
 def arrangement_of(parents: Tensor, device: torch.device) -> Arrangement:
