@@ -16,12 +16,12 @@ from examples.distillation.untrained import save_untrained
 
 CONFIG = Path(__file__).with_name("sokoban.yaml")
 PHRASES = [
-    *("<think>", "</think><answer>", "</answer>", " || ", "Up", "Down", "Left", "Right", "I am at", ", and must push"),
+    *("<think>", "</think><answer>", "</answer>", " || ", "up", "down", "left", "right", "I am at", ", and must push"),
     *(f" {cell}" for cell in product(range(1, 4), repeat=2)),
     *(".", "#####\n#", "#\n#####", "#\n#", *"#_OX*PS"),
 ]
 MODELS = {  # each one's width, its layers, and its steps of imitation
-    "teacher": (128, 4, 1200),
+    "teacher": (128, 4, 800),
     "student": (64, 2, 100),
 }
 MI = "collapse_first_turn_sample/mi_seq_estimate"

@@ -22,7 +22,7 @@ def attending_through(model: Any, current: Callable[[], Layout], part: nn.Module
     modules = list((model if part is None else part).modules())
     # A vision encoder keeps its own attention. A layer that was copied, as peft can do, has a copy of the config.
     text = model.config.get_text_config()
-    configs = [text, *(own for module in modules if type(own := vars(module).get("config")) is type(text))]
+    configs: list[Any] = [text, *(own for module in modules if type(own := vars(module).get("config")) is type(text))]
     implementations = {id(config): (config, config._attn_implementation) for config in configs}.values()
     outer = {module: _layouts[module] for module in modules if module in _layouts}
     _layouts.update(dict.fromkeys(modules, current))
