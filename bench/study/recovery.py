@@ -16,12 +16,12 @@ HEALTHY = "top_p"
 _MEAN_OF, _STAYS, _START = 5, 10, 15  # steps
 
 
-def first_warning(logged: runs.Run) -> int | None:
+def first_warning(logged: runs.Run, or_risk: bool = False) -> int | None:
     watch = Watch(logged.config.collapse.window)
     for row in logged.rows:
         watch.alarm.add(row)
         watch.health.add(row)
-        if watch.harm(logged.config):
+        if watch.harm(logged.config) or (or_risk and watch.risk(logged.config)):
             return row["step"]
     return None
 
@@ -32,6 +32,7 @@ def record_of(run: Run) -> Record:
         "seed": run.seed,
         "final_success": logged.series("val/success")[1][-1],
         "final_mi": fmean(logged.series(f"{FIRST_TURN}/mi_seq_estimate")[1][-POOLED:]),
+        "notice_step": first_warning(logged, or_risk=True),
         "warning_step": first_warning(logged),
         "alarm_step": next((row["step"] for row in logged.rows if row.get("alarm/collapsed")), None),
         "recoveries": [
@@ -77,7 +78,7 @@ def warnings(arms: Arms) -> str:
             continue
         lost = [tenth_lost(own["success"], plain["success"]) for own, plain in zip(records, arms[HEALTHY], strict=True)]
         cells = []
-        for key in ("warning_step", "alarm_step"):
+        for key in ("notice_step", "warning_step", "alarm_step"):
             steps = [record[key] for record in records]
             delays = [step - at for step, at in zip(steps, lost, strict=True) if step and at]
             in_time = sum(bool(step) and step < (at or np.inf) for step, at in zip(steps, lost, strict=True))
@@ -87,5 +88,7 @@ def warnings(arms: Arms) -> str:
                 f"{median(delays):+g}".replace("-", "−") if delays else "",
             ]
         rows.append((f"`{arm}`", sum(map(bool, lost)), *cells))
-    header = "Lost a tenth", "Warned", "Before that", "Median delay", "MI alarm", "Before that", "Median delay"
-    return table(("Arm", *header), rows)
+    signs = "At risk, or warned", "Warned", "MI alarm"
+    return table(
+        ("Arm", "Lost a tenth", *(own for sign in signs for own in (sign, "Before that", "Median delay"))), rows
+    )

@@ -10,6 +10,7 @@ from bench.study.plan import Run
 from fastragen.config.loading import load_config
 from fastragen.config.schema import Config
 from fastragen.errors import RunError, UserError
+from fastragen.run.rewinding import read_recoveries, with_remedies
 
 FASTRAGEN = (sys.executable, "-m", "fastragen")
 
@@ -59,7 +60,8 @@ def _train(run: Run, subcommand: str = "train") -> Path:
 def _is_finished(run: Run) -> bool:
     """Refuses a run of another setting, which `--resume` would go on with."""
     saved = run.folder / "config.yaml"
-    if saved.exists() and _anywhere(load_config(str(saved))) != _anywhere(load_config(run.config, run.overrides)):
+    wanted = with_remedies(load_config(run.config, run.overrides), read_recoveries(run.folder))
+    if saved.exists() and _anywhere(load_config(str(saved))) != _anywhere(wanted):
         raise UserError(f"{run.folder} was trained with other settings. Move it away, or choose another --runs.")
     return (run.folder / "model").exists()
 

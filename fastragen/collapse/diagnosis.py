@@ -8,7 +8,7 @@ from fastragen.collapse.health import ENTROPY, RECENT, Health, Row
 from fastragen.config.conflicts import conflicts
 from fastragen.config.schema import Config
 
-RISING, FALLING, STUCK = "rising entropy", "falling success", "stuck"
+AT_RISK, RISING, FALLING, STUCK = "at risk of collapse", "rising entropy", "falling success", "stuck"
 STUCK_STEPS = 5
 
 # Of `train/dominance`. The study's filtered runs stay healthy at 0.02, and lose everything at 0.07.
@@ -68,6 +68,13 @@ class Watch:
         if fall:
             evidence.append(f"Success has fallen from {fall.before:.0%} to {fall.now:.0%}.")
         return Finding(kind, " ".join(evidence), *_cause_and_remedy(kind, health, config))
+
+    def risk(self, config: Config) -> Finding | None:
+        """Return the paper's mechanism if it is at work, which shows before anything is lost."""
+        is_strong = self.health.median_when_sound("train/dominance") >= _STRONG_PULL
+        if not is_strong or config.teacher.name is not None:  # the ratio leaves a teacher's gradient out
+            return None
+        return Finding(AT_RISK, "Nothing is lost yet.", *_cause_and_remedy(AT_RISK, self.health, config))
 
     def standstill(self, config: Config) -> Finding | None:
         """Return why the filter has kept nothing for many steps, if it has."""

@@ -99,6 +99,10 @@ class Reinforce(Step):
         notices = [self.filter_hint.add(row)]
         if advice := explain_idle_success(list(self.watch.health.rows), self.plan.tasks):
             self.resources.collector.driver.notices.once_in_a_run(advice, "idle success")
+        risk = None if self.config.collapse.alarm == "none" or self.harm() else self.watch.risk(self.config)
+        if risk is not None and self._warned_of.isdisjoint({risk.kind, "harm"}):
+            self._warned_of.add(risk.kind)
+            notices.append(f"At step {row['step']} the run is {risk}")
         if (finding := self.watch.finding(self.config)) is None:
             return list(filter(None, notices))
         is_announced = self.config.collapse.alarm != "none" and not (

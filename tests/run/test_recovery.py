@@ -181,6 +181,16 @@ def test_on_two_ranks_through_a_signal(fragile, changes):
     assert [row["step"] for row in rows if row["train/success"] > 0.8] == list(range(1, 13))
 
 
+@pytest.mark.parametrize(("coefficient", "notices"), [(0.001, 0), (2.0, 1)])
+def test_a_strong_bonus_is_named_at_the_first_step_and_sets_off_no_recovery(make_config, caplog, coefficient, notices):
+    config = make_config(algorithm={"entropy_coef": coefficient}, collapse={"alarm": "recover"}, train={"lr": 1e-6})
+    train(config)
+    found = [message for message in caplog.messages if "at risk of collapse" in message]
+    assert len(found) == notices
+    assert all(re.match(r"At step 1 .* Try algorithm.entropy_coef=0\.\d+\.$", message) for message in found)
+    assert not read_recoveries(Path(config.output_dir))
+
+
 def test_a_run_that_keeps_nothing_says_why(make_config, caplog):
     config = make_config(rollout={"max_tokens": 2, "think_budget": None}, train={"steps": 6})
     reason = fastragen.train(config).reason

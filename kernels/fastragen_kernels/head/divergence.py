@@ -83,7 +83,7 @@ def checked_teacher(teacher: Teacher, labels: Tensor, vocab: int) -> Teacher:
 class Comparisons:
     """Summarizes blocks of rows. Behind `softmax.py`'s four values come each teacher's divergence and log-prob.
 
-    Without `labels`, only the divergences are computed.
+    Without `labels`, only the divergence is computed, from one teacher that has all the student's tokens.
     """
 
     def __init__(
@@ -142,7 +142,8 @@ def _logits(hidden: Tensor, head: Head, out: Tensor) -> Tensor:
 def compare_in_torch(student: Held, teachers: list[Held], labels: Tensor | None) -> tuple[Tensor, WriteGradients]:
     """Each teacher's logits are replaced by the gradient of its divergence."""
     count, vocab = student.logits.shape
-    chunks = spans(count, max(1, (_GPU_ELEMENTS if student.logits.is_cuda else _CPU_ELEMENTS) // vocab))
+    elements = _GPU_ELEMENTS if student.logits.is_cuda else _CPU_ELEMENTS
+    chunks = spans(count, max(torch.get_num_threads(), elements // vocab))  # a softmax gives each thread whole rows
     summary = student.logits.new_zeros(4 + 2 * len(teachers), count)
     can_ban = any(own.head.bias is not None for own in (student, *teachers))  # by a bias of −inf
     for rows in chunks:
@@ -163,13 +164,16 @@ def compare_in_torch(student: Held, teachers: list[Held], labels: Tensor | None)
         for rows in chunks:
             logits, cap = student.logits[rows], student.head.softcap
             through_cap = None if cap is None else 1 - (logits / cap).square_()
+            pulls = (
+                (teacher.logits[rows].where(upstream != 0, 0) if can_ban else teacher.logits[rows], upstream)
+                for teacher, upstream in zip(teachers, terms[5:, rows, None], strict=True)
+            )
             if labels is None:
-                total = logits.zero_()
+                total = torch.mul(*next(pulls), out=logits)
             else:
                 total = tile_gradients(_logprobs(student, rows), labels[rows], terms[:5, rows])
-            for teacher, upstream in zip(teachers, terms[5:, rows, None], strict=True):
-                slopes = teacher.logits[rows]
-                total[:, : slopes.shape[1]].addcmul_(slopes.where(upstream != 0, 0) if can_ban else slopes, upstream)
+            for slopes, upstream in pulls:
+                total[:, : slopes.shape[1]].addcmul_(slopes, upstream)
             out[rows] = total if through_cap is None else total.mul_(through_cap)
 
     return summary, write_gradients
