@@ -90,7 +90,7 @@ def _figures(estimate: "Estimate") -> Iterator[str]:
         where += f", sharded over each {machine.shards}"
     yield f"{config.model.name}, {estimate.shape.whole.total / 1e9:.3g}B parameters, on {where}"
     lora = "" if config.lora.rank is None else " with LoRA"
-    yield f"{config.algorithm.name}{lora}, {str(machine.dtype).removeprefix('torch.')}, engine {machine.engine}"
+    yield f"{config.method}{lora}, {str(machine.dtype).removeprefix('torch.')}, engine {machine.engine}"
     if (teacher := estimate.shape.teacher) is not None:
         yield f"The teacher is {config.teacher.name}, {teacher.whole.total / 1e9:.3g}B parameters"
     yield describe_settings(estimate)

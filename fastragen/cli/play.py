@@ -62,7 +62,7 @@ def play(config: Config, seed: int, split: str, label: str | None) -> None:
             f"--task: the config has no task labelled {label!r}. {suggest(label, filter(None, mixture.configs))}"
         )
     episode = Episode(0, seed, task=label or mixture.draw(0)[0])
-    task = load_task(mixture.configs[episode.task], config_key(episode.task), config.teacher.name is None)
+    task = load_task(mixture.configs[episode.task], config_key(episode.task), config.needs_a_reward)
     model, tokenizer = inspect_start(config)
     images = image_processor(config, model, tokenizer)
     check_images(config, {episode.task: task}, images)

@@ -98,6 +98,7 @@ def _find_file(source: Path, step: int | None, split: str) -> Path:
 def _lines(number: int, episode: Saved) -> Iterator[str]:
     place = [f"step {episode['step']}", f"episode {number}", episode["task"], f"group {episode['group']}"]
     result = [f"return {episode['return']:g}", "success" if episode["success"] else "no success"]
+    result = ["no reward"] if episode["unrewarded"] else result
     result += [words for key, words in (("kept", "trained on"), ("out_of_context", "out of context")) if episode[key]]
     result += [episode["forfeit"].replace("_", " ")] if episode["forfeit"] else []
     result += [f"{name} {value:g}" for name, value in (episode["rewards"] | episode["metrics"]).items()]

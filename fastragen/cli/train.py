@@ -1,6 +1,7 @@
 """`fastragen train` and `fastragen sft`: check the config and the run's folder, then start the trainer."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from fastragen.cli.shared import add_config, add_nproc, check_nproc, is_under_torchrun, launch_ranks, read_config
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if step is not None and (step < 0 or not arguments.resume):
         raise UserError("--from-step takes a step from 0 up, and goes with --resume.")
     config = (for_warm_start if arguments.command == "sft" else for_reinforcement)(read_config(arguments))
-    Mixture(config.env).each(find_task)  # refuses an unknown task or option
+    Mixture(config.env).each(partial(find_task, needs_a_reward=config.needs_a_reward))  # refuses an unknown option
     if arguments.resume and not any(override.startswith("output_dir=") for override in overrides):
         RunFolder(config).check_holds(Path(arguments.config).expanduser())
     if arguments.dry_run:

@@ -77,6 +77,7 @@ class Health:
         self._entropies: deque[float] = deque(maxlen=SETTLED)
         self._low_entropy = math.inf
         self._rewards_then: list[float] = []  # when entropy was at its low
+        self._divergence_then = math.inf  # from any teacher
         self._unsound: set[int] = set()
         self._is_alarmed = self._had_signal = False
         self._has_lost = has_lost
@@ -148,12 +149,16 @@ class Health:
         return median(_values(self._sound_rows, key) or [0.0])
 
     def _add_entropy(self, entropy: float) -> None:
-        """Entropy that has risen along with the reward is exploration, and becomes the new low."""
+        """Entropy that has risen with the reward, or on the way to a teacher, does no harm, and becomes the new low."""
         self._entropies.append(entropy)
         rewards = _values(self.rows, "train/reward")
         level = fmean(self._entropies)
-        if len(self._entropies) <= RECENT or level <= self._low_entropy or _has_risen(self._rewards_then, rewards):
-            self._low_entropy, self._rewards_then = level, rewards
+        divergence = fmean(_values(self.rows, "train/teacher_divergence")[-RECENT:] or [math.inf])
+        if divergence < self._divergence_then:
+            level = max(level, fmean(list(self._entropies)[-RECENT:]))
+        has_gained = divergence < self._divergence_then or _has_risen(self._rewards_then, rewards)
+        if len(self._entropies) <= RECENT or level <= self._low_entropy or has_gained:
+            self._low_entropy, self._rewards_then, self._divergence_then = level, rewards, divergence
         elif len(self._rewards_then) < SETTLED:
             self._rewards_then = rewards
 

@@ -97,10 +97,11 @@ def _algorithm(config: "Config") -> Iterator[str]:
             if is_set:
                 yield f"algorithm.{key} decides the advantages, and so does algorithm.advantage. Remove one of them"
     compares_episodes = not algorithm.traits.has_critic and algorithm.advantage in (None, "gigpo")
-    if compares_episodes and config.rollout.group_size == 1 and not config.is_pure_distillation:
+    if compares_episodes and config.rollout.group_size == 1 and not config.ignores_rewards:
         yield (
             f"{algorithm.name} compares the episodes of a group, so in a group of one every advantage is 0. Raise "
             "rollout.group_size to 2 or more, or set algorithm.name=ppo"
+            + (", or teacher.alone=true" if config.teacher.name else "")
         )
     if algorithm.kl_estimator == "exact" and algorithm.kl_in == "reward":
         yield (
@@ -122,7 +123,7 @@ def _filter(config: "Config") -> Iterator[str]:
     options = config.filter
     group_size = config.rollout.group_size
     ranks_by_variance = options.strategy != "none" and options.metric.endswith("variance")
-    if group_size == 1 and ranks_by_variance and not config.is_pure_distillation:
+    if group_size == 1 and ranks_by_variance and not config.ignores_rewards:
         yield (
             f"filter.strategy {options.strategy!r} ranks groups by {options.metric.replace('_', ' ')}, and a group of "
             "one has none. Raise rollout.group_size to 2 or more, or set filter.strategy=none"
@@ -164,7 +165,7 @@ def _teacher(config: "Config") -> Iterator[str]:
         ("filter.screen", config.filter.screen),
         ("gradients.every", config.gradients.every),
     ):
-        if is_set and config.is_pure_distillation:
+        if is_set and config.ignores_rewards:
             why = "teacher.alone" if config.teacher.alone else "a teacher and no env.reward"
             yield f"With {why}, the teacher's term is the whole loss, so {key} has no effect. Remove it"
 

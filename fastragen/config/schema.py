@@ -444,10 +444,20 @@ class Config(Section, Storable):
         return self.sft.data is not None
 
     @property
-    def is_pure_distillation(self) -> bool:
-        """Whether the teacher's term is the whole loss: by choice, or in RL on a data set that has no reward."""
+    def needs_a_reward(self) -> bool:
+        """Whether every episode must earn one. Screening and resampling would take none for rewards that are equal."""
+        return self.teacher.name is None or self.filter.screen or self.algorithm.traits.resamples
+
+    @property
+    def ignores_rewards(self) -> bool:
+        """Whether only the teacher's term would train the model in RL: by choice, or as its data set has no reward."""
         lacks_a_reward = self.env.name == "dataset" and not (self.env.model_extra or {}).get("reward")
-        return self.teacher.name is not None and (self.teacher.alone or (lacks_a_reward and not self.is_supervised))
+        return self.teacher.name is not None and (self.teacher.alone or lacks_a_reward)
+
+    @property
+    def is_pure_distillation(self) -> bool:
+        """Whether the teacher's term is the whole loss."""
+        return self.teacher.alone if self.is_supervised else self.ignores_rewards
 
     @property
     def correction(self) -> Correction:

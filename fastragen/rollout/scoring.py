@@ -186,6 +186,10 @@ class Scorecard:
 def penalize_forfeits(episodes: list[Episode]) -> None:
     """Lower the returns of the forfeited episodes of whole groups, in their last turns."""
     for group in by_group([episode for episode in episodes if episode.usable]).values():
+        finished = [episode for episode in group if episode.forfeit is None]
+        if finished and all(episode.unrewarded for episode in finished):  # there is then no return to fall below
+            for episode in group:
+                episode.unrewarded = True
         returns = [episode.total_reward for episode in group]
         lowered = _with_forfeits_last(returns, [episode.forfeit is not None for episode in group])
         for episode, before, after in zip(group, returns, lowered, strict=True):

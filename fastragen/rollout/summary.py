@@ -143,7 +143,7 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
     if unrewarded := sum(episode.unrewarded for episode in episodes):
         values["unrewarded_episodes"] = unrewarded
     if sample:  # of all that were attempted, since to leave out those that broke would flatter the model
-        values["success"] = fmean(episode.success for episode in sample)
+        values["success"] = fmean(episode.success for episode in _rewarded_if_any(sample))
     if split == "train":
         values["kept_episodes"] = sum(episode.kept for episode in episodes)
     if not usable:
@@ -153,12 +153,16 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
     values |= _sharing([episode for episode in usable if episode.turns[0].shared is not None])
     values |= _tool_use([episode for episode in usable if episode.tools])
     return {
-        "reward": fmean(episode.total_reward for episode in usable),
+        "reward": fmean(episode.total_reward for episode in _rewarded_if_any(usable)),
         "turns": len(turns) / len(usable),
         "sampled_tokens": fmean(len(episode.sampled) for episode in usable),
         "reasoning_tokens": fmean(turn.reasoning_end - turn.reasoning_start for turn in turns),
         "invalid_turns": fmean(turn.invalid for turn in turns),
     } | values
+
+
+def _rewarded_if_any(episodes: list[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if not episode.unrewarded] or episodes
 
 
 def _means(prefix: str, records: list[dict[str, float]]) -> dict[str, float]:

@@ -83,7 +83,8 @@ class Estimate:
         rollout = self.config.rollout
         tokens = min(rollout.context_turns or rollout.max_turns, rollout.max_turns)
         tokens *= rollout.max_tokens + OBSERVATION_TOKENS
-        return min(tokens, rollout.max_context or self.shape.context or tokens)
+        contexts = self.shape.context, self.shape.teacher and self.shape.teacher.context
+        return min(tokens, rollout.max_context or min(filter(None, contexts), default=tokens))
 
     @property
     def prompt_tokens(self) -> int:

@@ -78,7 +78,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
     """
     mixture = Mixture(config.env)
     forget_shared()
-    tasks = kept_apart(mixture.each(partial(load_task, needs_a_reward=config.teacher.name is None)))
+    tasks = kept_apart(mixture.each(partial(load_task, needs_a_reward=config.needs_a_reward)))
     _check_tasks(config, mixture, tasks)
     find_advantage(config)
     find_loss(config)

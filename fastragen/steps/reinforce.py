@@ -97,7 +97,7 @@ class Reinforce(Step):
 
     def notices(self, row: Metrics) -> list[str]:
         notices = [self.filter_hint.add(row)]
-        if advice := explain_idle_success(list(self.watch.health.rows), self.plan.tasks):
+        if advice := explain_idle_success(list(self.watch.health.rows), self.plan.tasks, self.config):
             self.resources.collector.driver.notices.once_in_a_run(advice, "idle success")
         risk = None if self.config.collapse.alarm == "none" or self.harm() else self.watch.risk(self.config)
         if risk is not None and self._warned_of.isdisjoint({risk.kind, "harm"}):
@@ -180,15 +180,17 @@ class Reinforce(Step):
                 self.alarm.add(row)
                 row |= self.alarm.metrics()
                 resources.record.save_matrices(number, matrices)
-        if _is_due(number, config.gradients.every) and (unbiased := _usable(played.unbiased)):
+        if _is_due(number, config.gradients.every) and (unbiased := _rewarded(played.unbiased)):
             with resources.phase("gradients", row):
                 row |= gradient_norms(resources.learner, unbiased)
 
     def _update(self, played: Played, number: int, row: Metrics) -> None:
         learner = self.resources.learner
         watched = None if played.fair_sample is None else _usable(played.unbiased)
-        candidates = [] if self.config.is_pure_distillation else _usable(played.candidates)
-        candidates = [episode for episode in candidates if not episode.unrewarded]
+        candidates = _rewarded(played.candidates)
+        if _usable(played.candidates) and not (candidates or self.config.is_pure_distillation):
+            notice = "No episode of a batch had a reward, so only the teacher's term trained on it."
+            self.resources.collector.driver.notices.once_in_a_run(notice, "no rewards")
         if number == 1:
             self.resources.world.together(partial(check_that_the_reward_is_given, candidates, self.config.filter))
         selection = select(candidates, self.config, number, self.plan.device, learner.mean_entropies, watched)
@@ -208,6 +210,10 @@ def _source_for(config: Config) -> type[PlainSource]:
 
 def _usable(episodes: list[Episode]) -> list[Episode]:
     return [episode for episode in episodes if episode.usable]
+
+
+def _rewarded(episodes: list[Episode]) -> list[Episode]:
+    return [episode for episode in _usable(episodes) if not episode.unrewarded]
 
 
 def _measured(played: Played) -> list[Episode]:

@@ -15,6 +15,8 @@ from fastragen.algo.losses import token_weights
 from fastragen.episode import Episode
 from fastragen_kernels.tree import Target
 
+_OF_WHOLE_MINI_BATCHES = "loss", "policy_loss", "teacher_divergence", "grad_norm", "lr"
+
 
 @dataclass
 class Batch:
@@ -103,8 +105,15 @@ def split_by_episode(column: Tensor, episodes: list[Episode]) -> tuple[Tensor, .
     return column.split([len(episode.sampled) for episode in episodes])
 
 
-def average(reports: list[dict[str, float]], prefix: str) -> dict[str, float]:
-    """Average the mini-batches' reports into a step's metrics, and count the optimizer steps that were made."""
-    names = dict.fromkeys(name for report in reports for name in report)
-    metrics = {f"{prefix}/{name}": fmean(report[name] for report in reports if name in report) for name in names}
+def average(reports: list[dict[str, float]], prefix: str, kept_shares: Sequence[float] = ()) -> dict[str, float]:
+    """Average the mini-batches' reports into a step's metrics, and count the optimizer steps that were made.
+
+    Figures of the kept episodes are weighted by `kept_shares`, the share of those in each mini-batch.
+    """
+    shares = kept_shares or [1.0] * len(reports)
+    metrics = {}
+    for name in dict.fromkeys(name for report in reports for name in report):
+        pairs = [(report[name], share) for report, share in zip(reports, shares, strict=True) if name in report]
+        values, weights = zip(*pairs, strict=True)
+        metrics[f"{prefix}/{name}"] = fmean(values, None if name in _OF_WHOLE_MINI_BATCHES else weights)
     return metrics | {f"{prefix}/updates": sum(math.isfinite(report["grad_norm"]) for report in reports)}

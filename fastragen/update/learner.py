@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fastragen.algo.advantages import assign_credit
-from fastragen.algo.losses import kl_estimate
+from fastragen.algo.losses import kl_estimate, token_weights
 from fastragen.config.schema import Config
 from fastragen.episode import Episode
 from fastragen.model.scoring import Frozen, HeadInputs, Scorer
 from fastragen.update.agreement import Gap, check_agreement, episodes_to_check, gaps_of
-from fastragen.update.batch import Batch, average, split_by_episode, targets_of
+from fastragen.update.batch import Batch, average, lengths_of, split_by_episode, targets_of
 from fastragen.update.critic import Critic
 from fastragen.update.objective import Objective
 from fastragen.update.optimizer import Optimizer
@@ -146,7 +146,7 @@ class Learner:
         reports = [report | self.optimizer.apply_gradients(step)]
         for batch in batches[1:]:
             reports.append(self.accumulate_gradients(batch, scale=scale).report | self.optimizer.apply_gradients(step))
-        return average(reports, "train")
+        return average(reports, "train", [len(own.episodes) / len(own.episodes + own.unkept) for own in batches])
 
     def prepare(self, episodes: list[Episode], with_kl_penalty: bool = True) -> Batch:
         """Run the reference and the critic, and work out the advantages."""
@@ -195,13 +195,15 @@ class Learner:
         return PolicyPass(objective.report(self.world), logprobs[: len(batch.advantages)])
 
     def teacher_divergence(self, episodes: list[Episode]) -> float:
-        """Return the mean over the episodes' sampled tokens."""
+        """Return the mean over the episodes' sampled tokens, weighted as in the loss."""
 
         def divergence(head: HeadInputs) -> Tensor:
             return head.loss(lambda logprobs, *_: logprobs)[3]
 
         assert self.teacher is not None
-        return self.policy.collect(targets_of(episodes), divergence, beside=[self.teacher]).mean().item()
+        weights = token_weights(lengths_of(episodes, self.device), self.config.algorithm.averaging)
+        values = self.policy.collect(targets_of(episodes), divergence, beside=[self.teacher])
+        return (values @ weights / weights.sum()).item()
 
     def _gaps(self, episodes: list[Episode], step: int) -> list[Gap]:
         """Score episodes without training on them, and compare with their engines' log-probs."""

@@ -57,11 +57,12 @@ class Objective:
         if self._kept:
             weights = self._policy_weights[slots]
             terms, norms = with_squared_norms(partial(self._policy_terms, values, slots), values[0], values[1], weights)
+            algorithm = self._config.algorithm
+            if algorithm.kl_estimator == "exact":  # its gradient goes past the log-prob and the entropy
+                logprobs, entropy, *_, kl, theirs = values
+                slopes = algorithm.entropy_coef * (logprobs + entropy) + algorithm.kl_coef * (logprobs - theirs - kl)
+                norms[1] = logprobs.exp() @ (weights * slopes).square()
             self._squared_norms += norms
-            if self._config.algorithm.kl_estimator == "exact":
-                kl, theirs = values[-2:]
-                slopes = self._config.algorithm.kl_coef * weights * (values[0] - theirs - kl)
-                self._squared_norms[1] += (values[0].exp() * slopes.square()).sum()
             for name, own in terms.items():
                 is_a_loss = name in ("loss", "policy_loss")
                 totals[name] += own @ (weights * self._scale if is_a_loss else self._policy_mean_weights[slots])
@@ -74,7 +75,7 @@ class Objective:
         *sums, task, regularizers = world.sum(torch.stack([*self._totals.values(), *self._squared_norms])).tolist()
         has_dominance = self._kept and not self._config.is_supervised
         figures = {"dominance": dominance(task, regularizers)} if has_dominance else {}
-        return dict(zip(self._totals, sums, strict=True)) | figures
+        return {"policy_loss": 0.0} | dict(zip(self._totals, sums, strict=True)) | figures
 
     def _policy_terms(self, values: Sequence[Tensor], slots: Tensor, logprobs: Tensor, entropy: Tensor) -> Terms:
         """Return each token's loss apart from the teacher's term, and the terms that are logged beside it."""

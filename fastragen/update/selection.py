@@ -50,8 +50,10 @@ def select(
     if fair_sample is not None:
         paired = [episode for group in by_group(fair_sample).values() if len(group) > 1 for episode in group]
         watched = reward_variances(paired, device, config.train.kernels)
-    if not episodes:  # screening has found no group to complete, or only a teacher trains them
+    if not episodes:  # screening has found no group to complete, or none has a reward
         return Selection([], [], 0.0, _metrics({}, [], watched))
+    if config.is_pure_distillation:
+        return Selection([], [], 0.0, _metrics(variances, [], watched))
     members = by_group(episodes)
     scores = variances if options.metric == "reward_variance" else _scores(episodes, options, entropies)
     resamples = config.algorithm.traits.resamples

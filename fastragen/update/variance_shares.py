@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import covariance, variance
 from typing import Any
 
+from fastragen.config.conflicts import conflicts
+from fastragen.config.schema import Config
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode, by_group
 
@@ -41,7 +43,9 @@ def variance_shares(kept: list[Episode], tasks: Mapping[str, LoadedTask], penalt
     return {PREFIX + name: round(value, 9) + 0.0 for name, value in shares.items()}
 
 
-def explain_idle_success(rows: Sequence[Mapping[str, Any]], tasks: Mapping[str, LoadedTask]) -> str | None:
+def explain_idle_success(
+    rows: Sequence[Mapping[str, Any]], tasks: Mapping[str, LoadedTask], config: Config
+) -> str | None:
     """If the latest steps that kept anything have learned nothing about success, say what they have learned from."""
     rows = [row for row in rows if f"{PREFIX}success" in row][-_STEPS:]
     deciders = list(dict.fromkeys(name for task in tasks.values() for name in task.deciders))
@@ -56,7 +60,8 @@ def explain_idle_success(rows: Sequence[Mapping[str, Any]], tasks: Mapping[str, 
     source = {"penalties": "rollout.invalid_penalty", "other": "the task's own rewards, or forfeits"}.get(
         largest, f"the reward {largest.removeprefix('rewards/')}"
     )
-    choice = f" To keep only groups in which success varies, set filter.reward={deciders[0]}." if deciders else ""
+    can_choose = deciders and not any(conflicts(config.overridden({"filter.reward": deciders[0]})))
+    choice = f" To keep only groups in which success varies, set filter.reward={deciders[0]}." if can_choose else ""
     return (
         f"Success is at {success:.0%}, and has not varied in any kept group for {_STEPS} steps. Most of their variance "
         f"is from {source}, so that is what the model is learning.{choice} If no episode succeeds, try easier tasks, a "

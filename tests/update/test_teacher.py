@@ -2,7 +2,7 @@
 
 import copy
 import json
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
@@ -12,13 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fastragen
 from fastragen.cli.program import main
+from fastragen.collapse.diagnosis import finding_of
 from fastragen.config.loading import dump_config
 from fastragen.config.purposes import for_warm_start
-from fastragen.errors import UserError
+from fastragen.errors import RunError, UserError
 from fastragen.model.io.loading import Pretrained
 from tests.support.agents import client_of
 from tests.support.families import make_model
-from tests.support.helpers import assert_same_gradients, read_lines, take_gradients, write_rows
+from tests.support.helpers import ROOT, assert_same_gradients, read_lines, take_gradients, write_rows
 from tests.support.reference import divergence_of
 from tests.support.stale import start_early
 from tests.support.synthetic import QWEN25_3B, byte_tokenizer, random_model, save_model
@@ -100,13 +101,13 @@ def test_the_filter_decides_where_the_policys_term_applies(make_config, teacher,
         train=TRAIN | {"mini_batch": mini_batch},
     )
     rows, start, seen = run_and_watch(config)
-    episodes, count, frozen = episodes_of(config, 2), 12 // mini_batch, load(teacher)
+    episodes, updates, frozen = episodes_of(config, 2), 12 // mini_batch, load(teacher)
     kept = [episode for episode in episodes if episode["kept"]]
-    assert (len(kept), len(seen), rows[-1]["train/updates"]) == (4, 2 * count, count)
+    assert (len(kept), len(seen), rows[-1]["train/updates"]) == (4, 2 * updates, updates)
     for episode, advantage in zip(kept, advantages_of(kept), strict=True):
-        episode |= {"advantage": advantage, "old": logprobs_and_entropy(seen[count][0], episode, 0.8)[0].detach()}
-    losses, means, kls = [], [], []
-    for index, (model, gradients) in enumerate(seen[count:]):
+        episode |= {"advantage": advantage, "old": logprobs_and_entropy(seen[updates][0], episode, 0.8)[0].detach()}
+    losses, means, kls, entropies = [], [], [], []
+    for index, (model, gradients) in enumerate(seen[updates:]):
         model.zero_grad()
         batch = episodes[index * mini_batch :][:mini_batch]
         mean = sum(divergences(model, frozen, episode, kind, 0.8).mean() for episode in batch) / len(batch)
@@ -116,15 +117,20 @@ def test_the_filter_decides_where_the_policys_term_applies(make_config, teacher,
             ratio, advantage = (logprobs - episode["old"]).exp(), episode["advantage"]
             clipped = ratio.clamp(0.8, 3) if advantage < 0 else ratio.clamp(max=1.28)
             own_kls.append(divergences(model, start, episode, "reverse", 0.8).mean())
+            entropies.append(entropy.mean().item())
             own = (-advantage * clipped - 0.05 * entropy).mean() + config.algorithm.kl_coef * own_kls[-1]
-            loss = loss + own * count / len(kept)
+            loss = loss + own * updates / len(kept)
         loss.backward()
         assert_same_gradients(gradients, take_gradients(model), 2e-4)
         losses.append(loss.item())
         means.append(mean.item())
-        kls += [sum(own_kls).item() / len(own_kls)] if own_kls else []
-    assert rows[-1]["train/loss"] == pytest.approx(sum(losses) / count, rel=1e-4)
-    assert rows[-1]["train/teacher_divergence"] == pytest.approx(sum(means) / count, rel=1e-4)
+        kls += [own.item() for own in own_kls]
+    row = rows[-1]
+    assert row["train/entropy"] == pytest.approx(sum(entropies) / 4, rel=1e-4)
+    parts = row["train/policy_loss"] - 0.05 * row["train/entropy"] + config.algorithm.kl_coef * row.get("train/kl", 0)
+    assert row["train/loss"] == pytest.approx(parts + 0.4 * row["train/teacher_divergence"], rel=1e-4)
+    assert rows[-1]["train/loss"] == pytest.approx(sum(losses) / updates, rel=1e-4)
+    assert rows[-1]["train/teacher_divergence"] == pytest.approx(sum(means) / updates, rel=1e-4)
     if config.algorithm.kl_coef:
         assert rows[-1]["train/kl"] == pytest.approx(sum(kls) / len(kls), rel=1e-3)
 
@@ -182,7 +188,7 @@ def test_with_no_reward_it_is_pure_distillation(make_config, tmp_path, student, 
     assert any(token >= 362 for episode in episodes for token in episode["tokens"][:-1])
     assert all(episode["unrewarded"] and not episode["kept"] for episode in episodes)
     validated = read_lines(tmp_path / "run/rollouts/val_000000.jsonl")
-    expected = torch.cat([divergences(start, load(teacher), episode) for episode in validated]).mean()
+    expected = torch.stack([divergences(start, load(teacher), episode).mean() for episode in validated]).mean()
     assert rows[0]["val/teacher_divergence"] == pytest.approx(expected.item(), rel=1e-4)
     output = capsys.readouterr().out
     assert "with distillation" in output and "val divergence" in output and "success" not in output
@@ -234,6 +240,56 @@ def test_a_teacher_alone_on_a_task_with_rewards(make_config, teacher, caplog):
     assert_pure(config, teacher, rows, seen, "forward")
     assert rows[-1]["train/teacher_divergence"] < 0.8 * rows[0]["train/teacher_divergence"]
     assert "stuck" not in caplog.text
+    returns = torch.tensor([episode["return"] for episode in episodes_of(config, 1)]).view(3, 4)
+    assert rows[0]["rollout/reward_variance"] == pytest.approx(returns.var(1).mean().item())
+
+
+def test_entropy_that_rises_on_the_way_to_a_teacher_is_no_harm(make_config):
+    def finding(divergences):
+        rows = [
+            {"step": n + 1, "rollout/entropy": 0.1 + n / 4, "train/teacher_divergence": own}
+            for n, own in enumerate(divergences)
+        ]
+        return finding_of(rows, make_config(teacher={"name": "t"}))
+
+    assert all(finding([20 / (n + 1) for n in range(count)]) is None for count in range(1, 14))
+    assert "entropy" in finding([1 + n / 4 for n in range(13)]).kind
+
+
+def test_the_guides_config_from_the_command_line(tiny_model, teacher, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    guide = (ROOT / "docs/guides/distillation.md").read_text()
+    Path("config.yaml").write_text(guide.split("```yaml\n")[1].split("```")[0])
+    write_rows(tmp_path, [{"prompt": [{"role": "user", "content": f"Say {n}."}]} for n in range(40)], "prompts.jsonl")
+    small = f"model.name={tiny_model}", f"teacher.name={teacher}", "rollout.prompts=4", "rollout.max_tokens=4"
+    assert main(["train", "config.yaml", *small, "train.steps=1", "sft.data=elsewhere.jsonl"]) == 0
+    assert main(["show", "runs/fastragen"]) == 0
+    assert ": no reward" in capsys.readouterr().out
+    assert main(["eval", "config.yaml", *small]) == 2
+    assert "Only training with a teacher can go without" in capsys.readouterr().err
+
+
+def test_an_agent_whose_reward_is_missing_or_malformed(make_config, teacher, tmp_path):
+    def config(name, reward_of):
+        def agent(row, endpoint):
+            silent_agent(row, endpoint)
+            return reward_of(next(calls))
+
+        calls = count()
+        return make_config(
+            teacher={"name": teacher},
+            env={"name": "agent", "run": agent},
+            rollout={"think_budget": None},
+            train={"steps": 1},
+            gradients={"every": 1, "buckets": 1},
+            output_dir=str(tmp_path / name),
+        )
+
+    (row,) = train(config("sometimes", lambda call: 1.0 if call % 2 else None))
+    assert (row["train/unrewarded_episodes"], row["train/reward"], row["train/success"]) == (6, 1, 1)
+    assert (row["rollout/reward_variance"], row["gradients/1/task"]) == (0, 0)
+    with pytest.raises(RunError, match="must return its reward"):
+        train(config("malformed", lambda _: {"correct": 1.0, "text": "so"}))
 
 
 @pytest.mark.parametrize("alone", [False, True])
@@ -265,6 +321,32 @@ def test_the_exact_kl_has_no_gradient_at_the_start_and_shows_in_the_dominance(ma
     first, second = train(make_config(algorithm=exact, train=TRAIN, gradients={"every": 1, "buckets": 1}))
     assert (first["train/kl"], first["gradients/1/kl"], first["train/dominance"]) == pytest.approx((0, 0, 0), abs=1e-4)
     assert min(second["train/kl"], second["gradients/1/kl"], second["train/dominance"]) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entropy_coef", [0.3, -0.3])
+def test_the_dominance_of_an_exact_kl_beside_an_entropy_term(make_config, entropy_coef):
+    """It is an estimate from the sampled tokens, of these norms at the logits."""
+    algorithm = {"kl_coef": 0.3, "kl_estimator": "exact", "entropy_coef": entropy_coef}
+    settings = {
+        "filter": {"strategy": "none"},
+        "rollout": {"prompts": 16},
+        "train": TRAIN | {"mini_batch": 64, "token_budget": 4096, "lr": 1e-2},
+    }
+    rows, start, seen = run_and_watch(config := make_config(algorithm=algorithm, **settings))
+    episodes, norms = episodes_of(config, 2), torch.zeros(2)
+    for episode, advantage in zip(episodes, advantages_of(episodes), strict=True):
+        logits = logits_of(seen[1][0], episode).detach().requires_grad_()
+        logprobs, labels = logits.log_softmax(1), [episode["tokens"][i] for i in episode["sampled"]]
+        kl = divergence_of(logits, logits_of(start, episode).detach(), "reverse")
+        terms = (
+            advantage * logprobs[range(len(labels)), labels],
+            0.3 * kl + entropy_coef * (logprobs.exp() * logprobs).sum(1),
+        )
+        norms += torch.stack(
+            [torch.autograd.grad(own.mean(), logits, retain_graph=True)[0].square().sum() for own in terms]
+        )
+    assert rows[1]["train/dominance"] == pytest.approx((norms[1].sqrt() / norms.sqrt().sum()).item(), rel=0.2)
 
 
 def retokenized(change):

@@ -113,7 +113,9 @@ class Agent(DataTask[Problem]):
             return Result({str(name): as_number(value) for name, value in named.items()})
         # Beside reward functions an agent may return anything else, such as its state, but no reward may be lost.
         numbers = {name for name, value in named.items() if isinstance(value, Real)}
-        if (functions or not needs_a_reward) and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
+        if functions and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
+            return Result({})
+        if not (functions or needs_a_reward or numbers):
             return Result({})
         wanted = "The agent must return" if self.command is None else "The command's last line must be"
         raise TypeError(

@@ -37,12 +37,13 @@ BUILT_IN = {
     "webshop": "fastragen.envs.webshop.task:WebShop",
 }
 ENTRY_POINTS = "fastragen.envs"
+_WHO_NEEDS_NO_REWARD = "Only training with a teacher can go without, and then not with dapo or screening."
 _WITH_FIXED_REWARDS = ("code", "countdown", "frozen_lake", "math", "navigate", "search", "sokoban", "webshop")
 
 
-def find_task(config: EnvConfig, key: str = "env") -> Callable[[], Env]:
+def find_task(config: EnvConfig, key: str = "env", needs_a_reward: bool = True) -> Callable[[], Env]:
     """Check a task's class and options, and return a function that builds it. Errors name the config's `key`."""
-    return _find_with_options(config, key, needs_a_reward=True)[0]
+    return _find_with_options(config, key, needs_a_reward)[0]
 
 
 def load_task(config: EnvConfig, key: str = "env", needs_a_reward: bool = True) -> LoadedTask:
@@ -74,7 +75,7 @@ def load_task(config: EnvConfig, key: str = "env", needs_a_reward: bool = True) 
     reports_success = _names_success(env) and not _is_one_of(type(env), "openenv")
     deciders = marked or own_rewards or ([] if reports_success else first)
     if _is_one_of(type(env), "trl") and not rewards and needs_a_reward:
-        raise UserError(f"{key}.reward is missing, and the task {name} needs it.")
+        raise UserError(f"{key}.reward is missing, and the task {name} needs it. {_WHO_NEEDS_NO_REWARD}")
     if _is_one_of(type(env), "agent") and added.tools:
         raise UserError(f"{key}.tools: an agent offers the model its own tools. Remove this.")
     runs_own_code = not _is_built_in(type(env)) or _is_one_of(type(env), "trl")
@@ -135,7 +136,7 @@ def _find_with_options(
     added = common_options.CommonOptions(common, key)
     own = {name: value for name, value in options.items() if name not in common}
     if _is_one_of(task, "dataset") and not added.rewards and needs_a_reward:  # before its data is read
-        raise UserError(f"{key}.reward is missing, and the task dataset needs it.")
+        raise UserError(f"{key}.reward is missing, and the task dataset needs it. {_WHO_NEEDS_NO_REWARD}")
     own = _checked_options(task, own, key, name_of(config.name))
     are_for_answers = added.rewards and all(reward.takes_the_answer for reward in added.rewards)
     if config.name == "dataset" and (added.tools or not are_for_answers):
