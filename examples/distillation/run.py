@@ -1,4 +1,4 @@
-"""A small student learns Sokoban by RL, from a teacher, and from both. From the repository's root:
+"""A small student learns to add by RL, from a teacher, and from both. From the repository's root:
 
 python -m examples.distillation.run [SEED ...]
 
@@ -7,22 +7,18 @@ serve every seed.
 """
 
 import sys
-from itertools import accumulate, product
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
 import fastragen
+from examples.distillation.task import PHRASES
 from examples.distillation.untrained import save_untrained
 
-CONFIG = Path(__file__).with_name("sokoban.yaml")
-PHRASES = [
-    *("<think>", "</think><answer>", "</answer>", " || ", "up", "down", "left", "right", "I am at", ", and must push"),
-    *(f" {cell}" for cell in product(range(1, 4), repeat=2)),
-    *(".", "#####\n#", "#\n#####", "#\n#", *"#_OX*PS"),
-]
+CONFIG = Path(__file__).with_name("sums.yaml")
 MODELS = {  # each one's width, its layers, and its steps of imitation
-    "teacher": (128, 4, 800),
-    "student": (64, 2, 100),
+    "teacher": (128, 3, 600),
+    "student": (64, 2, 250),
 }
 MI = "collapse_first_turn_sample/mi_seq_estimate"
 
@@ -47,7 +43,7 @@ def curve(run):
 def main(seeds=(0,), folder=Path("runs/distillation"), **overrides):
     teacher, student = (imitate(name, folder, overrides) for name in MODELS)
     arms = {
-        "rl": {},
+        "rl": {"train.lr": 3e-4},  # at the others' rate, it collapses
         "teacher": {"teacher.name": teacher.model_dir, "teacher.alone": True},
         "both": {"teacher.name": teacher.model_dir},
     }
