@@ -83,7 +83,7 @@ class Estimate:
         rollout = self.config.rollout
         tokens = min(rollout.context_turns or rollout.max_turns, rollout.max_turns)
         tokens *= rollout.max_tokens + OBSERVATION_TOKENS
-        contexts = self.shape.context, self.shape.teacher and self.shape.teacher.context
+        contexts = [shape.context for shape in (self.shape, self.shape.teacher) if shape is not None]
         return min(tokens, rollout.max_context or min(filter(None, contexts), default=tokens))
 
     @property
