@@ -86,7 +86,7 @@ class TestAtASmallScale:
             actual = torch.zeros_like(expected)
             for plan in planned_together(forest_of(targets), prices_of(scorer.decoder), 14, with_gradients, 3):
                 waits[with_gradients] += any(own is None and any(plan[index:]) for index, own in enumerate(plan))
-                scorer._rounds = lambda _, plan=plan: plan
+                scorer._rounds = lambda *_, plan=plan: plan
                 with torch.set_grad_enabled(with_gradients):
                     for slots, (logprobs, _) in scorer.sweep(targets, lambda head: head.logprobs_and_entropy()):
                         actual[slots] += logprobs.detach()

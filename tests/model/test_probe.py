@@ -105,7 +105,7 @@ def test_todays_models_share_at_their_real_depths_without_weights(model_type):
     [("mamba", {}, "mix in a way of their own"), ("bloom", {}, "miniature"), ("phi3", LONGROPE, "longrope")],
 )
 def test_other_models_are_scored_right_with_one_notice_of_what_they_lose(model_type, options, cause, caplog):
-    probe._notify_once.cache_clear()
+    probe.notify_once.cache_clear()
     model = make_model(model_type, **options)
     with caplog.at_level(logging.WARNING, "fastragen"):
         scores = cross_score(model, PROMPTS, REASONINGS)

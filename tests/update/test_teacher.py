@@ -214,6 +214,7 @@ def test_an_agent_that_gives_no_reward(make_config, teacher):
     assert all(episode["turns"][1]["context"] for episode in assert_pure(config, teacher, rows, seen))
 
 
+@pytest.mark.slow
 def test_stale_batches(make_config, teacher, monkeypatch):
     """The divergence is that of the present weights, at whatever tokens the older ones sampled."""
     start_early(monkeypatch.setattr)
@@ -223,6 +224,7 @@ def test_stale_batches(make_config, teacher, monkeypatch):
     assert_pure(config, teacher, rows, seen, step=3)
 
 
+@pytest.mark.slow
 def test_images_are_refused_but_go_with_the_exact_kl(make_config, tmp_path_factory):
     seeing = {
         "model": {"name": vision_folder(tmp_path_factory, "qwen3_vl")},
@@ -234,6 +236,7 @@ def test_images_are_refused_but_go_with_the_exact_kl(make_config, tmp_path_facto
         train(make_config(teacher=seeing["model"], output_dir=str(tmp_path_factory.mktemp("run")), **seeing))
 
 
+@pytest.mark.slow
 def test_a_teacher_alone_on_a_task_with_rewards(make_config, teacher, caplog):
     config = make_config(teacher={"name": teacher, "alone": True, "divergence": "forward"}, train=TRAIN | {"steps": 7})
     rows, _, seen = run_and_watch(config)
@@ -269,6 +272,7 @@ def test_the_guides_config_from_the_command_line(tiny_model, teacher, tmp_path, 
     assert "Only training with a teacher can go without" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_agent_whose_reward_is_missing_or_malformed(make_config, teacher, tmp_path):
     def config(name, reward_of):
         def agent(row, endpoint):
@@ -316,6 +320,7 @@ def test_in_sft(make_config, teacher, tmp_path, alone):
     assert_same_gradients(gradients, take_gradients(model), 2e-4)
 
 
+@pytest.mark.slow
 def test_the_exact_kl_has_no_gradient_at_the_start_and_shows_in_the_dominance(make_config):
     exact = {"kl_coef": 5.0, "kl_estimator": "exact", "entropy_coef": 0}
     first, second = train(make_config(algorithm=exact, train=TRAIN, gradients={"every": 1, "buckets": 1}))
@@ -395,6 +400,7 @@ def test_an_unsuitable_teacher_is_refused_before_any_weights_load(
         fastragen.train(config)
 
 
+@pytest.mark.slow
 def test_a_teacher_may_have_further_special_tokens_and_a_shorter_context(make_config, tmp_path):
     random_model(max_position_embeddings=512).save_pretrained(tmp_path / "teacher")
     (tokenizer := byte_tokenizer()).add_tokens([AddedToken("<tool>", special=True)])

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import trl
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
@@ -32,6 +31,8 @@ _OVERRIDDEN_BY_US = "compute_loss", "_compute_loss", "_prepare_inputs", "_get_pe
 
 def share_prefixes(trainer: Any) -> None:
     """Make a `GRPOTrainer` compute each shared prefix once, for the policy and the reference. Call before `train()`."""
+    import trl
+
     if ".".join(trl.__version__.split(".")[:2]) not in VERSIONS:
         raise ValueError(
             f"share_prefixes supports TRL {' and '.join(VERSIONS)}, but this is {trl.__version__}. "
