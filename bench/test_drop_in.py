@@ -1,5 +1,6 @@
 """Prefix sharing in other people's loops: TRL's update with and without it, and a batch that has nothing to share."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support.memory import workspace
 SHORT, LONG = Workload(2, 272, 48, steps=2), Workload(1, 1967, 48)
 UPDATES = {
     "2 prompts of 305 × 8 × 48": (SHORT, {}),
-    "the same with bnpo, which takes a further forward pass": (SHORT, {"loss_type": "bnpo"}),
+    "the same with bnpo, which takes a further forward pass": (replace(SHORT, steps=1), {"loss_type": "bnpo"}),
     "1 prompt of 2,000 × 8 × 48, checkpointed": (LONG, {"gradient_checkpointing": True}),
 }
 

@@ -29,7 +29,7 @@ _NO_UPDATE: dict[str, float] = {"train/updates": 0, "train/loss": 0.0, "train/gr
 
 class PolicyPass(NamedTuple):
     report: dict[str, float]
-    logprobs: Tensor  # of each kept episode's sampled tokens, on the rank that computed it, and 0 on the others
+    logprobs: Tensor  # of each sampled token, on the rank that computed it, and 0 on the others
 
 
 class Learner:
@@ -91,7 +91,6 @@ class Learner:
         The mini-batches hold the selected episodes, or with a teacher all that were `played`. Before any weight
         changes, each engine that has played these or the `witnesses` is checked against the trainer's log-probs.
         """
-        gaps = self._gaps(episodes_to_check([*played, *witnesses], selection.episodes, step - 1), step)
         whole = self.prepare(selection.episodes)
         whole.advantages *= torch.tensor(selection.weights, device=self.device).repeat_interleave(whole.lengths)
         most = self.config.train.mini_batch
@@ -99,7 +98,10 @@ class Learner:
         if self.teacher is not None:
             batches = whole.split_among(played, most, self.config.algorithm.averaging)
         policy_step = step - self.config.critic.warmup
-        if policy_step < 1 or not batches:
+        trains = policy_step >= 1 and bool(batches)
+        scored_anyway = selection.episodes + (batches[0].unkept if trains else [])
+        gaps = self._gaps(episodes_to_check([*played, *witnesses], scored_anyway, step - 1), step)
+        if not trains:
             metrics = _NO_UPDATE | self._accept(selection, gaps + self._gaps(selection.episodes, step), max_gap, step)
         else:
             report, selected_gaps = self._first_pass(batches, selection.loss_scale, step)
@@ -127,15 +129,16 @@ class Learner:
         return metrics
 
     def _first_pass(self, batches: list[Batch], scale: float, step: int) -> tuple[dict[str, float], list[Gap]]:
-        """Accumulate the first mini-batch's gradients. Return its report, and every episode's gap from the engine."""
+        """Accumulate the first mini-batch's gradients. Return its report, and the scored episodes' gaps."""
         first, *later = batches
         for batch in later:  # the first is still on-policy, so its training pass yields these
             if batch.old_logprobs is None and batch.episodes:
                 batch.old_logprobs = self.policy.logprobs(batch.targets)
         report, logprobs = self.accumulate_gradients(first, scale=scale)
-        gaps = []
+        of_kept, of_unkept = self.world.sum(logprobs).tensor_split([len(first.advantages)])
+        gaps = gaps_of(first.unkept, of_unkept, step - 1) if first.unkept else []
         for batch in filter(lambda batch: batch.episodes, batches):
-            old_logprobs = self.world.sum(logprobs) if batch.old_logprobs is None else batch.old_logprobs
+            old_logprobs = of_kept if batch.old_logprobs is None else batch.old_logprobs
             gaps += gaps_of(batch.episodes, old_logprobs, step - 1)
         return report, gaps
 
@@ -192,7 +195,7 @@ class Learner:
             loss.backward()
             logprobs[slots] = values[0]
             objective.record(values, slots)
-        return PolicyPass(objective.report(self.world), logprobs[: len(batch.advantages)])
+        return PolicyPass(objective.report(self.world), logprobs)
 
     def teacher_divergence(self, episodes: list[Episode]) -> float:
         """Return the mean over the episodes' sampled tokens, weighted as in the loss."""

@@ -157,6 +157,7 @@ def assert_pure(config, teacher, rows, seen, kind="reverse", step=1):
     loss.backward()
     assert_same_gradients(gradients, take_gradients(model), 2e-4)
     row = next(row for row in rows if row["step"] == step)
+    assert config.is_supervised or row.get("rollout/logprob_gap", 0) < 1e-4
     assert (row["train/loss"], row["train/teacher_divergence"]) == pytest.approx([loss.item()] * 2, rel=1e-4)
     return episodes
 
@@ -186,6 +187,7 @@ def test_with_no_reward_it_is_pure_distillation(make_config, tmp_path, student, 
     rows, start, seen = run_and_watch(config)
     episodes = assert_pure(config, teacher, rows, seen)
     assert any(token >= 362 for episode in episodes for token in episode["tokens"][:-1])
+    assert all(episode["logprob_gap"] is not None for episode in episodes)
     assert all(episode["unrewarded"] and not episode["kept"] for episode in episodes)
     validated = read_lines(tmp_path / "run/rollouts/val_000000.jsonl")
     expected = torch.stack([divergences(start, load(teacher), episode).mean() for episode in validated]).mean()
