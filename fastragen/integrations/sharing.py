@@ -50,7 +50,9 @@ def shared_logprobs(
     targets, cells = _targets(input_ids, attention_mask, loss_mask, inner.config.get_text_config().vocab_size)
     if obstacle := obstacle_to_sharing(model):
         notify_once(f"Prefixes are not shared, because {obstacle}. Every row is computed in full, with its logits.")
-        scores = _plain_scores(model, targets, input_ids.device, temperature)
+        layer = inner.get_output_embeddings()
+        with overriding(layer, "forward", _forward_in_fp32(layer)) if fp32_head else nullcontext():
+            scores = _plain_scores(model, targets, input_ids.device, temperature)
     else:
         forest = forest_of(targets)
         piece = cut(forest, len(forest))[0] if len(forest) else idle_piece()
@@ -151,14 +153,40 @@ def _plain_scores(model: Any, targets: list[Target], device: torch.device, tempe
     return scores.flatten(0, 1).index_select(0, upload(np.flatnonzero(labels >= 0), logits.device))
 
 
+def _is_plain_linear(layer: Any) -> bool:
+    return type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
+
+
+def _is_unquantized(weight: Tensor) -> bool:
+    """Ask inside the layer's call: until then, FSDP's weight is a subclass too."""
+    return type(weight) in (nn.Parameter, Tensor)
+
+
+def _forward_in_fp32(layer: Any) -> Callable[[Tensor], Tensor]:
+    own_forward, is_linear = layer.forward, _is_plain_linear(layer)
+
+    def forward(hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            if is_linear and _is_unquantized(layer.weight):
+                bias = None if layer.bias is None else layer.bias.float()
+                return nn.functional.linear(hidden.float(), layer.weight.float(), bias)
+            if layer.weight.dtype != torch.float32:
+                raise ValueError(
+                    "fp32_head cannot cast an output layer that has an adapter or a hook. Call .float() on it"
+                )
+            return own_forward(hidden.float())
+
+    return forward
+
+
 class _Head:
     """Takes the place of the output layer's `forward`, around which FSDP gathers its weight."""
 
     def __init__(self, model: Any, piece: Piece, temperature: float, in_fp32: bool, backend: str) -> None:
         config = model.config.get_text_config()
         self.layer = model.get_output_embeddings()
-        self._own_forward = self.layer.forward
-        self._is_linear = type(self.layer).forward is nn.Linear.forward and "forward" not in vars(self.layer)
+        self._own_forward = _forward_in_fp32(self.layer) if in_fp32 else self.layer.forward
+        self._is_linear = _is_plain_linear(self.layer)
         self._scores = piece.scores
         self._scale = logit_scale(config)
         self._temperature = temperature / self._scale
@@ -173,7 +201,7 @@ class _Head:
         rows, labels = (upload(own, hidden.device) for own in (self._scores.rows, self._scores.labels))
         hidden = take_rows(hidden[0], rows)
         with torch.autocast(hidden.device.type, enabled=False) if self._in_fp32 else nullcontext():
-            if self._is_linear and type(self.layer.weight) in (nn.Parameter, Tensor):  # and not a quantized subclass
+            if self._is_linear and _is_unquantized(self.layer.weight):
                 scores = self._fused(hidden, labels)
             else:
                 blocks = zip(hidden.split(self._block), labels.split(self._block), strict=True)
@@ -205,9 +233,7 @@ class _Head:
 
     def _unfused(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Call a head that has an adapter, or is quantized or offloaded, on a few rows."""
-        if self._in_fp32 and self.layer.weight.dtype != torch.float32:
-            raise ValueError("fp32_head cannot cast an output layer that has an adapter or a hook. Call .float() on it")
-        logits = self._own_forward(hidden.float() if self._in_fp32 else hidden)
+        logits = self._own_forward(hidden)
         if self._softcap is not None:
             logits = torch.tanh(logits.float() / self._softcap) * self._softcap
         return torch.stack(logits_logprobs(logits, labels.to(logits.device), self._temperature), 1)

@@ -230,8 +230,11 @@ def test_prompt_tuning():
     assert_near(logprobs[0, 1:], expected, 1e-5)
 
 
-def test_autocast_and_a_head_in_fp32():
+@pytest.mark.parametrize("shares", [True, False])
+def test_autocast_and_a_head_in_fp32(shares):
     model, batch = make_model("llama"), padded_batch()
+    if not shares:
+        model.lm_head.register_forward_hook(lambda *_: None)
     exact = row_by_row(model, *batch)[0]
     with torch.autocast("cpu", torch.bfloat16):
         assert_near(shared_logprobs(model, *batch)[0], exact, 2e-2)
