@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -106,3 +107,11 @@ def topical(tmp_path_factory):
     from tests.support.topical import Topical
 
     return Topical(tmp_path_factory.mktemp("topical"))
+
+
+@pytest.fixture
+def heeding_hang_ups():
+    """Under nohup a run rightly ignores them."""
+    handler = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, handler)

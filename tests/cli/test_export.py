@@ -135,6 +135,7 @@ def fill_the_disk(*_):
     ],
     ids=["SIGTERM", "SIGHUP", "Ctrl-C", "a full disk"],
 )
+@pytest.mark.usefixtures("heeding_hang_ups")
 def test_a_command_that_is_stopped_leaves_no_part_of_its_files(stored, monkeypatch, stop, status):
     monkeypatch.setattr(SafetensorsWriter, "write", stop)
     monkeypatch.setattr("fastragen.run.files.flush", stop)

@@ -217,6 +217,7 @@ def test_ranks_start_from_a_checkpoint(make_config, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGHUP, exhaustive_case(signal.SIGTERM)])
+@pytest.mark.usefixtures("heeding_hang_ups")
 def test_a_signal_to_the_launcher_saves_on_every_rank_and_the_resumed_run_is_identical(make_config, tmp_path, number):
     stopped, whole = (make_config(output_dir=str(tmp_path / name), train={"steps": 12}) for name in "ab")
     with running(stopped, "--nproc", "2", launcher=PYTHON) as job:

@@ -85,6 +85,7 @@ class Signaller(Lottery):
         return super().reset(seed=seed, options=options)
 
 
+@pytest.mark.usefixtures("heeding_hang_ups")
 @pytest.mark.parametrize(
     ("resets", "number", "checkpoints"),
     [
