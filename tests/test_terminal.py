@@ -123,6 +123,7 @@ def test_a_hang_up_saves_the_run_unless_it_is_ignored(make_config, tmp_path, ope
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("heeding_hang_ups")
 def test_a_hang_up_through_the_python_api(make_config, tmp_path, monkeypatch):
     config = make_config(env=CHATTY, train={"steps": 3})
     with os.fdopen(closed(pty.openpty), "w") as stream:
