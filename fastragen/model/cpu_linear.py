@@ -1,12 +1,14 @@
 """fp32 linear layers through oneDNN on x86. PyTorch's default there repacks the weight in every call of a few rows."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from fastragen.model.hf.anatomy import overriding
 
 # oneDNN compiles and keeps a kernel for each count of rows, which smaller products do not repay.
 SMALLEST_WEIGHT = 100_000
@@ -23,14 +25,11 @@ def faster_linears(model: nn.Module, device: torch.device, frozen: bool) -> Iter
         for layer in (model.modules() if device.type == "cpu" else ())
         if type(layer) is nn.Linear and "forward" not in vars(layer) and _suits(layer.weight)
     ]
-    try:
+    with ExitStack() as stack:
         for layer in layers:
             forward = partial(_frozen_forward, layer, []) if frozen else partial(_forward, layer)
-            vars(layer)["forward"] = forward
+            stack.enter_context(overriding(layer, "forward", forward))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
 
 
 def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

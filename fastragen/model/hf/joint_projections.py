@@ -6,16 +6,15 @@ called computes the results of all, and the others return their columns of that 
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastragen.model.cpu_linear import frozen_product
-from fastragen.model.hf.anatomy import language_model
+from fastragen.model.hf.anatomy import language_model, overriding
 
 _SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
@@ -60,15 +59,12 @@ def joining_projections(model: Any) -> Iterator[None]:
     no memory, and which a CUDA graph can read for as long as it can read them.
     """
     joined = [layers for layers in sibling_layers(model) if _can_concatenate([layer.weight for layer in layers])]
-    try:
+    with ExitStack() as stack:
         for layers in joined:
             joint = _JointProjection(layers)
             for index, layer in enumerate(layers):
-                layer.forward = partial(joint.forward, index)  # type: ignore[method-assign]
+                stack.enter_context(overriding(layer, "forward", partial(joint.forward, index)))
         yield
-    finally:
-        for layer in chain.from_iterable(joined):
-            vars(layer).pop("forward", None)
 
 
 def _are_adjacent(tensors: Sequence[Tensor]) -> bool:

@@ -24,10 +24,8 @@ KINDS = "reverse", "forward", "jsd"
 MOST_TEACHERS = 2
 
 HELD_LOGITS = {"cpu": 448 << 20, "gpu": 1280 << 20}  # the most bytes, of all models together
-_CPU_ELEMENTS, _GPU_ELEMENTS = (
-    2**18,
-    2**24,
-)  # in an element-wise step. On a CPU they stay in cache from one to the next.
+# The logits that one element-wise step takes. On a CPU they then stay in cache until the next.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**18, 2**24
 _CAST_COLUMNS = 4096  # of a 16-bit weight, where it has to be copied to fp32
 
 
