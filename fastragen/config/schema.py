@@ -348,6 +348,7 @@ class SftConfig(Section):
 class EvalConfig(Section):
     every: Period = 10
     episodes: Count = 512
+    samples: Count = 1
     temperature: NonNegative = 0.5
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
