@@ -27,7 +27,10 @@ def assert_really_trained(config, rows):
     assert len(steps) == config.train.steps
     assert all(math.isfinite(row["train/loss"]) for row in steps)
     assert updated
-    assert all(row["train/grad_norm"] > 0 and row["rollout/logprob_gap"] < 1e-3 for row in updated)
+    assert all(row["train/grad_norm"] > 0 for row in updated)
+    # A batch that had ended before the last update may leave the present weights nothing to sample, and so no gap.
+    checked = [row for row in updated if "rollout/logprob_gap" in row or row.get("rollout/stale_tokens") != 1]
+    assert checked and all(row["rollout/logprob_gap"] < 1e-3 for row in checked)
     before = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32).state_dict()
     model, report = AutoModelForCausalLM.from_pretrained(f"{config.output_dir}/model", output_loading_info=True)
     assert not any(report.values())
