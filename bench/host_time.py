@@ -40,7 +40,7 @@ def engine_without_a_model(stack, drafts="auto"):
         model = Qwen2ForCausalLM(Qwen2Config(num_hidden_layers=1, num_attention_heads=16, num_key_value_heads=2))
     stack.enter_context(patch.object(engine, "SCARCE_ARITHMETIC", engine.SPARE_ARITHMETIC))
     stack.enter_context(patch.object(passes, "draw_tokens", lambda _, draws, __: drawn(draws)))
-    replay = lambda _, graph, __: lambda: drawn(graph.draws.numpy())  # noqa: E731
+    replay = lambda _, graph, *__: lambda: drawn(graph.draws.numpy())  # noqa: E731
     stack.enter_context(patch.object(graphs.DecodeGraphs, "_checked_capture", replay))
     decoder = SimpleNamespace(**_DECODER, model=model)
     return engine.NativeEngine(decoder, 4096, cuda_graphs=True, drafts=drafts), Request, Sampling

@@ -13,6 +13,8 @@ DECIMALS = 9  # returns are rounded, so that the order of equal rewards cannot l
 AGENT_ERROR = "agent_error"  # the note that holds the traceback of an agent that forfeited its episode
 PROMPT_END = 32  # how many of a prompt's last tokens can bear on how its reply is read
 
+TokenSet = bytes  # some tokens of the vocabulary; see model/token_sets.py
+
 
 @dataclass
 class ToolCall:
@@ -70,6 +72,8 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     # As a turn's `versions`, for each sampled token. It is not saved, and is empty if the episode was not played.
     token_versions: list[int] = field(default_factory=list, kw_only=True)
+    # By position, the set that a token was drawn from, if that was not the whole vocabulary. It is not saved.
+    token_sets: dict[int, TokenSet] = field(default_factory=dict, kw_only=True)
     success: bool = False  # never for an episode with an error or a forfeit
     forfeit: Literal["no_answer", "agent_failed"] | None = None  # why nothing could judge what the model did
     unjudged: bool = False  # none of the reward functions that decide success applied to it

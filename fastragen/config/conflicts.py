@@ -156,6 +156,11 @@ def _teacher(config: "Config") -> Iterator[str]:
             "train.early_stop ends a run whose rewards no longer vary, from which a teacher still teaches. Set "
             "train.early_stop=false"
         )
+    if config.rollout.truncates:
+        yield (
+            "Under rollout.top_p or rollout.top_k a teacher could teach only among the tokens that the student already "
+            "favours. Remove them"
+        )
     algorithm = config.algorithm
     for key, is_set in (
         (f"algorithm.name={algorithm.name}", algorithm.traits.has_critic or algorithm.traits.resamples),

@@ -162,7 +162,6 @@ _GUESSES = {
     "critic.strategy": "nothing in its place: several ranks always shard with FSDP2",
 }
 _REPEATS = ("ppo_epochs", "num_iterations")
-_TRUNCATIONS = ("top_p", "top_k", "min_p")
 _OF_THE_ENGINE = ("", "rollout", "actor_rollout_ref.rollout.engine_kwargs.vllm")
 # Under these, another trainer's name means what it means there. Under a reward model or a teacher it would not.
 _OF_THE_POLICY = ("model", "rollout", "algorithm", "train", "critic", "lora", "checkpoint")
@@ -180,9 +179,8 @@ def _hint(key: str) -> str | None:
     section, _, name = key.rpartition(".")
     if name in _REPEATS:
         return f"Another trainer's {key} has no counterpart: each batch of rollouts is trained on once."
-    if name in _TRUNCATIONS and section in ("", "train", "rollout", "actor_rollout_ref.rollout"):
-        reason = "Training samples from the whole distribution, to keep its log-probs exact"
-        return f"{reason}; eval.{name} is allowed." if key in ("rollout.top_p", "rollout.top_k") else f"{reason}."
+    if name in ("top_p", "top_k", "min_p") and section in ("", "train", "rollout", "actor_rollout_ref.rollout"):
+        return "Use rollout.top_p or rollout.top_k." if name == "min_p" else f"Use rollout.{name}."
     if name == "speculative_config" and section in _OF_THE_ENGINE:  # vLLM's, which verl and TRL's server pass on
         return f"Use {_DRAFTS}, or for vLLM's own rollout.vllm.speculative_config."
     if key in _GUESSES:

@@ -28,7 +28,8 @@ def for_warm_start(config: Config) -> Config:
         "collapse": CollapseConfig(every=0),
         "gradients": GradientsConfig(),
     }
-    rollout: dict[str, object] = {"temperature": 1.0, "group_size": max(2, config.rollout.group_size)}
+    rollout: dict[str, object] = {"temperature": 1.0, "top_p": 1.0, "top_k": None}
+    rollout["group_size"] = max(2, config.rollout.group_size)
     if not config.eval.every:  # nothing is sampled, and the native engine costs nothing until it is used
         rollout |= {"engine": "native", "tensor_parallel": 1}
     return config.model_copy(update=without_rl).changed(

@@ -102,6 +102,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Share = Annotated[Number, Field(gt=0, lt=1)]
+TopP = Annotated[Number, Field(gt=0, le=1)]
 Discount = Annotated[Number, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Importable = Annotated[Name | Callable[..., Any], one_of("a name, or in Python a function or a class")]
@@ -167,6 +168,8 @@ class RolloutConfig(Section):
     max_active: Count = ACTIVE_IN_A_BATCH
     staleness: Annotated[Integer, Field(ge=0, le=MOST_STALENESS)] = 0
     temperature: Positive = 1.0
+    top_p: TopP = 1.0
+    top_k: Annotated[Integer, Field(ge=2)] | None = None  # with one token there would be nothing to learn
     invalid_penalty: NonNegative = 0.1
     env_timeout: Positive = 60.0
     episode_timeout: Positive | None = None
@@ -185,6 +188,10 @@ class RolloutConfig(Section):
     @property
     def forgets_turns(self) -> bool:
         return (self.context_turns or self.max_turns) < self.max_turns
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
 
     @property
     def most_cached(self) -> int:
@@ -350,7 +357,7 @@ class EvalConfig(Section):
     episodes: Count = 512
     samples: Count = 1
     temperature: NonNegative = 0.5
-    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_p: TopP = 1.0
     top_k: Count | None = None
 
 

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from fastragen.episode import TokenSet
+
 Reason = Literal["end_token", "complete", "length"]
 
 
@@ -13,6 +15,12 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int | None = None
+    is_trained_on: bool = False
+
+    @property
+    def keeps_sets(self) -> bool:
+        """Whether the trainer will need the tokens that top-k and top-p have left."""
+        return self.is_trained_on and (self.top_p < 1 or self.top_k is not None)
 
 
 @dataclass(eq=False)
@@ -28,10 +36,11 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Begun:
-    """The start of a reply that was broken off, with the log-probs that it was sampled with."""
+    """The start of a reply that was broken off, with the log-probs and the sets that it was sampled with."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    sets: dict[int, TokenSet] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,12 @@ class Request:
     is_complete: Callable[[Sequence[int]], bool]  # asked after each token, with all that were sampled so far
     conversation: Conversation = field(default_factory=Conversation)
     begun: Begun = Begun()  # the reply goes on from here, and its completion starts with this
+    # The tokens that may follow these of the reply, or None for any. It may also be asked about wrong drafts.
+    allowed: Callable[[Sequence[int]], TokenSet | None] | None = None
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.allowed is not None or self.sampling.keeps_sets
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class Completion:
     logprobs: list[float]  # under the distribution that was sampled from
     reason: Reason
     versions: list[int] = field(default_factory=list)  # of the weights, for each token; engines leave it empty
+    sets: dict[int, TokenSet] = field(default_factory=dict)  # by a token's number, if it was drawn from fewer than all
 
 
 class Engine(Protocol):

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fastragen.distributed.world import World
+from fastragen.episode import TokenSet
 from fastragen.errors import UserError
 from fastragen.model.costs import Costs
 from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.hf.anatomy import decoder_layers
 from fastragen.model.hf.probe import decoder_for
 from fastragen.model.ranks import Prices, prices_of, rounds_in_lockstep, share_of
+from fastragen.model.token_sets import masks_for
 from fastragen.vision.encoder import FeatureGradients, ImageEncoder
 from fastragen.vision.inputs import Features, inputs_of, lags_of
 from fastragen_kernels import Teacher, cross_scores, linear_logprobs, linear_loss
@@ -54,6 +56,13 @@ NO_IMAGES_FOR_A_TEACHER = (
 
 
 @dataclass(frozen=True)
+class RestrictedTarget(Target):
+    """A target whose tokens are scored under the sets that they were drawn from. None is the whole vocabulary."""
+
+    sets: Sequence[TokenSet | None]
+
+
+@dataclass(frozen=True)
 class HeadInputs:
     """The scored tokens of one pass. A token's slot says where its result goes: see `forest_of`."""
 
@@ -66,13 +75,14 @@ class HeadInputs:
     softcap: float | None
     backend: str
     teachers: Sequence[Teacher] = ()  # what the frozen models beside this one made of the same tokens
+    sets: Sequence[TokenSet | None] = ()  # for each token, if any is restricted
 
     def logprobs_and_entropy(self) -> tuple[Tensor, Tensor]:
-        return linear_logprobs(self.hidden, self.weight, self.labels, **self._options)
+        return linear_logprobs(self.hidden, self.weight, self.labels, **self._options, allowed=self._masks())
 
     def loss(self, token_loss: Callable[..., Tensor]) -> tuple[Tensor, ...]:
         """Return the sum of `token_loss(*values, slots)`, and the detached values, which are those of `linear_loss`."""
-        options: dict[str, Any] = self._options | {"teachers": self.teachers}
+        options: dict[str, Any] = self._options | {"teachers": self.teachers, "allowed": self._masks()}
         return linear_loss(self.hidden, self.weight, self.labels, token_loss, [self.slots], **options)
 
     def as_teacher(self, divergence: str, vocab: int) -> Teacher:
@@ -83,6 +93,9 @@ class HeadInputs:
     def cross_scores(self, shape: tuple[int, int]) -> Tensor:
         """A matrix in which each token's log-prob is added to the flat cell that is its slot."""
         return cross_scores(self.hidden, self.weight, self.labels, self.slots, shape, **self._options)
+
+    def _masks(self) -> Tensor | None:
+        return masks_for(self.sets, len(self.weight), self.hidden.device)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -159,10 +172,16 @@ class Scorer:
         pieces, so their hidden states are never held for more than one.
         """
         represented = sum(int(target.scored[-1]) for target in targets if len(target.scored))
-        return self._sweep(forest_of(targets, self.decoder.shares_prefixes), represented, head, beside)
+        forest = forest_of(targets, self.decoder.shares_prefixes)
+        return self._sweep(forest, represented, head, beside, _sets_by_slot(targets))
 
     def _sweep(
-        self, forest: Forest, represented: int, head: Head[Result], beside: Sequence[Frozen] = ()
+        self,
+        forest: Forest,
+        represented: int,
+        head: Head[Result],
+        beside: Sequence[Frozen] = (),
+        sets: Sequence[TokenSet | None] = (),
     ) -> Iterator[tuple[Tensor, Result]]:
         own = self._rounds(forest, beside)
         computed = sum(piece.computed + sum(map(len, fills)) for fills, piece in filter(None, own))
@@ -189,7 +208,7 @@ class Scorer:
                     for other, own in zip(beside, trunks, strict=True)
                 ]
                 self._fill(fills, trunk, features)
-                score = partial(self._score, piece, trunk, features, head, teachers)
+                score = partial(self._score, piece, trunk, features, head, teachers, sets)
                 yield self._run(score, is_last=number == len(rounds))
             if gradients is not None:
                 gradients.backward(self.decoder.model, self._run, self.world)
@@ -258,6 +277,7 @@ class Scorer:
         features: Features | None,
         head: Head[Result],
         teachers: Sequence[Teacher] = (),
+        sets: Sequence[TokenSet | None] = (),
     ) -> tuple[Tensor, Result]:
         device = self.decoder.device
         inputs = HeadInputs(
@@ -270,6 +290,7 @@ class Scorer:
             softcap=self.decoder.softcap,
             backend=self.backend,
             teachers=teachers,
+            sets=[sets[slot] for slot in piece.scores.slots.tolist()] if sets else (),
         )
         return inputs.slots, head(inputs)
 
@@ -345,6 +366,13 @@ def take_rows(source: Tensor, rows: Tensor) -> Tensor:
     if source.requires_grad and source.element_size() < 4:
         return source.float().index_select(0, rows).to(source.dtype)
     return source.index_select(0, rows)
+
+
+def _sets_by_slot(targets: Sequence[Target]) -> list[TokenSet | None]:
+    """Return the set of each scored token, or nothing if no target has any."""
+    if not any(isinstance(target, RestrictedTarget) for target in targets):
+        return []
+    return [own for t in targets for own in (t.sets if isinstance(t, RestrictedTarget) else [None] * len(t.scored))]
 
 
 def _token_arrays(name: str, sequences: Sequence[Sequence[int]], vocab: int) -> list[Indices]:

@@ -11,8 +11,9 @@ from functools import partial
 from typing import NamedTuple
 
 from fastragen.engines.protocol import Completion, Conversation, Request, Sampling
-from fastragen.episode import PROMPT_END, Episode, Turn
+from fastragen.episode import PROMPT_END, Episode, TokenSet, Turn
 from fastragen.model.costs import Costs
+from fastragen.rollout.formats.grammar import Grammar, Guide
 from fastragen.rollout.formats.protocol import Brief, ReplyFormat, Tokens
 
 _RECALLED_TOKENS = 2**15
@@ -25,6 +26,8 @@ class Sampled:
     positions: list[int] = field(default_factory=list)  # of the sampled ones among them
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    sets: dict[int, TokenSet] = field(default_factory=dict)  # by position, as an episode's `token_sets`
+    grammar_error: str | None = None  # why its grammar had to end it early
     is_cut_off: bool = False
     is_out_of_context: bool = False
 
@@ -34,6 +37,7 @@ class Sampled:
 
     def append_to(self, episode: Episode) -> None:
         episode.sampled += [len(episode.tokens) + position for position in self.positions]
+        episode.token_sets |= {len(episode.tokens) + position: own for position, own in self.sets.items()}
         episode.tokens += self.tokens
         episode.logprobs += self.logprobs
         episode.token_versions += self.versions
@@ -46,6 +50,7 @@ class _Order(NamedTuple):
 
     max_tokens: int | None
     is_complete: Callable[[Tokens, Tokens], bool] | None
+    grammar: Grammar | None
     seeds: list[int]  # of the stages that it has taken
 
 
@@ -70,12 +75,13 @@ class Sampler:
         prompt: list[int],
         max_tokens: int | None = None,
         is_complete: Callable[[Tokens, Tokens], bool] | None = None,
+        grammar: Grammar | None = None,
     ) -> Generator[Request, Completion, Sampled]:
         """Sample a reply.
 
         `max_tokens` can only lower the format's limit. `is_complete` takes the place of the format's.
         """
-        order = _Order(max_tokens, is_complete, [])
+        order = _Order(max_tokens, is_complete, grammar, [])
         reply = yield from self._sample(prompt, order, self._conversation)
         self._orders[len(prompt), hash(tuple(reply.tokens))] = order
         return reply
@@ -95,9 +101,11 @@ class Sampler:
     def _sample(
         self, prompt: list[int], order: _Order, conversation: Conversation
     ) -> Generator[Request, Completion, Sampled]:
-        max_tokens, is_complete, seeds = order
+        max_tokens, is_complete, grammar, seeds = order
         reply_format = self.reply_format
         reply = Sampled()
+        guide = None if grammar is None else Guide(grammar)
+        guided_from = 0
         for number, stage in enumerate(reply_format.stages):
             wanted = min(
                 stage.max_tokens, stage.max_tokens if max_tokens is None else max_tokens - len(reply.positions)
@@ -107,11 +115,15 @@ class Sampler:
             has_ended = partial(is_complete or reply_format.is_complete, list(reply.tokens))
             if number == len(seeds):
                 seeds.append(self._seed_for(whole))
+            allowed = None if guide is None else partial(guide.allowed, reply.tokens[guided_from:])
+            ends = reply_format.end_tokens
             completion = yield Request(
-                whole, limit, self.sampling, seeds[number], reply_format.end_tokens, has_ended, conversation
+                whole, limit, self.sampling, seeds[number], ends, has_ended, conversation, allowed=allowed
             )
             self.costs.count(represented=len(whole) + len(completion.tokens) - 1)
             reply.positions += range(len(reply.tokens), len(reply.tokens) + len(completion.tokens))
+            reply.sets |= {len(reply.tokens) + offset: own for offset, own in completion.sets.items()}
+            reply.grammar_error = None if guide is None else guide.error
             reply.tokens += completion.tokens
             reply.logprobs += completion.logprobs
             reply.versions += completion.versions
@@ -125,6 +137,8 @@ class Sampler:
                     reply.is_out_of_context = True
                     break
                 reply.tokens += added
+                if grammar is not None and added:  # they close the reasoning, perhaps in the middle of a character
+                    guide, guided_from = Guide(grammar, is_after_reasoning=True), len(reply.tokens)
         return reply
 
     def end_conversation(self) -> None:

@@ -27,7 +27,8 @@ class PlainSource:
     def __init__(self, collector: Collector, config: Config) -> None:
         self.collector = collector
         self.config = config
-        self.sampling = Sampling(config.rollout.temperature)
+        rollout = config.rollout
+        self.sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k, is_trained_on=True)
 
     def play(self, step: int, drawn: int) -> Played:
         """Play a step's batch, given the number of tasks `drawn` by earlier steps."""

@@ -228,8 +228,8 @@ def write_episodes(path: Path, step: int, split: str, episodes: list[Episode]) -
             write_atomically(file, picture.file())
 
     def as_saved(episode: Episode) -> dict[str, Any]:
-        saved = asdict(replace(episode, tokens=[], token_versions=[])) | {"tokens": episode.tokens}
-        del saved["token_versions"]
+        saved = asdict(replace(episode, tokens=[], token_versions=[], token_sets={})) | {"tokens": episode.tokens}
+        del saved["token_versions"], saved["token_sets"]
         if _holds_images(episode):
             name_images(saved, keep)
         return saved

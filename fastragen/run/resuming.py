@@ -36,6 +36,7 @@ _LOGISTICS = re.compile(
     r"|env\.(.+\.)?(data|val_data|corpus)"
 )
 _FROM_THE_ENVIRONMENT = re.compile(r"\S*\$\{\w+\}\S*")
+_OF_SAMPLING = {"rollout.temperature", "rollout.top_p", "rollout.top_k"}
 _WHERE_ITS_DATA_IS = ("data", "val_data", "corpus")
 SFT_LABEL = "sft.data"  # no task's label has a dot
 IMAGES_SUFFIX = "/images"  # behind a label, for the files that its rows name
@@ -58,7 +59,7 @@ class Revisions(NamedTuple):
 
     remedied_after: int = 0  # the last change to what is trained, or for how long
     rescaled_after: tuple[int, ...] = ()  # each change to what an episode earns
-    retempered_after: tuple[int, ...] = ()  # each change to the temperature, which entropy follows
+    retempered_after: tuple[int, ...] = ()  # each change to the sampling, which entropy follows
 
 
 def read_stretches(run: Path) -> list[Stretch]:
@@ -89,7 +90,7 @@ def record_stretch(run: Path, earlier: list[Stretch], config: Config, step: int)
     return Revisions(
         max((after for after, keys in changes.items() if any(map(may_be_a_remedy, keys))), default=0),
         tuple(after for after, keys in changes.items() if any(map(rescales_rewards, keys))),
-        tuple(after for after, keys in changes.items() if "rollout.temperature" in keys),
+        tuple(after for after, keys in changes.items() if _OF_SAMPLING & set(keys)),
     )
 
 

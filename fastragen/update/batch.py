@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastragen.algo.losses import token_weights
 from fastragen.episode import Episode
+from fastragen.model.scoring import RestrictedTarget
 from fastragen_kernels.tree import Target
 
 _OF_WHOLE_MINI_BATCHES = "loss", "policy_loss", "teacher_divergence", "grad_norm", "lr"
@@ -98,7 +99,13 @@ def lengths_of(episodes: list[Episode], device: torch.device) -> Tensor:
 
 def targets_of(episodes: list[Episode]) -> list[Target]:
     """What to score, so as to get a value for each sampled token."""
-    return [Target(tokens, sampled) for episode in episodes for tokens, sampled in episode.sequences()]
+    targets = []
+    for episode in episodes:
+        sets = map(episode.token_sets.get, episode.sampled)
+        for tokens, sampled in episode.sequences():
+            own = list(islice(sets, len(sampled))) if episode.token_sets else None
+            targets.append(Target(tokens, sampled) if own is None else RestrictedTarget(tokens, sampled, own))
+    return targets
 
 
 def split_by_episode(column: Tensor, episodes: list[Episode]) -> tuple[Tensor, ...]:

@@ -9,8 +9,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from fastragen.engines.native import states as state_cache
 from fastragen.engines.native.engine import NativeEngine
-from fastragen.engines.native.sampling import _nucleus, _nucleus_by_sorting, sample
+from fastragen.engines.native.sampling import sample
 from fastragen.engines.protocol import Sampling
+from fastragen.engines.restriction import _nucleus, _nucleus_by_sorting
 from fastragen.errors import RunError
 from fastragen.model.decoder import Decoder
 from fastragen.model.hf.probe import abilities_of, decoder_for

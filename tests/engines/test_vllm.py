@@ -185,10 +185,21 @@ def test_vllms_own_drafts_give_the_right_ends_logprobs_and_counts(with_vllm, tmp
     assert "checked" in run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
 
 
-@pytest.mark.exhaustive
-def test_a_reply_that_is_broken_off_keeps_its_draws(with_vllm):
-    config, worker = with_vllm(rollout={"max_active": 4}), ["tests.support.vllm_drafts_worker"]
-    assert "checked" in run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
+def test_the_gpus_runner_draws_from_sets_and_keeps_the_draws_of_a_reply_that_is_broken_off(with_vllm):
+    config = with_vllm(rollout={"max_active": 4, "vllm": OPTIONS | {"max_num_batched_tokens": 32}})
+    worker = ["tests.support.vllm_drafts_worker"]
+    output = run(config, launcher=PYTHON, module=worker, environment={"TRITON_INTERPRET": "1"})
+    assert "scheduled ahead: True" in output and "checked" in output
+
+
+@pytest.mark.parametrize(("ranks", "staleness"), [exhaustive_case(1, 0), (2, 1)])
+def test_a_schema_under_top_p(with_vllm, tmp_path, ranks, staleness):
+    rollout = {"think_budget": None, "max_tokens": 60, "top_p": 0.9, "tensor_parallel": ranks, "staleness": staleness}
+    config = with_vllm(PLAIN["tensor parallel"], False, rollout, train={"steps": 2}, eval={"every": 2})
+    config = config.model_copy(update={"env": EnvConfig(name="agent", run="tests.support.forms:parsing")})
+    assert "engine vllm" in run(config, ranks=ranks, module=["tests.support.stale", *MODULE] if staleness else MODULE)
+    assert_really_trained(config, read_lines(tmp_path / "run/metrics.jsonl"))
+    assert not any(episode["forfeit"] for episode in read_lines(tmp_path / "run/rollouts/train_000002.jsonl"))
 
 
 @pytest.mark.exhaustive

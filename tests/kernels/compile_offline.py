@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastragen_kernels.decoding.attention import decode_attention, store_keys
 from fastragen_kernels.decoding.recurrence import decode_recurrence
-from fastragen_kernels.decoding.sampling import sample_tokens
+from fastragen_kernels.decoding.sampling import sample_tokens, truncate
 from fastragen_kernels.head.divergence import Held
 from fastragen_kernels.head.linear import Head
 from fastragen_kernels.head.triton_backend import divergence, logits, statistics, tiles
@@ -100,6 +100,11 @@ def launch_everything(report):
             head.summarize(hidden, labels, options, with_entropy=False)
             head.logit_grads(hidden, labels, options, terms)
             list(head.summarize_and_keep(hidden, labels, options)[1](terms))
+            if width == 896:
+                masked = options._replace(allowed=torch.empty(tokens, 128, dtype=torch.int32))
+                head.summarize(hidden, labels, masked, with_entropy=True)
+                head.logit_grads(hidden, labels, masked, terms)
+                head.summarize_and_keep(hidden, labels, masked)
             if not extras:
                 held = torch.empty(1, tokens, 4096, dtype=dtype)
                 logits.statistics(held, labels, 0.7, terms)
@@ -119,6 +124,7 @@ def launch_everything(report):
         for tokens in TOKEN_COUNTS:
             report["tokens"] = tokens
             sample_tokens(torch.empty(2, vocab), torch.empty(5, tokens, dtype=torch.float64))
+            truncate(torch.empty(tokens, vocab), torch.empty(3, tokens, dtype=torch.float64))
     for key_size, value_size, is_delta in RECURRENCES:
         report["case"] = f"states of {key_size} by {value_size}"
         for tokens in TOKEN_COUNTS:

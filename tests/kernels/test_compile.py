@@ -16,7 +16,7 @@ OTHER_KERNELS = {
     "kept_grads_kernel", "logits_statistics_kernel", "logits_gradients_kernel", "cell_sums_kernel",
     "group_moments_kernel", "row_stats_kernel", "decode_attention_kernel", "decode_recurrence_kernel",
     "merge_kernel", "merge_parts_kernel", "store_keys_kernel", "sample_kernel", "divergence_kernel",
-    "divergence_gradients_kernel",
+    "divergence_gradients_kernel", "truncate_kernel",
 }  # fmt: skip
 
 

@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from fastragen.rollout.endpoint import history, protocol
-from fastragen.rollout.endpoint.protocol import MessageReader, Refusal
+from fastragen.rollout.endpoint import history, reading
+from fastragen.rollout.endpoint.protocol import Refusal
+from fastragen.rollout.endpoint.reading import MessageReader
 from fastragen.rollout.endpoint.server import LARGEST_REQUEST
 from fastragen.rollout.summary import summarize
 from tests.support import agents
@@ -195,9 +196,9 @@ def test_how_results_are_matched_to_calls(sent, shown):
 
 
 def test_a_calls_work_on_messages_does_not_grow_with_the_calls_before(monkeypatch):
-    read = Mock(wraps=protocol.read_conversation)
+    read = Mock(wraps=reading.read_conversation)
     compared = Mock(wraps=history._is_continued)
-    monkeypatch.setattr(protocol, "read_conversation", read)
+    monkeypatch.setattr(reading, "read_conversation", read)
     monkeypatch.setattr(history, "_is_continued", compared)
 
     def agent(endpoint):
@@ -264,11 +265,11 @@ def test_a_response_is_incomplete_only_at_its_own_limit(limit, status, text):
 
 
 def test_options_that_are_not_followed_are_noted_once(caplog):
-    options = {"temperature": 0.1, "top_p": 0.5, "max_tokens": 9999, "tool_choice": "required", "user": "me"}
+    options = {"temperature": 0.1, "top_p": 0.5, "max_tokens": 9999, "verbosity": "low", "user": "me"}
     engine = saying(f"5{END}")
-    outcome(lambda e: [ask(e, response_format={"type": "json_object"}, **options) for _ in range(2)], engine)
+    outcome(lambda e: [ask(e, **options) for _ in range(2)], engine)
     noted = sorted(message.split("'")[2] for message in caplog.messages)
-    assert noted == ["max_tokens", "response_format", "temperature", "tool_choice", "top_p"]
+    assert noted == ["max_tokens", "temperature", "top_p", "verbosity"]
     assert {(r.sampling.temperature, r.sampling.top_p, r.max_tokens) for r in engine.requests} == {(1, 1, 400)}
     assert engine.requests[0].seed != engine.requests[1].seed
 
@@ -293,8 +294,14 @@ BAD_REQUESTS = [
     ({"body": {"messages": [{"role": "assistant", "tool_calls": [{}]}]}}, 400, "cannot be read"),
     ({"body": GOOD | {"max_tokens": 0}}, 400, "max_tokens"),
     ({"body": GOOD | {"stop": [""]}}, 400, "stop"),
-    ({"body": GOOD | {"n": 2}}, 400, "n must be 1"),
-    ({"body": GOOD | {"logprobs": True}}, 400, "logprobs is not supported"),
+    ({"body": GOOD | {"n": 0}}, 400, "n: Input should be"),
+    ({"body": GOOD | {"logprobs": True, "top_logprobs": 2}}, 400, "top_logprobs is not supported"),
+    ({"body": GOOD | {"tool_choice": "required"}}, 400, "there are no tools"),
+    ({"body": GOOD | {"tool_choice": "any", "tools": TOOLS}}, 400, "tool_choice"),
+    ({"body": GOOD | {"tool_choice": {"type": "function", "name": "sub"}, "tools": TOOLS}}, 400, "not among the tools"),
+    ({"body": GOOD | {"tool_choice": {"type": "web_search"}, "tools": TOOLS}}, 400, "must name functions"),
+    ({"body": GOOD | {"response_format": {"type": "json_schema"}}}, 400, "with a schema"),
+    ({"body": {"input": [], "text": {"format": {"type": "json_object"}}}, "path": "/v1/responses"}, 400, "messages"),
     ({"body": GOOD | {"tools": [{"type": "web_search"}]}}, 400, "must be a function"),
     ({"body": {"input": "x", "previous_response_id": "a"}, "path": "/v1/responses"}, 400, "previous_response_id"),
     ({"body": {"input": [{"type": "function_call"}]}, "path": "/v1/responses"}, 400, "incomplete"),

@@ -59,6 +59,30 @@ def streaming(row, endpoint):
         messages += [message.model_dump(), *_results(message)]
 
 
+def claude_of(endpoint):
+    import anthropic  # it takes a second
+
+    return anthropic.Anthropic(
+        base_url=endpoint.anthropic_base_url, api_key=endpoint.api_key, _strict_response_validation=True
+    )
+
+
+def claude(endpoint, is_streamed=False, **options):
+    client, messages, function = claude_of(endpoint), list(QUESTION), TOOLS[0]["function"]
+    tools = [{"name": "add", "description": function["description"], "input_schema": function["parameters"]}]
+    options |= {"model": endpoint.model, "max_tokens": 400, "messages": messages, "tools": tools}
+    while True:
+        if is_streamed:
+            with client.messages.stream(**options) as stream:
+                blocks = stream.get_final_message().content
+        else:
+            blocks = client.messages.create(**options).content
+        if not (calls := [block for block in blocks if block.type == "tool_use"]):
+            return float(blocks[0].text == "5")
+        results = [{"type": "tool_result", "tool_use_id": own.id, "content": str(add(**own.input))} for own in calls]
+        messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+
+
 def trimming(row, endpoint):
     """Sends its instruction and the last exchange alone, and then asks a helper twice at once."""
     instruction = [{"role": "system", "content": f"Task {row['seed']}." + " goal" * 40}]
@@ -138,5 +162,5 @@ def outcome(run, engine=None, **settings):
         return 1
 
     (episode,) = play_agent(agent, engine, **settings)
-    assert kept, episode.error
+    assert kept, episode.error or episode.notes
     return kept[0], episode

@@ -42,7 +42,7 @@ def launching_ahead(engine):
         batch = Batch(starts[kept], lengths[kept], overlaps, queries[kept])
         layout = TorchLayout(passes.cache, rows, passes.lanes.table, batch)
         hidden = passes.decoder.hidden_states(Inputs(tokens, rows.positions), layout)
-        return draw_tokens(passes.decoder.logits(hidden), draws, has_kernel=False)
+        return hidden if draws is None else draw_tokens(passes.decoder.logits(hidden), draws, has_kernel=False)
 
     passes.graphs = SimpleNamespace(run=run, forget=bool, check_weights=bool)
     engine._runner._launches_ahead = True

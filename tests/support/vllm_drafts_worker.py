@@ -1,4 +1,4 @@
-"""Sample from vLLM on the model runner that it takes on a GPU, with its own drafts or across a sleep."""
+"""Sample from vLLM on the model runner that it takes on a GPU, with its own drafts, across a sleep or from sets."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ from fastragen.engines.vllm.engine import VllmEngine
 from fastragen.engines.vllm.weights import weights_for_vllm
 from tests.support import vllm_on_cpu
 from tests.support.generation import assert_logprobs_are_the_models, generate, request
+from tests.support.restricted import assert_drawn_from_its_sets, mixed_requests
 
 CPU = torch.device("cpu")
 
@@ -26,6 +27,17 @@ def accept_masks_of_numbers():
         return original(builder, pointers, mask, *rest)
 
     InterpreterBuilder.create_masked_load = load
+
+
+def schedule_ahead():
+    """Launch a step before the last one's tokens are read, as vLLM does on a GPU."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    def update(config, original=CpuPlatform.check_and_update_config):
+        original(config)
+        config.scheduler_config.async_scheduling = config.speculative_config is None
+
+    CpuPlatform.check_and_update_config = staticmethod(update)
 
 
 def watch_passes(engine):
@@ -51,6 +63,7 @@ def check(config):
         0.1,
     )
     if not config.rollout.vllm.get("speculative_config"):
+        check_restriction(engine, model)
         return check_going_on(engine)
     passes = watch_passes(engine)
     # The model counts 50, 51, ..., 55, 50 and so on, as its prompt does.
@@ -79,6 +92,15 @@ def check(config):
     assert engine.tokens_computed == sum(passes)
 
 
+def check_restriction(engine, model):
+    requests = mixed_requests(max_tokens=7)
+    with engine.awake():
+        completions = generate(engine, requests)
+    for item, completion in zip(requests, completions, strict=True):
+        assert_drawn_from_its_sets(model, item, completion)
+    print(f"scheduled ahead: {engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling}")
+
+
 def check_going_on(engine):
     """This runner's noise goes by a token's position, so a reply that is broken off goes on as it would have."""
     requests = [request([7, 8, 9], seed, temperature=1.5) for seed in range(3)]
@@ -100,6 +122,7 @@ if __name__ == "__main__":
     os.environ.update(WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     vllm_on_cpu.install(gpu_runner=True)
     accept_masks_of_numbers()
+    schedule_ahead()
     torch.compiler.set_stance("force_eager")
     check(load_config(sys.argv[2]))
     print("checked")

@@ -113,7 +113,7 @@ class NativeEngine:
         finished = self._runner.step()
         for each in finished:
             self._running.pop(each.key, None)
-        return [(each.key, Completion(each.tokens, each.logprobs, each.reason)) for each in finished if each.reason]
+        return [(x.key, Completion(x.tokens, x.logprobs, x.reason, sets=x.sets)) for x in finished if x.reason]
 
     def unfinished(self) -> dict[int, Begun]:
-        return {key: Begun(list(each.tokens), list(each.logprobs)) for key, each in self._running.items()}
+        return {key: Begun(list(x.tokens), list(x.logprobs), dict(x.sets)) for key, x in self._running.items()}

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -36,7 +36,7 @@ class _Graph:
     draws: Tensor
     plan: Tensor
     tiling: Tiling
-    replay: Callable[[], Tensor] | None = None
+    replays: dict[bool, Callable[[], Tensor]] = field(default_factory=dict)  # by whether it draws tokens
 
 
 class DecodeGraphs:
@@ -52,7 +52,7 @@ class DecodeGraphs:
         self._lanes = lanes
         self._heads = heads
         self._weights: list[tuple[weakref.ref, int]] = []
-        self._checked_sizes: set[int] = set()
+        self._checked_sizes: set[tuple[int, bool]] = set()
         self._memory: list[Any] = []
         self.forget()
 
@@ -74,8 +74,8 @@ class DecodeGraphs:
             self._weights = [(weakref.ref(storage), pointer) for storage, pointer in places]
             self.forget()
 
-    def run(self, decoding: Decoding, draws: Draws, earlier: Tensor | None) -> Tensor:
-        """Return a token and a log-prob for each row. The next call overwrites them.
+    def run(self, decoding: Decoding, draws: Draws | None, earlier: Tensor | None) -> Tensor:
+        """Return a token and a log-prob for each row, or without `draws` its hidden state. The next call reuses them.
 
         Given the `earlier` step's results, the rows' tokens are indices into those, which the host need not have read.
         """
@@ -88,7 +88,8 @@ class DecodeGraphs:
         rows[:, :count] = decoding.rows
         rows[:, count:] = PADDING[:, None]
         _send(rows, graph.rows)
-        _send(np.hstack([draws, np.full((len(draws), size - count), -1.0)]), graph.draws)
+        if draws is not None:
+            _send(np.hstack([draws, np.full((len(draws), size - count), -1.0)]), graph.draws)
         if earlier is not None:
             tokens = graph.rows[0]
             tokens.copy_(earlier[:, 0].index_select(0, tokens))
@@ -99,9 +100,9 @@ class DecodeGraphs:
             _send(plan, graph.plan[: len(plan)])
             self._planned = planned
             self._plan_age = 0
-        if graph.replay is None:
-            graph.replay = self._checked_capture(graph, count)
-        return graph.replay()[:count]
+        if (is_drawing := draws is not None) not in graph.replays:
+            graph.replays[is_drawing] = self._checked_capture(graph, count, is_drawing)
+        return graph.replays[is_drawing]()[:count]
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
@@ -127,24 +128,24 @@ class DecodeGraphs:
             self._graphs[size] = _Graph(rows, draws, plan, tiling)
         return self._graphs[size]
 
-    def _step(self, graph: _Graph, paths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the hidden states, and what is drawn. Running it again changes nothing."""
+    def _step(self, graph: _Graph, paths: Tensor, is_drawing: bool) -> tuple[Tensor, Tensor]:
+        """Return the hidden states, and the graph's result. Running it again changes nothing."""
         from fastragen_kernels.decoding.sampling import sample_tokens
 
         rows = Rows(*graph.rows)
         layout = KernelLayout(self.cache, rows, paths, graph.plan, graph.tiling)
         hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
-        return hidden, sample_tokens(self.decoder.logits(hidden), graph.draws)
+        return hidden, sample_tokens(self.decoder.logits(hidden), graph.draws) if is_drawing else hidden
 
-    def _checked_capture(self, graph: _Graph, count: int) -> Callable[[], Tensor]:
+    def _checked_capture(self, graph: _Graph, count: int, is_drawing: bool) -> Callable[[], Tensor]:
         paths = self._lanes.on_device()
-        step = partial(self._step, graph, paths)
+        step = partial(self._step, graph, paths, is_drawing)
         # Graphs may be captured again after every sync, and an uncaptured step costs as much as the capture.
-        is_new = graph.tiling.queries not in self._checked_sizes
+        is_new = (graph.tiling.queries, is_drawing) not in self._checked_sizes
         try:
             self.cache.grow_pools()
             expected = step()[0][:count] if is_new else None  # which also compiles kernels and starts cuBLAS
-            replay, (hidden, drawn) = capture(step, self._memory, self._capture_stream)
+            replay, (hidden, result) = capture(step, self._memory, self._capture_stream)
             if expected is not None:
                 hidden.zero_()
                 replay()
@@ -154,11 +155,11 @@ class DecodeGraphs:
             raise RunError(f"Decoding under a CUDA graph failed: {first_line(error)}\n{_ADVICE}") from error
         if expected is not None and expected.isfinite().all() and not relative_error(hidden[:count], expected) < 1e-2:
             raise RunError(f"A CUDA graph gave other hidden states than the model itself.\n{_ADVICE}")
-        self._checked_sizes.add(graph.tiling.queries)
+        self._checked_sizes.add((graph.tiling.queries, is_drawing))
 
         def replayed() -> Tensor:
             replay()
-            return drawn
+            return result
 
         return replayed
 

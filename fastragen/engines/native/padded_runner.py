@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 from torch import Tensor
 
-from fastragen.engines.native.sampling import Running, check_finite, draw_tokens, draws_for
+from fastragen.engines.native.sampling import RestrictedDraws, Running, check_finite, draw_tokens, draws_for
 from fastragen.model.decoder import Decoder
 from fastragen.model.hf.cached_batch import CachedBatch
 from fastragen_kernels.devices import upload
@@ -35,10 +35,13 @@ class PaddedRunner:
         logits = self._decoder.logits(self._advance())
         members = list(self._rows)
         draws = draws_for(members, [len(member.tokens) for member in members], list(self._rows.values()))
-        drawn = draw_tokens(logits, draws, has_kernel=False).tolist()
+        restricted = None
+        if any(member.request.is_restricted for member in members):
+            restricted = RestrictedDraws(members, lambda: [member.allowed_after() for member in members])
+        drawn = (restricted.draw if restricted else draw_tokens)(logits, draws, False).tolist()
         check_finite([logprob for _, logprob in drawn])
-        for member, (token, logprob) in zip(members, drawn, strict=True):
-            member.take(int(token), logprob)
+        for at, (member, (token, logprob)) in enumerate(zip(members, drawn, strict=True)):
+            member.take(int(token), logprob, restricted.restriction.set_for(at) if restricted else None)
         self._running = [sequence for sequence in self._running if not sequence.reason]
         self._rows = {member: row for member, row in self._rows.items() if not member.reason}
         return [member for member in members if member.reason]

@@ -11,7 +11,7 @@ from fastragen.engines.native.decoding import Decoding, JoinedLayout, KernelLayo
 from fastragen.engines.native.graphs import DecodeGraphs
 from fastragen.engines.native.lanes import Lanes
 from fastragen.engines.native.prefill import Chunk, PrefillLayout, Segment, chunks_of
-from fastragen.engines.native.sampling import Draws, draw_tokens
+from fastragen.engines.native.sampling import Draws, RestrictedDraws, draw_tokens
 from fastragen.model.decoder import Decoder, Inputs
 from fastragen.model.hf.layer_sizes import attention_sizes
 from fastragen.vision.inputs import Features, inputs_of
@@ -54,30 +54,42 @@ class Passes:
         return list(chunks_of(segments, self._token_budget, self.decoder.device)) if segments else []
 
     def run(
-        self, decoding: Decoding | None, chunks: list[Chunk], unwritten: set[int], draws: Draws, earlier: Tensor | None
+        self,
+        decoding: Decoding | None,
+        chunks: list[Chunk],
+        unwritten: set[int],
+        draws: Draws,
+        earlier: Tensor | None,
+        restricted: RestrictedDraws | None = None,
     ) -> Tensor:
         """Return each draw's token and log-prob. The rows that they name are the decoding's, and then the chunks' last.
 
         Recurrent layers store their states at those slots of the chunks that are `unwritten`.
         """
-        if decoding is not None and self.graphs is not None:
+        if decoding is None or self.graphs is None:
+            hidden = self._hidden_states(decoding, chunks, unwritten)
+        elif restricted:  # a graph cannot wait for a grammar, so it ends before the head
+            hidden = self.graphs.run(decoding, None, earlier)
+            hidden = torch.cat([hidden, self._hidden_states(None, chunks, unwritten)]) if chunks else hidden
+        else:
             count = len(decoding.slots)
             drawn = self.graphs.run(decoding, draws[:, :count], earlier)
             if not chunks:
                 return drawn
             draws[0, count:] -= count
             return torch.cat([drawn, self.run(None, chunks, unwritten, draws[:, count:], None)])
-        if not chunks:
-            assert decoding is not None
-            rows, layout = self._decoding_layout(decoding)
-            # On a CPU this spares a twentieth of the step. A pool that grew inside could not be written outside.
-            self.cache.grow_pools()
-            with torch.inference_mode() if isinstance(layout, TorchLayout) else nullcontext():
-                hidden = self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
-        else:
+        return (restricted.draw if restricted else draw_tokens)(self.decoder.logits(hidden), draws, self._has_kernels)
+
+    def _hidden_states(self, decoding: Decoding | None, chunks: list[Chunk], unwritten: set[int]) -> Tensor:
+        if chunks:
             joined = [decoding, *[None] * (len(chunks) - 1)]
-            hidden = torch.cat([self._prefill(*pair, unwritten) for pair in zip(joined, chunks, strict=True)])
-        return draw_tokens(self.decoder.logits(hidden), draws, self._has_kernels)
+            return torch.cat([self._prefill(*pair, unwritten) for pair in zip(joined, chunks, strict=True)])
+        assert decoding is not None
+        rows, layout = self._decoding_layout(decoding)
+        # On a CPU this spares a twentieth of the step. A pool that grew inside could not be written outside.
+        self.cache.grow_pools()
+        with torch.inference_mode() if isinstance(layout, TorchLayout) else nullcontext():
+            return self.decoder.hidden_states(Inputs(rows.tokens, rows.positions), layout)
 
     def _decoding_layout(self, decoding: Decoding) -> tuple[Rows, Layout]:
         device = self.decoder.device

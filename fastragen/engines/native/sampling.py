@@ -1,7 +1,7 @@
 """A request while it runs, and how its tokens are drawn from logits."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastragen.engines.protocol import Reason, Request, Sampling, finish_reason
+from fastragen.engines.restriction import Restriction, truncated
+from fastragen.episode import TokenSet
 from fastragen.errors import RunError
 from fastragen_kernels.devices import upload
 from fastragen_kernels.tree import Indices
@@ -26,6 +28,7 @@ class Running:
     request: Request
     tokens: list[int] = field(default_factory=list)  # those that it has sampled
     logprobs: list[float] = field(default_factory=list)
+    sets: dict[int, TokenSet] = field(default_factory=dict)
     reason: Reason | None = None  # once it has finished
     learned: int = 0  # how many of its tokens the drafter has seen
     settings: tuple[float, float, int] = field(init=False)  # of its sampling, as `Draws` has them
@@ -38,6 +41,7 @@ class Running:
         self._rng = random.Random(self.request.seed)
         self.tokens += self.request.begun.tokens
         self.logprobs += self.request.begun.logprobs
+        self.sets |= self.request.begun.sets
 
     def uniform(self, number: int) -> float:
         """Return the random number for one of its reply's tokens. Asking uses none up, so drafts cannot shift them."""
@@ -45,7 +49,13 @@ class Running:
             self._uniforms.append(self._rng.random())
         return self._uniforms[number]
 
-    def take(self, token: int, logprob: float) -> None:
+    def allowed_after(self, guessed: Sequence[int] = ()) -> TokenSet | None:
+        """Return what its grammar allows behind its tokens, and then these."""
+        return None if self.request.allowed is None else self.request.allowed([*self.tokens, *guessed])
+
+    def take(self, token: int, logprob: float, drawn_from: TokenSet | None = None) -> None:
+        if drawn_from is not None:
+            self.sets[len(self.tokens)] = drawn_from
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.reason = finish_reason(self.request, self.tokens)
@@ -81,6 +91,25 @@ def draw_tokens(logits: Tensor, draws: Draws, has_kernel: bool) -> Tensor:
     return drawn
 
 
+class RestrictedDraws:
+    """A pass's draws, of which some are from fewer tokens. `sequences` has each draw's."""
+
+    def __init__(self, sequences: list[Running], find_allowed: Callable[[], list[TokenSet | None]]) -> None:
+        """`find_allowed` is called once the model's pass is launched, so that a GPU works while the grammars do."""
+        self._samplings = [sequence.request.sampling for sequence in sequences]
+        self._find_allowed = find_allowed
+
+    def draw(self, logits: Tensor, draws: Draws, has_kernel: bool) -> Tensor:
+        """Do as `draw_tokens` does. This overwrites `logits` and `draws`."""
+        own_rows = np.arange(draws.shape[1])
+        if len(logits) != len(own_rows) or (draws[0] != own_rows).any():
+            logits = logits.index_select(0, upload(draws[0].astype(np.int64), logits.device))
+            draws[0] = own_rows
+        self.restriction = Restriction(logits, self._find_allowed(), self._samplings, has_kernel)
+        draws[3:, self.restriction.is_truncated] = [[1], [0]]
+        return draw_tokens(logits, draws, has_kernel)
+
+
 def sample(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Sample a token from each of these `rows` of logits, given a number in [0, 1). Return them and their log-probs.
 
@@ -92,12 +121,7 @@ def sample(logits: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling) -
         return tokens[rows], (peaks - peaks)[rows]  # 0, or NaN
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
-    if sampling.top_k is not None and sampling.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
-    if sampling.top_p < 1:
-        nucleus = _nucleus if logits.is_cpu else _nucleus_by_sorting
-        logits = logits.masked_fill(~nucleus(logits.softmax(1), sampling.top_p), -torch.inf)
-    probs = logits.softmax(1)
+    probs = truncated(logits, sampling).softmax(1)
     if spare := -probs.shape[1] % _BLOCK:
         probs = torch.nn.functional.pad(probs, (0, spare))
     # A block first, and then a token in it: a running sum over the whole vocabulary would cost more than the softmax.
@@ -113,23 +137,3 @@ def _invert(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     point = uniforms * cdf[:, -1:]
     column = torch.searchsorted(cdf, point, right=True).clamp(max=cdf.shape[1] - 1)  # NaN sorts past the end
     return column, (1 - (cdf.gather(1, column) - point) / masses.gather(1, column)).clamp(0, 1 - 2**-53)
-
-
-def _nucleus(probs: Tensor, top_p: float) -> Tensor:
-    """The fewest likeliest tokens that hold `top_p`. Most rows find them among a few, and are never sorted whole."""
-    keep = torch.zeros_like(probs, dtype=torch.bool)
-    rows = torch.arange(len(probs), device=probs.device)
-    count = 64
-    while len(rows):
-        best, tokens = probs[rows].topk(min(count, probs.shape[1]))
-        mass = best.cumsum(1)
-        keep[rows[:, None], tokens] = mass - best < top_p
-        rows = rows[(mass[:, -1] < top_p) & (count < probs.shape[1])]
-        count = count * 32
-    return keep
-
-
-def _nucleus_by_sorting(probs: Tensor, top_p: float) -> Tensor:
-    """Keep the same tokens as `_nucleus`, without asking the device which rows are done."""
-    ranked, tokens = probs.sort(descending=True)
-    return torch.zeros_like(probs, dtype=torch.bool).scatter_(1, tokens, ranked.cumsum(1) - ranked < top_p)

@@ -2,7 +2,7 @@
 
 Under CUDA graphs a step launches its pass before it reads the last one's tokens, so the device never waits for Python.
 A sequence that turns out to have ended has then had one token too many computed. A step with drafts does wait, since
-they are guessed from the newest tokens.
+they are guessed from the newest tokens. A grammar needs those only for the draws, and reads them during the pass.
 """
 
 from collections import deque
@@ -20,7 +20,8 @@ from fastragen.engines.native.drafts import Drafter
 from fastragen.engines.native.lanes import Lane
 from fastragen.engines.native.passes import Passes
 from fastragen.engines.native.prefill import Chunk, Segment
-from fastragen.engines.native.sampling import Draws, Running, check_finite, draws_for
+from fastragen.engines.native.sampling import Draws, RestrictedDraws, Running, check_finite, draws_for
+from fastragen.episode import TokenSet
 from fastragen.vision.inputs import lags_along
 from fastragen_kernels.decoding.runs import spread
 from fastragen_kernels.tree import Indices
@@ -41,6 +42,16 @@ class _Launched(NamedTuple):
     drawn: Tensor  # on the device
     on_host: Tensor
     has_arrived: torch.cuda.Event | None
+    restricted: RestrictedDraws | None
+
+    def arrived(self) -> np.ndarray:
+        if self.has_arrived is not None:
+            self.has_arrived.synchronize()  # the only time in a step that the host waits for the device
+        return self.on_host.numpy()
+
+    def places(self) -> dict[Lane, int]:
+        """Return where each lane's first token is."""
+        return dict(zip(self.lanes, accumulate(self.counts, initial=0), strict=False))
 
 
 class SharingRunner:
@@ -57,6 +68,7 @@ class SharingRunner:
     def clear(self) -> None:
         self._waiting: deque[Running] = deque()
         self._unfinished = 0
+        self._restricted = 0  # of those
         self._launched: _Launched | None = None
         self._steps_waited = 0
         self._is_full = False  # until a lane closes
@@ -67,6 +79,7 @@ class SharingRunner:
     def submit(self, sequence: Running) -> None:
         self._waiting.append(sequence)
         self._unfinished += 1
+        self._restricted += sequence.request.is_restricted
         self._lanes.reserve(self._unfinished, len(sequence.request.prompt) + sequence.request.max_tokens)
 
     def step(self) -> list[Running]:
@@ -122,17 +135,19 @@ class SharingRunner:
         lanes += newcomers
         counts += [1] * len(newcomers)
         draws = _draws(lanes, counts, first_rows)
-        drawn = self.passes.run(decoding, chunks, unwritten, draws, None if earlier is None else earlier.drawn)
+        restricted = _restricted_draws(lanes, counts, drafts, earlier) if self._restricted else None
+        unread = None if earlier is None else earlier.drawn
+        drawn = self.passes.run(decoding, chunks, unwritten, draws, unread, restricted)
         on_host = drawn.to("cpu", non_blocking=True)
         has_arrived = torch.cuda.current_stream().record_event() if drawn.is_cuda else None
-        return _Launched(lanes, counts, drafts, drawn, on_host, has_arrived)
+        return _Launched(lanes, counts, drafts, drawn, on_host, has_arrived, restricted)
 
     def _lengthen(
         self, lanes: list[Lane], counts: list[int], drafts: list[list[int]] | None, earlier: _Launched | None
     ) -> Decoding:
         """Give slots to each lane's newest token and its drafts."""
         if earlier is not None:
-            places = dict(zip(earlier.lanes, accumulate(earlier.counts, initial=0), strict=False))
+            places = earlier.places()
             tokens = [places[lane] for lane, count in zip(lanes, counts, strict=True) if count]
         elif drafts is None:
             tokens = [lane.members[0].tokens[-1] for lane in lanes]
@@ -208,9 +223,8 @@ class SharingRunner:
 
     def _read(self, launched: _Launched) -> list[Running]:
         """Give each sequence its tokens, up to one that ends it or differs from its draft. Return those that end."""
-        if launched.has_arrived is not None:
-            launched.has_arrived.synchronize()  # the only time in a step that the host waits for the device
-        drawn = launched.on_host.numpy()
+        drawn = launched.arrived()
+        restriction = None if launched.restricted is None else launched.restricted.restriction
         check_finite(drawn[:, 1])
         tokens, logprobs = drawn[:, 0].astype(np.int64).tolist(), drawn[:, 1].tolist()
         drafts = dict(zip(launched.lanes, launched.drafts or (), strict=False))
@@ -222,15 +236,17 @@ class SharingRunner:
                 at += count
                 continue
             for member in members:
-                member.take(tokens[at], logprobs[at])
+                member.take(tokens[at], logprobs[at], restriction.set_for(at) if restriction else None)
                 row = 1
                 while row < count and not member.reason and member.tokens[-1] == drafts[lane][row - 1]:
-                    member.take(tokens[at + row], logprobs[at + row])
+                    drawn_from = restriction.set_for(at + row) if restriction else None
+                    member.take(tokens[at + row], logprobs[at + row], drawn_from)
                     row += 1
                 at += count
             if member.reason or count > 1 or len(members) > 1:
                 finished += self._settle(lane, count)
         self._unfinished -= len(finished)
+        self._restricted -= sum(sequence.request.is_restricted for sequence in finished)
         return finished
 
     def _settle(self, lane: Lane, count: int) -> list[Running]:
@@ -289,6 +305,27 @@ def _draws(lanes: list[Lane], counts: list[int], first_rows: list[int]) -> Draws
                 row += 1
                 numbers.append(number + row)
     return draws_for(members, numbers, rows)
+
+
+def _restricted_draws(
+    lanes: list[Lane], counts: list[int], drafts: list[list[int]] | None, earlier: _Launched | None
+) -> RestrictedDraws:
+    """Describe the same draws as `_draws`. Each follows its lane's unread token, if it has one, or earlier drafts."""
+    draws = [
+        (lane, member, row)
+        for lane, count in zip(lanes, counts, strict=True)
+        for member in lane.members
+        for row in range(count)
+    ]
+
+    def find_allowed() -> list[TokenSet | None]:
+        guessed = dict(zip(lanes, drafts or (), strict=False))
+        if earlier is None or all(member.request.allowed is None for _, member, _ in draws):
+            return [member.allowed_after(guessed.get(lane, [])[:row]) for lane, member, row in draws]
+        tokens, places = earlier.arrived()[:, 0].astype(np.int64).tolist(), earlier.places()
+        return [member.allowed_after([tokens[places[lane]]] if lane in places else []) for lane, member, _ in draws]
+
+    return RestrictedDraws([member for _, member, _ in draws], find_allowed)
 
 
 def _are_equal(first: Running, second: Running) -> bool:

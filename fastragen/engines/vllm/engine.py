@@ -25,11 +25,13 @@ from fastragen.engines.vllm.images import (
     keeping_deep_features,
     options_for_images,
 )
-from fastragen.engines.vllm.speculation import check_speculation, count_scheduled_tokens
+from fastragen.engines.vllm.restricting import RestrictingSampler
+from fastragen.engines.vllm.speculation import OTHER_SAMPLERS, check_speculation, count_scheduled_tokens
 from fastragen.engines.vllm.weights import load_gpt_oss_stacks, reload_sinks_in_place, takes_stacks
-from fastragen.episode import has_images
+from fastragen.episode import TokenSet, has_images
 from fastragen.errors import RunError, UserError, first_line
 from fastragen.vision.encoder import ImageEncoder
+from fastragen_kernels.devices import uses_triton
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class _Pending:
     request: Request
     tokens: list[int]
     logprobs: list[float]
+    sets: dict[int, TokenSet]
     cached: int = 0  # of its prompt's tokens
 
 
@@ -105,6 +108,9 @@ class VllmEngine:
         self._pending: dict[str, _Pending] = {}
         self._orders: Orders = [], []
         self._has_cached = False
+        self._restricting = None
+        if not any(config.rollout.vllm.get(name) for name in OTHER_SAMPLERS):
+            self._restricting = RestrictingSampler(self.llm, uses_triton(config.train.kernels, device), self._share)
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:
@@ -145,11 +151,11 @@ class VllmEngine:
         name = next(self._names)
         sampling = request.sampling
         begun = request.begun
-        self._pending[name] = _Pending(key, request, list(begun.tokens), list(begun.logprobs))
+        self._pending[name] = _Pending(key, request, list(begun.tokens), list(begun.logprobs), dict(begun.sets))
         seed = request.seed
         if begun.tokens and not self._draws_by_position:  # the same seed would repeat the noise of its first tokens
             seed = random.Random(f"{seed}/{len(begun.tokens)}").getrandbits(63)
-        options = {
+        options: dict[str, Any] = {
             "max_tokens": request.max_tokens - len(begun.tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -157,6 +163,13 @@ class VllmEngine:
             "seed": seed,
             "stop_token_ids": sorted(request.end_tokens),
         }
+        if request.is_restricted:
+            if self._restricting is None:
+                raise UserError(
+                    "The agent asks for a schema, a strict tool or a forced call, which cannot be enforced under "
+                    "vLLM's speculative decoding or sharded sampling. Remove that from rollout.vllm."
+                )
+            options |= self._restricting.watch(name, request)
         tokens = request.prompt + begun.tokens
         prompt: Prompt = tokens
         if self.encoder is not None and has_images(request.prompt):
@@ -171,10 +184,13 @@ class VllmEngine:
             delta = output.outputs[0]
             reason = None
             for token, logprobs in zip(delta.token_ids, delta.logprobs or (), strict=True):
+                if pending.request.is_restricted:
+                    self._keep_set(output.request_id, pending)
                 pending.tokens.append(token)
                 pending.logprobs.append(logprobs[token].logprob)
                 if reason := finish_reason(pending.request, pending.tokens):
-                    finished.append((pending.key, Completion(pending.tokens, pending.logprobs, reason)))
+                    completion = Completion(pending.tokens, pending.logprobs, reason, sets=pending.sets)
+                    finished.append((pending.key, completion))
                     self._count_inputs(pending)
                     self._orders[0].append(output.request_id)
                     del self._pending[output.request_id]
@@ -186,7 +202,12 @@ class VllmEngine:
     def unfinished(self) -> dict[int, Begun]:
         for pending in self._pending.values():
             self._count_inputs(pending)
-        return {own.key: Begun(list(own.tokens), list(own.logprobs)) for own in self._pending.values()}
+        return {own.key: Begun(list(own.tokens), list(own.logprobs), dict(own.sets)) for own in self._pending.values()}
+
+    def _keep_set(self, name: str, pending: _Pending) -> None:
+        assert self._restricting is not None
+        if (drawn_from := self._restricting.take_set(name, len(pending.tokens))) is not None:
+            pending.sets[len(pending.tokens)] = drawn_from
 
     def _count_inputs(self, pending: _Pending) -> None:
         if not self._speculates and len(pending.tokens) > len(pending.request.begun.tokens):
@@ -226,9 +247,9 @@ class VllmEngine:
         self._orders = ([], [])
         return orders
 
-    def _share(self, orders: Orders | None) -> Any:
-        """Send the first rank's orders to every rank of its tensor-parallel group."""
-        box = [orders]
+    def _share(self, value: Any) -> Any:
+        """Send the first rank's value to every rank of its tensor-parallel group."""
+        box = [value]
         if self._tp_group is not None:
             dist.broadcast_object_list(box, group=self._tp_group.cpu_group, group_src=0)
         return box[0]
@@ -239,6 +260,8 @@ class VllmEngine:
         engine = self.llm.llm_engine
         (aborts, additions) = orders
         engine.abort_request(aborts)
+        if self._restricting is not None:
+            self._restricting.forget(aborts)
         for name, prompt, options in additions:
             fixed = {"logprobs": 0, "detokenize": False, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
             if isinstance(prompt, ImagePrompt):

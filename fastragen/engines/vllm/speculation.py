@@ -11,12 +11,18 @@ from fastragen.config.schema import RolloutConfig
 from fastragen.errors import UserError
 
 _SWITCHES = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+OTHER_SAMPLERS = (*_SWITCHES, "enable_batch_sharded_sampling")  # whose logits cannot be restricted
 _WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 _LOSSLESS = ("standard", "block")
 
 
 def check_speculation(rollout: RolloutConfig) -> None:
     """Refuse speculative decoding that needs weights which vLLM never gets, or that samples from another policy."""
+    if rollout.truncates and (other := next(filter(rollout.vllm.get, OTHER_SAMPLERS), None)):
+        raise UserError(
+            f"Under rollout.vllm.{other}, the tokens that rollout.top_p and rollout.top_k leave cannot be recorded for "
+            "the trainer. Remove one of them."
+        )
     switch = next((name for name in _SWITCHES if rollout.vllm.get(name) is not None), None)
     if switch is None:
         return

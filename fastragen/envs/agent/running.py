@@ -30,6 +30,11 @@ class Endpoint:
     api_key: str = field(repr=False)
     model: str
 
+    @property
+    def anthropic_base_url(self) -> str:
+        """Anthropic's clients add the `/v1` themselves."""
+        return self.base_url.rstrip("/").removesuffix("/v1")
+
 
 class Running(Protocol):
     ended: Future[Any]  # with the function's result, or the last line of the command's output
@@ -158,6 +163,9 @@ def _variables(endpoint: Endpoint) -> dict[str, str]:
         "OPENAI_API_BASE": endpoint.base_url,
         KEY_VARIABLE: endpoint.api_key,
         "OPENAI_MODEL": endpoint.model,
+        "ANTHROPIC_BASE_URL": endpoint.anthropic_base_url,
+        "ANTHROPIC_API_KEY": endpoint.api_key,
+        "ANTHROPIC_MODEL": endpoint.model,
     }
 
 

@@ -18,7 +18,7 @@ from fastragen.episode import Episode, ToolCall
 from fastragen.rollout.endpoint.protocol import Query
 from fastragen.rollout.endpoint.session import Call
 from fastragen.rollout.formats.chat import ChatFormat
-from fastragen.rollout.formats.protocol import Brief, Reply
+from fastragen.rollout.formats.protocol import Brief, Reply, Tokens
 from fastragen.rollout.replies import Sampled
 from fastragen_kernels.tree import common_prefix
 
@@ -29,6 +29,7 @@ class Exchange:
     number: int  # from 1, in the order of arrival
     prompt: list[int]
     shared: int  # how many of the prompt's tokens an earlier call had, in its prompt or its reply
+    unfinished: tuple[Tokens, Tokens] = ((), ())  # its reply's tokens, of earlier stages and of this one
     sampled: Sampled | None = None
     reply: Reply | None = None
     sampled_content: str = ""  # with any stop text, which the reply's own lacks
@@ -43,7 +44,8 @@ class History:
         self._sequences: list[bytes] = []  # the token ids so far, sorted, without those that a later sequence continues
 
     def prompt_for(self, query: Query) -> list[int]:
-        self._note_results(query.messages)
+        if query.replies:
+            self._note_results(query.messages)
         if (parent := self._continued_by(query)) is None:
             return self.chat.first_prompt(Brief(tools=query.tools), list(map(_for_the_template, query.messages)))
         assert parent.sampled is not None

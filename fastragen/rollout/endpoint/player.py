@@ -141,4 +141,6 @@ def _answer_calls(session: Session, answerer: Answerer) -> Generator[Spawn | Wai
         elif event is None:
             unanswered -= 1
         else:
+            while session.is_streaming:  # the agent has acted on the start of a reply, so that has to be a turn
+                yield Wait(session.inbox, is_timed=False, cause="the agent")
             return None if isinstance(event, Failure) else event

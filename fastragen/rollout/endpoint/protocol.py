@@ -1,167 +1,127 @@
-"""A request to the model and its answer, in one form for both of OpenAI's APIs, and the checks that both need."""
+"""A request to the model and its answer, in one form for every API, and what an API's adapter has to do."""
 
-from collections.abc import Collection, Iterator
+import json
+from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from fastragen.data.messages import Messages, read_conversation
+from fastragen.data.messages import Messages, joined
+from fastragen.rollout.formats.grammar_rules import Form, Schema
 
 MODEL = "fastragen"  # not the model's own name, in which some clients would take a slash for a provider's prefix
+ANY_OBJECT = {"type": "object"}
 
-_SAMPLING = "temperature top_p top_k min_p seed frequency_penalty presence_penalty repetition_penalty logit_bias"
-_WITHOUT_EFFECT = "model user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention"
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id")
+Json = dict[str, Any]
+Event = tuple[str | None, Any]  # of a stream: its name, and its data
 
 
 class Refusal(Exception):
-    """An error in OpenAI's shape."""
+    """An error for the client. Its `code` and `param` are as OpenAI's."""
 
     def __init__(self, message: str, code: str | None = None, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
+        self.code = code
+        self.param = param
         self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a request asks of the reply's form."""
+
+    schema: Schema | None = None
+    strict: Collection[str] = ()  # the tools whose arguments must fit their schemas
+    only: Collection[str] | None = None  # the tools that it may call, if not all
+    must_call: bool = False
+    calls_once: bool = False
 
 
 @dataclass(frozen=True)
 class Query:
-    messages: Messages
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    conversation: Messages
+    tools: list[Json] = field(default_factory=list)  # as chat templates take them
+    demands: Demands = Demands()
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)  # for each option that is not honoured
+    replies: int = 1  # with 0, the prompt's tokens are only counted
+    wants_logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        names = [tool["function"]["name"] for tool in self.tools]
+        if unknown := [name for name in self.demands.only or () if name not in names]:
+            raise Refusal(f"tool_choice names {unknown[0]!r:.100}, which is not among the tools.", param="tool_choice")
+        if self.demands.must_call and not (names if self.demands.only is None else self.demands.only):
+            raise Refusal("tool_choice asks for a call, but there are no tools.", param="tool_choice")
+
+    @cached_property
+    def messages(self) -> Messages:
+        """The conversation as the model sees it: any schema for the reply ends the system message."""
+        if (schema := self.demands.schema) is None:
+            return self.conversation
+        instruction = "Answer with a JSON object."
+        if schema != ANY_OBJECT:
+            instruction = f"Answer with JSON that fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+        first, *rest = self.conversation
+        if first["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": instruction}, first, *rest]
+        return [first | {"content": joined([first["content"], instruction], "\n\n")}, *rest]
+
+    def form(self, only_if_strict: bool = False) -> Form | None:
+        """Return what a grammar has to enforce, if anything. Its tools' arguments are free unless they have schemas."""
+        demands = self.demands
+        is_of_calls = demands.strict or demands.only is not None or demands.must_call or demands.calls_once
+        if demands.schema is None and not (self.tools and is_of_calls):
+            return None
+        tools = [
+            (own["name"], None if only_if_strict and own["name"] not in demands.strict else own["parameters"])
+            for own in (tool["function"] for tool in self.tools)
+            if demands.only is None or own["name"] in demands.only
+        ]
+        return Form(demands.schema, tools, demands.must_call, demands.calls_once)
+
+
+def tool_of(function: Any) -> Json:
+    """Return a function's name, description and parameters as chat templates take them."""
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise Refusal(f"Each tool must be a function with a name, not {function!r:.100}.", param="tools")
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}  # templates take both for granted
+    missing = {key: value for key, value in usual.items() if function.get(key) is None}
+    return {"type": "function", "function": function | missing}
 
 
 @dataclass(frozen=True)
 class Answer:
-    id: str
-    content: str
-    reasoning: str | None
-    calls: list[dict[str, str]]  # each one's `id`, `name` and `arguments`, which are JSON
-    is_cut_off: bool
     prompt_tokens: int
-    shared_tokens: int  # the prompt's tokens that an earlier call had too
-    reply_tokens: int
-    reasoning_tokens: int  # a part of the reply's tokens
+    shared_tokens: int = 0  # the prompt's tokens that an earlier call had too
+    content: str = ""
+    reasoning: str | None = None
+    calls: Sequence[dict[str, str]] = ()  # each one's `id`, `name` and `arguments`, which are JSON
+    is_cut_off: bool = False
+    stop: str | None = None  # the stop text that ended it
+    reply_tokens: int = 0
+    reasoning_tokens: int = 0  # a part of the reply's tokens
+    logprobs: Sequence[tuple[str, float]] = ()  # if they were asked for: each token after the reasoning
 
 
-class Body(BaseModel):
-    """The options that both APIs have."""
+class Update(NamedTuple):
+    """A piece of a streamed reply. Between its start and its end, each part opens, grows and closes, in turn."""
 
-    model_config = ConfigDict(extra="allow")
-
-    stream: bool | None = None
-    stream_options: dict[str, Any] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-
-    def notices(self) -> dict[str, str]:
-        """Return each option of the request that is not followed, with the reason."""
-        given = [name for name, value in (self.model_extra or {}).items() if value not in (None, [], {})]
-        found = {
-            name: "training sets the sampling, or else the log-probs would be wrong. See rollout.temperature"
-            if name in _SAMPLING.split()
-            else "the endpoint does not implement it"
-            for name in given
-            if name not in _WITHOUT_EFFECT.split()
-        }
-        for name in {"response_format", "text"} & found.keys():
-            found[name] = (
-                "a reply's form, such as the Agents SDK's output_type, is neither enforced nor shown to the model. "
-                "Describe it in the prompt"
-            )
-        functions = [tool.get("function", tool) for tool in self.tools or ()]
-        if any(isinstance(function, dict) and function.get("strict") for function in functions):
-            found["strict"] = "a tool's arguments are as the model wrote them, and may not fit its schema"
-        if self.tool_choice not in (None, "auto", "none"):
-            found["tool_choice"] = "a call is never forced, since the model is trained on what it chooses"
-        if self.parallel_tool_calls is False:
-            found["parallel_tool_calls"] = "the model may still make several calls in a reply"
-        return found
-
-    def schemas(self) -> list[dict[str, Any]]:
-        """Return the tools as chat templates take them. With `tool_choice` at "none", the model is not shown any."""
-        schemas = []
-        for tool in self.tools or ():
-            function = tool.get(
-                "function", {key: tool[key] for key in ("name", "description", "parameters") if key in tool}
-            )
-            if (
-                tool.get("type") != "function"
-                or not isinstance(function, dict)
-                or not isinstance(function.get("name"), str)
-            ):
-                raise Refusal(f"Each tool must be a function with a name, not {tool!r:.100}.", param="tools")
-            # Templates take both for granted.
-            usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            missing = {key: value for key, value in usual.items() if function.get(key) is None}
-            schemas.append({"type": "function", "function": function | missing})
-        return [] if self.tool_choice == "none" else schemas
+    reply: int  # which of the request's
+    event: Literal["start", "open", "grow", "close", "end"]
+    answer: Answer  # whole at the end and for a call. Before that, it has only the prompt's tokens.
+    part: Literal["reasoning", "content", "call"] = "content"
+    text: str = ""  # what a part grows by, or when it closes, all of it. A call's is its arguments.
+    call: int = 0  # which of the answer's
 
 
-Validated = TypeVar("Validated", bound=Body)
+class Api(Protocol):
+    """One request, in one API's words."""
 
+    query: Query
+    is_streamed: bool
 
-def validated(model: type[Validated], body: Any, unsupported: Collection[str]) -> Validated:
-    """Check a request. An `unsupported` option is one without which the answer would be of no use to the client."""
-    if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
-    for name in unsupported:
-        if body.get(name):
-            raise Refusal(f"{name} is not supported.", "unsupported_parameter", name)
-    try:
-        return model.model_validate({key: value for key, value in body.items() if key not in unsupported})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise Refusal(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}.", param=str(fault["loc"][0])) from None
+    def whole(self, answers: list[Answer]) -> Json: ...
 
-
-class MessageReader:
-    """Reads one agent's messages. Most agents send their whole history each time, of which only the end is new."""
-
-    def __init__(self) -> None:
-        self._listed: list[dict[str, Any]] = []  # in the latest request
-        self._read: Messages = []
-
-    def read(self, listed: list[dict[str, Any]], param: str) -> Messages:
-        known = len(self._listed)
-        added = self._on_their_own(listed[known:]) if known and listed[:known] == self._listed else None
-        self._read = _plain_messages(listed, param) if added is None else self._read + added
-        self._listed = listed
-        return self._read
-
-    def _on_their_own(self, listed: list[dict[str, Any]]) -> Messages | None:
-        """Read the new messages, or return None if they are faulty or may hold a result of an earlier call."""
-        try:
-            messages = _plain_messages(listed, "")
-        except Refusal:
-            return None
-        calls = {str(call.get("id")) for message in messages for call in message.get("tool_calls", ())}
-        results = {str(message.get("tool_call_id")) for message in messages if message["role"] == "tool"}
-        return messages if messages[0]["role"] != "tool" and results <= calls else None
-
-
-def _plain_messages(listed: list[dict[str, Any]], param: str) -> Messages:
-    """Return the messages with text as their content, and with the name and the id of its call in each result."""
-    try:
-        messages = read_conversation(listed)
-        calls: Iterator[dict[str, Any]] = iter(())  # those that await their results, which are in their order
-        for number, message in enumerate(messages):
-            plain = {key: message[key] for key in _MESSAGE_KEYS if key in message}
-            if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-                plain["reasoning_content"] = str(reasoning)
-            if plain["role"] != "tool":
-                calls = iter(plain.get("tool_calls", ()))
-            elif call := next(calls, None):
-                plain |= {"name": str(call["function"]["name"])} | (
-                    {"tool_call_id": call["id"]} if "id" in call else {}
-                )
-            else:
-                plain["name"] = str(plain.get("name") or "unknown")
-            messages[number] = plain
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Refusal(f"The messages cannot be read: {error}.", param=param) from None
-    return messages
+    def events(self, updates: AsyncIterator[Update]) -> AsyncIterator[Event]: ...

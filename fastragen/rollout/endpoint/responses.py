@@ -1,27 +1,36 @@
 """OpenAI's Responses API, for clients that send the whole conversation each time, as the Agents SDK does."""
 
+import itertools
 import math
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from fastragen.config.schema import Count
-from fastragen.rollout.endpoint.protocol import MODEL, Answer, Body, MessageReader, Query, Refusal, validated
+from fastragen.rollout.endpoint.openai_common import OpenAiBody, logprobs_of
+from fastragen.rollout.endpoint.protocol import MODEL, Answer, Event, Json, Query, Refusal, Update
+from fastragen.rollout.endpoint.reading import MessageReader, validated
+from fastragen.rollout.endpoint.streaming import parts_of
 
-Item = dict[str, Any]
+Item = Json
 
 _NEEDS_STORED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 
 
-class _Body(Body):
+class _Body(OpenAiBody):
     input: str | list[Item]
     instructions: str | None = None
     max_output_tokens: Count | None = None
+    text: Json | None = None
+    include: list[str] | None = None
 
 
 class Response:
     def __init__(self, body: Any, reader: MessageReader) -> None:
         self._body = own = validated(_Body, body, (*_NEEDS_STORED_STATE, "top_logprobs"))
+        self._id = secrets.token_hex(12)
+        self._created = int(time.time())
         self.is_streamed = bool(own.stream)
         items = [{"role": "user", "content": own.input}] if isinstance(own.input, str) else own.input
         messages = [{"role": "system", "content": own.instructions}] if own.instructions else []
@@ -29,23 +38,23 @@ class Response:
             messages += _as_messages(items)
         except (KeyError, TypeError) as error:
             raise Refusal(f"An item of the input is incomplete ({error!r}).", param="input") from None
-        self.query = Query(reader.read(messages, "input"), own.schemas(), own.max_output_tokens, [], own.notices())
+        self.query = Query(
+            reader.read(messages, "input"),
+            own.schemas(),
+            own.demands((own.text or {}).get("format"), "text.format"),
+            own.max_output_tokens,
+            notices=own.notices(),
+            wants_logprobs="message.output_text.logprobs" in (own.include or ()),
+        )
 
-    def whole(self, answer: Answer) -> dict[str, Any]:
+    def whole(self, answers: list[Answer]) -> Json:
+        (answer,) = answers
         # The Agents SDK raises on "incomplete", so a limit that the client did not set must not cost it the episode.
         is_at_own_limit = answer.is_cut_off and answer.reply_tokens >= (self._body.max_output_tokens or math.inf)
-        return {
-            "id": f"resp_{answer.id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": MODEL,
+        return self._begun() | {
             "status": "incomplete" if is_at_own_limit else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if answer.is_cut_off else None,
-            "error": None,
-            "output": list(_output(answer)),
-            "parallel_tool_calls": True,
-            "tool_choice": self._body.tool_choice or "auto",
-            "tools": self._body.tools or [],
+            "output": list(map(self._item, parts_of(answer))),
             "usage": {
                 "input_tokens": answer.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": answer.shared_tokens, "cache_write_tokens": 0},
@@ -55,9 +64,71 @@ class Response:
             },
         }
 
-    def events(self, answer: Answer) -> Iterator[tuple[str | None, Any]]:
-        for number, (kind, fields) in enumerate(_progress(self.whole(answer))):
-            yield f"response.{kind}", {"type": f"response.{kind}", "sequence_number": number} | fields
+    async def events(self, updates: AsyncIterator[Update]) -> AsyncIterator[Event]:
+        numbers = itertools.count()
+        index = -1
+        async for update in updates:
+            index += update.event == "open"
+            for kind, fields in self._progress(update, index):
+                yield f"response.{kind}", {"type": f"response.{kind}", "sequence_number": next(numbers)} | fields
+
+    def _begun(self) -> Json:
+        return {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": MODEL,
+            "status": "in_progress",
+            "error": None,
+            "output": [],
+            "parallel_tool_calls": self._body.parallel_tool_calls is not False,
+            "tool_choice": self._body.tool_choice or "auto",
+            "tools": self._body.tools or [],
+        }
+
+    def _item(self, update: Update) -> Item:
+        if update.part == "call":
+            call = update.answer.calls[update.call]
+            named = {"call_id": call["id"], "name": call["name"], "arguments": update.text}
+            return {"id": f"fc_{call['id']}", "type": "function_call", "status": "completed"} | named
+        if update.part == "reasoning":
+            parts = [{"type": "reasoning_text", "text": update.text}]
+            return {"id": f"rs_{self._id}", "type": "reasoning", "summary": [], "content": parts}
+        logprobs = logprobs_of(update.answer) if update.event == "close" else []
+        text = {"type": "output_text", "text": update.text, "annotations": [], "logprobs": logprobs}
+        message = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "status": "completed"}
+        return message | {"content": [text]}
+
+    def _progress(self, update: Update, index: int) -> Iterator[tuple[str, Json]]:
+        """Yield the events of an update. `index` is that of the item that it belongs to."""
+        if update.event in ("start", "end"):
+            response = self._begun() if update.event == "start" else self.whole([update.answer])
+            yield "created" if update.event == "start" else response["status"], {"response": response}
+            return
+        item = self._item(update)
+        place = {"output_index": index, "item_id": item["id"]}
+        if update.event == "open":
+            yield (
+                "output_item.added",
+                {"output_index": index, "item": item | ({"content": []} if "content" in item else {})},
+            )
+        if update.part == "call":
+            if update.event == "grow":
+                yield "function_call_arguments.delta", place | {"delta": update.text}
+            elif update.event == "close":
+                yield "function_call_arguments.done", place | {"name": item["name"], "arguments": update.text}
+        else:
+            (part,) = item["content"]
+            place |= {"content_index": 0}
+            if update.event == "open":
+                yield "content_part.added", place | {"part": part}
+            elif update.event == "grow":
+                yield f"{part['type']}.delta", place | {"delta": update.text, "logprobs": []}
+            else:
+                yield f"{part['type']}.done", place | {"text": update.text, "logprobs": part.get("logprobs", [])}
+                yield "content_part.done", place | {"part": part}
+        if update.event == "close":
+            yield "output_item.done", {"output_index": index, "item": item}
 
 
 def _as_messages(items: list[Item]) -> list[dict[str, Any]]:
@@ -88,42 +159,3 @@ def _add_to_reply(message: dict[str, Any], kind: str, item: Item) -> None:
     else:
         function = {"name": item["name"], "arguments": item["arguments"]}
         message["tool_calls"].append({"id": item["call_id"], "function": function})
-
-
-def _output(answer: Answer) -> Iterator[Item]:
-    if answer.reasoning:
-        parts = [{"type": "reasoning_text", "text": answer.reasoning}]
-        yield {"id": f"rs_{answer.id}", "type": "reasoning", "summary": [], "content": parts}
-    if answer.content or not answer.calls:
-        text = {"type": "output_text", "text": answer.content, "annotations": []}
-        yield {
-            "id": f"msg_{answer.id}",
-            "type": "message",
-            "role": "assistant",
-            "status": "completed",
-            "content": [text],
-        }
-    for call in answer.calls:
-        named = {"call_id": call["id"], "name": call["name"], "arguments": call["arguments"]}
-        yield {"id": f"fc_{call['id']}", "type": "function_call", "status": "completed"} | named
-
-
-def _progress(response: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the events that build up a response."""
-    yield "created", {"response": response | {"status": "in_progress", "output": [], "usage": None}}
-    for index, item in enumerate(response["output"]):
-        place = {"output_index": index, "item_id": item["id"]}
-        empty: Item = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
-        yield "output_item.added", {"output_index": index, "item": item | empty}
-        if item["type"] == "function_call":
-            yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-            yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
-        else:
-            (part,) = item["content"]
-            place |= {"content_index": 0}
-            yield "content_part.added", place | {"part": part | {"text": ""}}
-            yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
-            yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
-            yield "content_part.done", place | {"part": part}
-        yield "output_item.done", {"output_index": index, "item": item}
-    yield response["status"], {"response": response}

@@ -18,6 +18,8 @@ class Markers:
     opening: str
     closing: str
     framing: str = "(?!)"  # a pattern for the headers of a reply's other parts, if it has several
+    part_opening: str = ""  # what then starts a part after the reasoning
+    answer_header: str = ""  # and what follows that if it is the answer
 
     def opened_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening)
@@ -61,6 +63,8 @@ _OTHERS = (
         "<|channel|>analysis<|message|>",
         "<|end|>",
         framing=r"<\|start\|>assistant|<\|channel\|>[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>|<\|end\|>",
+        part_opening="<|start|>assistant",
+        answer_header="<|channel|>final<|message|>",
     ),
     Markers("<|channel>thought", "<channel|>"),  # Gemma 4
     Markers("[THINK]", "[/THINK]"),  # Mistral

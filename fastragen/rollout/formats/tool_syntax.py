@@ -22,11 +22,25 @@ _MOST_DEPTH = 64  # of an argument. Saving and logging an episode recurse throug
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """How a grammar has a model write a call: as the templates do. ¶ is a line break that only some of them write."""
+
+    call: str  # with NAME and ARGUMENTS
+    between: str | None  # two calls, if there can be several
+    opening: str  # the text that starts a call, and so cannot be plain text
+    argument: str | None = None  # with KEY and VALUE, unless the arguments are one JSON object
+    comma: str = ""  # between two of those
+    quote: str = ""  # around a VALUE that is text
+    follows_text: bool = True  # whether a reply can say something before its calls
+
+
+@dataclass(frozen=True)
 class Syntax:
     region: str  # a pattern for a call, or an attempt at one
     parts: str  # a pattern for a whole region, with its `body`, and its `name` unless the body holds that
     example: str  # shown to a model whose call cannot be read
     markers: tuple[str, ...]  # those of its texts that may be tokens of their own
+    spelling: Spelling
     read_body: Callable[[str, Any], Any] = lambda body, _: json.loads(body)  # also given the arguments' schema
 
     def regions(self, text: str) -> list[re.Match[str]]:
@@ -112,12 +126,19 @@ SYNTAXES = {
         r"<tool_call>(?P<body>.*)</tool_call>",
         '<tool_call>{"name": NAME, "arguments": {KEY: VALUE}}</tool_call>',
         _TAGS,
+        Spelling('<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", "<tool_call>"),
     ),
     "qwen_xml": Syntax(
         _call_of_tags(r"<tool_call>\s*+<function", r"</parameter>\s*+</function>\s*+</tool_call>"),
         rf"<tool_call>\s*+<function={_NAME}>(?P<body>.*)</function>\s*+</tool_call>",
         "<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>",
         _TAGS,
+        Spelling(
+            "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+            "\n",
+            "<tool_call>",
+            "<parameter=KEY>\nVALUE\n</parameter>\n",
+        ),
         _pairs("<parameter=", r"(?P<key>[^>]++)>", "</parameter>", margin="\n"),
     ),
     "glm": Syntax(
@@ -125,6 +146,12 @@ SYNTAXES = {
         rf"<tool_call>\s*+{_NAME}(?P<body>.*)</tool_call>",
         "<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>",
         (*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        Spelling(
+            "<tool_call>NAME¶ARGUMENTS</tool_call>",
+            "¶",
+            "<tool_call>",
+            "<arg_key>KEY</arg_key>¶<arg_value>VALUE</arg_value>¶",
+        ),
         _pairs("<arg_key>", r"(?P<key>[^<]++)</arg_key>\s*+<arg_value>", "</arg_value>"),
     ),
     "gemma": Syntax(
@@ -132,6 +159,7 @@ SYNTAXES = {
         rf"<\|tool_call>\s*+call:{_NAME}\s*+(?P<body>\{{.*)<tool_call\|>",
         '<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:NUMBER}<tool_call|>',
         ("<|tool_call>", "<tool_call|>", '<|"|>'),
+        Spelling("<|tool_call>call:NAME{ARGUMENTS}<tool_call|>", "", "<|tool_call>", "KEY:VALUE", ",", '<|"|>'),
         lambda body, _: gemma_arguments(body),
     ),
     "harmony": Syntax(  # the recipient stands before the channel or after it
@@ -140,12 +168,19 @@ SYNTAXES = {
         r"(?:<\|channel\|>\w+ )?to=(?:functions\.)?(?P<name>[\w.:/-]{1,128}+).*?<\|message\|>(?P<body>.*)",
         "a commentary message to=functions.NAME that holds a JSON object",
         ("<|channel|>", "<|constrain|>", "<|message|>"),
+        Spelling(
+            "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+            None,
+            "<|message|>",
+            follows_text=False,
+        ),
     ),
     "mistral": Syntax(
         r"\[TOOL_CALLS\]" + _up_to(r"\[TOOL_CALLS\]"),
         rf"\[TOOL_CALLS\]\s*+{_NAME}(?:\[CALL_ID\]\w*+)?\[ARGS\](?P<body>.*)",
         "[TOOL_CALLS]NAME[ARGS]{KEY: VALUE}",
         ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+        Spelling("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", "[TOOL_CALLS]"),
     ),
     # Last, since it has no marker, and so would also find the calls of a template that only wraps JSON in one.
     "llama": Syntax(  # within JSON no object directly follows another, so one that does is the next call
@@ -153,5 +188,6 @@ SYNTAXES = {
         r"(?:<\|python_tag\|>)?(?P<body>.*\})[\s;]*+",
         '{"name": NAME, "parameters": {KEY: VALUE}}',
         ("<|python_tag|>",),
+        Spelling('{"name": "NAME", "parameters": ARGUMENTS}', None, '"name"', follows_text=False),
     ),
 }

@@ -67,4 +67,5 @@ class Generation:
         best = self.witnesses.get(request.sampling)
         if fresh > (0 if best is None else len(best.sampled)):
             witness = self.witnesses[request.sampling] = Episode(0, 0, request.prompt + reply.tokens[:-fresh])
+            witness.token_sets = {len(request.prompt) + number: own for number, own in reply.sets.items()}
             witness.append_sampled(reply.tokens[-fresh:], reply.logprobs[-fresh:])

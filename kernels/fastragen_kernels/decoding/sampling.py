@@ -21,11 +21,28 @@ def sample_tokens(logits: Tensor, draws: Tensor) -> Tensor:
     """
     vocab = logits.shape[1]
     drawn = draws.new_empty(draws.shape[1], 2)
-    block = min(_LARGEST_BLOCK, triton.next_power_of_2(vocab))
+    block = _block_for(vocab)
     blocks = triton.next_power_of_2(triton.cdiv(vocab, block))
     with on_device_of(logits):
         sample_kernel[(len(drawn),)](logits.contiguous(), draws.contiguous(), drawn, vocab, block, blocks, num_warps=16)
     return drawn
+
+
+@torch.library.custom_op("fastragen::truncate", mutates_args=["logits"])
+def truncate(logits: Tensor, settings: Tensor) -> Tensor:
+    """Set the logits that top-k and top-p cut off to −inf, and return the other tokens as int32 bit masks.
+
+    `logits` is contiguous. `settings` is [3, rows], like the last three rows of `sample_tokens`'s draws.
+    """
+    rows, vocab = logits.shape
+    masks = logits.new_empty(rows, triton.cdiv(vocab, 32), dtype=torch.int32)
+    with on_device_of(logits):
+        truncate_kernel[(rows,)](logits, settings.contiguous(), masks, vocab, _block_for(vocab), num_warps=16)
+    return masks
+
+
+def _block_for(vocab: int) -> int:
+    return min(_LARGEST_BLOCK, max(32, triton.next_power_of_2(vocab)))
 
 
 @triton.jit
@@ -85,6 +102,48 @@ def _highest_floor(
 
 
 @triton.jit
+def _cut_off(
+    logits: tl.tensor, settings: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The peak, the temperature and the floor that `_masses` takes for this program's draw."""
+    settings += tl.program_id(0)
+    temperature = tl.load(settings).to(tl.float32)
+    top_p = tl.load(settings + tl.num_programs(0)).to(tl.float32)
+    top_k = tl.load(settings + 2 * tl.num_programs(0)).to(tl.float32)
+    floor = (temperature == 0).to(tl.float32)
+    temperature = tl.where(temperature == 0, 1.0, temperature)
+    peaks = tl.full([BLOCK], float("-inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, tl.load(logits + tokens, tokens < VOCAB, float("-inf")))
+    peak = tl.max(peaks)
+    if top_k > 0:
+        floor = _highest_floor(logits, peak, temperature, floor, top_k, True, VOCAB, BLOCK)
+    if top_p < 1:
+        wanted = top_p * _amount_above(logits, peak, temperature, floor, False, VOCAB, BLOCK)
+        floor = _highest_floor(logits, peak, temperature, floor, wanted, False, VOCAB, BLOCK)
+    return peak, temperature, floor
+
+
+@triton.jit
+def truncate_kernel(
+    logits: tl.tensor, settings: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """A program takes one row."""
+    WORDS: tl.constexpr = (VOCAB + 31) // 32
+    logits += tl.program_id(0).to(tl.int64) * VOCAB
+    masks += tl.program_id(0).to(tl.int64) * WORDS
+    peak, temperature, floor = _cut_off(logits, settings, VOCAB, BLOCK)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        is_kept = (_masses(logits, start, peak, temperature, floor, VOCAB, BLOCK) != 0) & (tokens < VOCAB)
+        tl.store(logits + tokens, float("-inf"), (tokens < VOCAB) & (is_kept == 0))
+        bits = tl.reshape(is_kept.to(tl.int32) << (tokens % 32), [BLOCK // 32, 32])
+        words = start // 32 + tl.arange(0, BLOCK // 32)
+        tl.store(masks + words, tl.sum(bits, 1), words < WORDS)
+
+
+@triton.jit
 def _invert(masses: tl.tensor, uniform: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The column that a draw falls in, its mass, and how far into it the draw is, which is again uniform."""
     columns = tl.arange(0, COUNT)
@@ -114,24 +173,9 @@ def sample_kernel(
         tl.store(drawn + 2 * own + tl.arange(0, 2), 0.0)
         return
     logits += row * VOCAB
-    temperature = tl.load(draws + 2 * count + own).to(tl.float32)
-    top_p = tl.load(draws + 3 * count + own).to(tl.float32)
-    top_k = tl.load(draws + 4 * count + own).to(tl.float32)
-    is_greedy = temperature == 0
+    is_greedy = tl.load(draws + 2 * count + own).to(tl.float32) == 0
     uniform = tl.where(is_greedy, 0.0, tl.load(draws + count + own))
-    temperature = tl.where(is_greedy, 1.0, temperature)
-    floor = is_greedy.to(tl.float32)
-
-    peaks = tl.full([BLOCK], float("-inf"), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
-        peaks = tl.maximum(peaks, tl.load(logits + tokens, tokens < VOCAB, float("-inf")))
-    peak = tl.max(peaks)
-    if top_k > 0:
-        floor = _highest_floor(logits, peak, temperature, floor, top_k, True, VOCAB, BLOCK)
-    if top_p < 1:
-        wanted = top_p * _amount_above(logits, peak, temperature, floor, False, VOCAB, BLOCK)
-        floor = _highest_floor(logits, peak, temperature, floor, wanted, False, VOCAB, BLOCK)
+    peak, temperature, floor = _cut_off(logits, draws + 2 * count, VOCAB, BLOCK)
 
     sums = tl.zeros([BLOCKS], tl.float32)
     for start in range(0, VOCAB, BLOCK):

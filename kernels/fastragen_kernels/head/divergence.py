@@ -19,6 +19,7 @@ from torch import Tensor
 from fastragen_kernels.devices import has_matrix_units, wide_dtype
 from fastragen_kernels.head.linear import Head, KeptLogits, checked_inputs
 from fastragen_kernels.head.softmax import FLOOR, spans, tile_gradients
+from fastragen_kernels.masks import ban_others
 
 KINDS = "reverse", "forward", "jsd"
 MOST_TEACHERS = 2
@@ -66,7 +67,7 @@ def checked_teacher(teacher: Teacher, labels: Tensor, vocab: int) -> Teacher:
     if teacher.kind not in KINDS:
         raise ValueError(f"kind must be 'reverse', 'forward' or 'jsd', not {teacher.kind!r}")
     try:
-        hidden, _, (weight, bias, temperature, softcap) = checked_inputs(teacher.hidden, labels, teacher.head)
+        hidden, _, (weight, bias, temperature, softcap, _) = checked_inputs(teacher.hidden, labels, teacher.head)
     except (TypeError, ValueError) as error:
         raise type(error)(f"of the teacher, {error}") from None
     if len(weight) > vocab:
@@ -81,13 +82,15 @@ def checked_teacher(teacher: Teacher, labels: Tensor, vocab: int) -> Teacher:
 class Comparisons:
     """Summarizes blocks of rows. Behind `softmax.py`'s four values come each teacher's divergence and log-prob.
 
-    Without `labels`, only the divergence is computed, from one teacher that has all the student's tokens.
+    Without `labels`, only the divergence is computed, from one teacher that has all the student's tokens. Where the
+    student's tokens are restricted, so are the teachers'.
     """
 
     def __init__(
         self, hidden: Tensor, labels: Tensor | None, head: Head, teachers: Sequence[Teacher], triton: bool
     ) -> None:
         self._models = [(hidden, head, ""), *((own.hidden, own.head, own.kind) for own in teachers)]
+        self._models = [(x, own._replace(allowed=head.allowed), kind) for x, own, kind in self._models]
         self._labels = labels
         self._triton = triton
         self._wide = wide_dtype(hidden.dtype)
@@ -107,7 +110,7 @@ class Comparisons:
         if not self._memory:  # the first block is the largest
             self._memory = [x.new_empty(count, len(head.weight), dtype=self._wide) for x, head, _ in self._models]
         student, *teachers = (
-            Held(_logits(hidden[rows], head, memory[:count]), head, kind)
+            Held(_logits(hidden[rows], head.rows(rows), memory[:count]), head, kind)
             for (hidden, head, kind), memory in zip(self._models, self._memory, strict=True)
         )
         compare: Any = compare_in_torch
@@ -134,7 +137,12 @@ def _logits(hidden: Tensor, head: Head, out: Tensor) -> Tensor:
             out[:, columns] = hidden.to(out.dtype) @ head.weight[columns].to(out.dtype).T
     if head.bias is not None:
         out += head.bias
-    return out if head.softcap is None else out.div_(head.softcap).tanh_().mul_(head.softcap)
+    if head.softcap is not None:
+        out.div_(head.softcap).tanh_().mul_(head.softcap)
+    if head.allowed is not None:
+        for rows in spans(len(out), max(1, (_GPU_ELEMENTS if out.is_cuda else _CPU_ELEMENTS) // out.shape[1])):
+            ban_others(out[rows], head.allowed[rows])
+    return out
 
 
 def compare_in_torch(student: Held, teachers: list[Held], labels: Tensor | None) -> tuple[Tensor, WriteGradients]:
@@ -143,7 +151,7 @@ def compare_in_torch(student: Held, teachers: list[Held], labels: Tensor | None)
     elements = _GPU_ELEMENTS if student.logits.is_cuda else _CPU_ELEMENTS
     chunks = spans(count, max(torch.get_num_threads(), elements // vocab))  # a softmax gives each thread whole rows
     summary = student.logits.new_zeros(4 + 2 * len(teachers), count)
-    can_ban = any(own.head.bias is not None for own in (student, *teachers))  # by a bias of −inf
+    can_ban = student.head.allowed is not None or any(own.head.bias is not None for own in (student, *teachers))
     for rows in chunks:
         logprobs = _logprobs(student, rows)
         if labels is not None:
@@ -161,7 +169,7 @@ def compare_in_torch(student: Held, teachers: list[Held], labels: Tensor | None)
     def write_gradients(terms: Tensor, out: Tensor) -> None:
         for rows in chunks:
             logits, cap = student.logits[rows], student.head.softcap
-            through_cap = None if cap is None else 1 - (logits / cap).square_()
+            through_cap = None if cap is None else (1 - (logits / cap).square_()).clamp_(min=0)
             pulls = (
                 (teacher.logits[rows].where(upstream != 0, 0) if can_ban else teacher.logits[rows], upstream)
                 for teacher, upstream in zip(teachers, terms[5:, rows, None], strict=True)

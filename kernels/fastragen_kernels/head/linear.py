@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastragen_kernels.arguments import check_floats, check_integers, check_positive, check_ranges, check_tensors
 from fastragen_kernels.devices import has_matrix_units
+from fastragen_kernels.masks import WORD, checked_masks, words_for
 
 
 class Head(NamedTuple):
@@ -18,9 +19,16 @@ class Head(NamedTuple):
     bias: Tensor | None  # [V]
     temperature: float
     softcap: float | None
+    allowed: Tensor | None = None  # [N, words]: for each row, the tokens whose logits are not −inf
 
     def columns(self, span: slice) -> "Head":
-        return self._replace(weight=self.weight[span], bias=None if self.bias is None else self.bias[span])
+        """Return a slice of the vocabulary, which must start at a word of the masks."""
+        allowed = None if self.allowed is None else self.allowed[:, span.start // WORD : words_for(span.stop)]
+        bias = None if self.bias is None else self.bias[span]
+        return self._replace(weight=self.weight[span], bias=bias, allowed=allowed)
+
+    def rows(self, span: slice) -> "Head":
+        return self if self.allowed is None else self._replace(allowed=self.allowed[span])
 
 
 # Given the row terms, yields slices of the vocabulary with the gradient at `hidden @ weight.T + bias`.
@@ -83,7 +91,8 @@ def checked_inputs(hidden: Tensor, labels: Tensor, head: Head) -> tuple[Tensor, 
         weight = weight.to(dtype)
     if hidden.dtype != weight.dtype:
         raise TypeError(f"hidden is {hidden.dtype} and weight is {weight.dtype}; cast one of them, or use autocast")
-    head = Head(weight, bias, float(head.temperature), None if head.softcap is None else float(head.softcap))
+    allowed = None if head.allowed is None else checked_masks(head.allowed, labels, len(weight))
+    head = Head(weight, bias, float(head.temperature), None if head.softcap is None else float(head.softcap), allowed)
     return hidden.reshape(labels.numel(), weight.shape[1]), labels.reshape(-1).long(), head
 
 
@@ -151,6 +160,12 @@ class Scored:
         if self.masking:
             return rows.where(self.mask.view(-1, *[1] * (rows.ndim - 1)), 0)
         return rows if self.index is None else rows.index_select(0, self.index)
+
+    def take_masks(self, head: Head) -> Head:
+        """A row that is only masked allows every token, since a softmax over none is NaN."""
+        if head.allowed is None:
+            return head
+        return head._replace(allowed=~self.take(~head.allowed) if self.masking else self.take(head.allowed))
 
     def put(self, values: Tensor, shape: torch.Size) -> Tensor:
         """Put the rows' values back in their places.

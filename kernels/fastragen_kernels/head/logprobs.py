@@ -17,17 +17,21 @@ def linear_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     backend: str = "auto",
+    allowed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-prob of each label and the entropy of each distribution, without holding the logits.
 
     `hidden` is [..., H], `weight` [V, H], `labels` [...] and `bias` [V]. The logits are `hidden @ weight.T + bias`,
     soft-capped to `softcap * tanh(logits / softcap)` if asked, then divided by `temperature`. Labels are not shifted.
     Both results have the labels' shape, are fp32 and differentiable, and are 0 where the label is `ignore_index`.
+
+    `allowed` is int32 [..., ceil(V / 32)]. With it, each softmax is over the tokens whose bit is set: token t has bit
+    t % 32 of word t // 32. The label must be one of them.
     """
-    rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
+    rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap, allowed))
     triton = uses_triton(backend, rows.device, rows.dtype)
     scored = Scored(flat_labels, weight.shape[0], ignore_index)
-    summary = _summary(scored.take(rows), scored.take(flat_labels), head, True, triton)
+    summary = _summary(scored.take(rows), scored.take(flat_labels), scored.take_masks(head), True, triton)
     return scored.put(summary[0], labels.shape), scored.put(summary[1], labels.shape)
 
 
@@ -65,4 +69,5 @@ def cross_scores(
 
 
 def _summary(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool, triton: bool) -> Tensor:
-    return operators.head(hidden, head.weight, head.bias, labels, head.temperature, head.softcap, with_entropy, triton)
+    weight, bias, temperature, softcap, allowed = head
+    return operators.head(hidden, weight, bias, labels, allowed, temperature, softcap, with_entropy, triton)

@@ -40,6 +40,7 @@ def linear_loss(
     ignore_index: int = -100,
     backend: str = "auto",
     teachers: Sequence[Teacher] = (),
+    allowed: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The sum over tokens of `loss_fn(logprobs, entropy, *inputs)`, then the log-probs and entropies, detached.
 
@@ -48,12 +49,12 @@ def linear_loss(
     pass weights. Gradients reach `hidden`, `weight` and `bias` only. The other arguments are `linear_logprobs`'s.
 
     Each of up to two `teachers` adds two tensors behind the entropy, among `loss_fn`'s arguments and in the result:
-    the divergence from that teacher, and its log-probs of the labels.
+    the divergence from that teacher, and its log-probs of the labels. `allowed` restricts the teachers too.
     """
     if torch.compiler.is_compiling():  # it runs autograd inside, which cannot be traced
         arguments = hidden, weight, labels, loss_fn, inputs, bias, temperature, softcap, ignore_index, backend, teachers
-        return torch.compiler.disable(linear_loss)(*arguments)
-    rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap))
+        return torch.compiler.disable(linear_loss)(*arguments, allowed)
+    rows, flat_labels, head = checked_inputs(hidden, labels, Head(weight, bias, temperature, softcap, allowed))
     if isinstance(inputs, Tensor) or not callable(loss_fn):
         raise TypeError("loss_fn must be a function, and inputs a tuple of tensors")
     if isinstance(teachers, Teacher) or len(teachers) > MOST_TEACHERS:
@@ -70,7 +71,7 @@ def linear_loss(
     scored = Scored(flat_labels, len(weight), ignore_index)
     inputs = [scored.take(tensor.reshape(-1)) for tensor in inputs]
     teachers = [teacher._replace(hidden=scored.take(teacher.hidden)) for teacher in teachers]
-    rows, flat_labels = scored.take(rows), scored.take(flat_labels)
+    rows, flat_labels, head = scored.take(rows), scored.take(flat_labels), scored.take_masks(head)
     if teachers:
         blocks: Comparisons | _Softmaxes = Comparisons(rows, flat_labels, head, teachers, triton)
     else:
@@ -144,10 +145,10 @@ class _Softmaxes:
         self.values = 4
 
     def summarize(self, rows: slice) -> Tensor:
-        return self._backend.summarize(self._hidden[rows], self._labels[rows], self._head, with_entropy=True)
+        return self._backend.summarize(self._hidden[rows], self._labels[rows], self._head.rows(rows), with_entropy=True)
 
     def summarize_and_keep(self, rows: slice) -> tuple[Tensor, KeptLogits]:
-        return self._backend.summarize_and_keep(self._hidden[rows], self._labels[rows], self._head)
+        return self._backend.summarize_and_keep(self._hidden[rows], self._labels[rows], self._head.rows(rows))
 
 
 class _Sweep(torch.autograd.Function):

@@ -20,6 +20,7 @@ def head(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    allowed: Tensor | None,
     temperature: float,
     softcap: float | None,
     with_entropy: bool,
@@ -28,8 +29,9 @@ def head(
     """hidden [N, H] and valid labels [N] -> their summary, [4, N]."""
     if not len(hidden):
         return _summary_like(hidden)
+    whole = Head(weight, bias, temperature, softcap, allowed)
     with torch.autocast(hidden.device.type, enabled=False):
-        return load_backend(triton).summarize(hidden, labels, Head(weight, bias, temperature, softcap), with_entropy)
+        return load_backend(triton).summarize(hidden, labels, whole, with_entropy)
 
 
 @torch.library.custom_op("fastragen::head_backward", mutates_args=())
@@ -38,6 +40,7 @@ def head_backward(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    allowed: Tensor | None,
     terms: Tensor,
     temperature: float,
     softcap: float | None,
@@ -49,7 +52,7 @@ def head_backward(
     if not len(hidden):
         return d_hidden, d_weight.zero_(), d_bias.zero_()
     backend = load_backend(triton)
-    whole = Head(weight, bias, temperature, softcap)
+    whole = Head(weight, bias, temperature, softcap, allowed)
     tile_rows, tile_columns = backend.backward_tile(hidden)
     scale = lift_for_fp16(terms := terms.clone(), hidden.dtype, len(weight))
     is_narrow = d_weight.dtype != d_hidden.dtype
@@ -63,7 +66,8 @@ def head_backward(
             if wanted[1] and is_narrow:
                 column_totals = column_totals._replace(weight=d_hidden.new_empty(part.weight.shape))
             for rows in spans(len(hidden), tile_rows):
-                d_logits = backend.logit_grads(hidden[rows], labels[rows] - columns.start, part, terms[:, rows])
+                own_labels = labels[rows] - columns.start
+                d_logits = backend.logit_grads(hidden[rows], own_labels, part.rows(rows), terms[:, rows])
                 column_totals.part(rows, slice(None)).add(d_logits, hidden[rows], part.weight, scale, rows.start == 0)
                 del d_logits  # before the next is allocated
             if column_totals.weight is not None and is_narrow:
@@ -86,8 +90,8 @@ def _gradients_like(hidden: Tensor, weight: Tensor, wanted: list[bool]) -> tuple
 
 
 def _save_head(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], output)
-    ctx.temperature, ctx.softcap, _, ctx.triton = inputs[4:]
+    ctx.save_for_backward(*inputs[:5], output)
+    ctx.temperature, ctx.softcap, _, ctx.triton = inputs[5:]
 
 
 def _differentiate_head(ctx: Any, d_summary: Tensor) -> tuple[Tensor | None, ...]:
@@ -95,7 +99,7 @@ def _differentiate_head(ctx: Any, d_summary: Tensor) -> tuple[Tensor | None, ...
     wanted = list(ctx.needs_input_grad[:3])
     terms = row_terms(summary, d_summary, ctx.temperature)
     gradients = head_backward(*inputs, terms, ctx.temperature, ctx.softcap, ctx.triton, wanted)
-    return *(g.to(x.dtype) if w else None for g, x, w in zip(gradients, inputs, wanted, strict=False)), *[None] * 5
+    return *(g.to(x.dtype) if w else None for g, x, w in zip(gradients, inputs, wanted, strict=False)), *[None] * 6
 
 
 head.register_fake(_summary_like)

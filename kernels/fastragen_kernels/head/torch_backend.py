@@ -14,6 +14,7 @@ from fastragen_kernels.head.softmax import (
     tile_logprobs,
     tile_statistics,
 )
+from fastragen_kernels.masks import ban_others
 
 # A CPU tile stays in cache between its element-wise passes; a GPU tile is large enough to hide the launches.
 _CPU_TILE = (1024, 1024)
@@ -33,7 +34,7 @@ def rows_to_keep(hidden: Tensor, vocab: int) -> int:
 
 def summarize(hidden: Tensor, labels: Tensor, head: Head, with_entropy: bool) -> Tensor:
     blocks = spans(len(hidden), backward_tile(hidden)[0])
-    partials = (_partials(hidden[rows], labels[rows], head, with_entropy) for rows in blocks)
+    partials = (_partials(hidden[rows], labels[rows], head.rows(rows), with_entropy) for rows in blocks)
     return torch.cat([merge_slices(block, head.temperature) for block in partials], 1)
 
 
@@ -70,7 +71,7 @@ def _gradients(logprobs: Tensor, labels: Tensor, head: Head, terms: Tensor) -> T
     slope = None
     if head.softcap is not None:
         capped = (logprobs + terms[1, :, None]).mul_(head.temperature).add_(terms[0, :, None])
-        slope = 1 - capped.div_(head.softcap).square_()
+        slope = (1 - capped.div_(head.softcap).square_()).clamp_(min=0)  # a banned token's would be −inf
     gradients = tile_gradients(logprobs, labels, terms)
     if slope is not None:
         gradients *= slope
@@ -86,4 +87,6 @@ def _logits(hidden: Tensor, head: Head) -> Tensor:
         logits = hidden.to(wide) @ head.weight.to(wide).T
     if head.bias is not None:
         logits += head.bias
-    return logits if head.softcap is None else logits.div_(head.softcap).tanh_().mul_(head.softcap)
+    if head.softcap is not None:
+        logits.div_(head.softcap).tanh_().mul_(head.softcap)
+    return ban_others(logits, head.allowed)

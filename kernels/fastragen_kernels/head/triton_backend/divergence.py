@@ -153,7 +153,7 @@ def divergence_gradients_kernel(
         is_label = columns == tl.load(labels + tl.program_id(0))
         result += gradient(to_logprobs(tile, terms, rows, inverse_temperature), is_label, terms, rows)
     if softcap is not None:
-        result *= 1.0 - (tile / softcap) * (tile / softcap)
+        result *= tl.maximum(1.0 - (tile / softcap) * (tile / softcap), 0.0)
     tl.store(out + index, result.to(out.dtype.element_ty), columns < vocab)
 
 

@@ -92,6 +92,8 @@ def _shared(hidden: Tensor, labels: Tensor, head: Head, tile: tiles.Tile) -> dic
         "hidden": TensorDescriptor.from_tensor(left, [tile.rows, tile.depth]) if tile.descriptors else left,
         "weight": TensorDescriptor.from_tensor(right, [tile.columns, tile.depth]) if tile.descriptors else right,
         "bias": None if head.bias is None else head.bias.contiguous(),
+        "allowed": head.allowed,
+        "allowed_stride": 0 if head.allowed is None else head.allowed.stride(0),
         "labels": labels.contiguous(),
         "tokens": len(hidden),
         "vocab": len(head.weight),

@@ -31,10 +31,25 @@ def _place(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
+def _penalties(
+    masks: tl.tensor, first_column: tl.tensor, vocab: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """0 for a tile's allowed tokens, and −inf for the others. A row's word is loaded once, for all its 32 columns."""
+    offsets = tl.arange(0, COLUMNS)[None, :]
+    words = tl.zeros([ROWS, COLUMNS], tl.int32)
+    for number in tl.static_range(COLUMNS // 32):
+        word = tl.load(masks + tl.minimum(first_column // 32 + number, (vocab - 1) // 32))
+        words = tl.where(offsets // 32 == number, word[:, None], words)
+    return tl.where((words >> (offsets % 32)) & 1 != 0, 0.0, float("-inf"))
+
+
+@triton.jit
 def _logits(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    allowed: tl.tensor,
+    allowed_stride: tl.tensor,
     softcap: tl.tensor,
     first_row: tl.tensor,
     first_column: tl.tensor,
@@ -47,7 +62,7 @@ def _logits(
     DESCRIPTORS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """One fp32 tile, before temperature. Rows and columns past the end hold something finite and meaningless."""
+    """One fp32 tile, before temperature. Rows and columns past the end hold something meaningless."""
     columns = tl.minimum(first_column + tl.arange(0, COLUMNS), vocab - 1)
     if not DESCRIPTORS:
         depth = tl.arange(0, DEPTH)
@@ -75,6 +90,9 @@ def _logits(
     if softcap is not None:
         decay = tl.exp(tl.abs(logits) * (-2.0 / softcap))
         logits = tl.where(logits < 0, -softcap, softcap) * tl.fdiv(1.0 - decay, 1.0 + decay)
+    if allowed is not None:
+        masks = allowed + tl.minimum(first_row + tl.arange(0, ROWS), tokens - 1).to(tl.int64) * allowed_stride
+        logits += _penalties(masks, first_column, vocab, ROWS, COLUMNS)
     return logits
 
 
@@ -91,7 +109,7 @@ def _head_gradient(
     if softcap is not None:
         offset = tl.load(terms) * inverse_temperature + tl.load(terms + stride)
         tanh = (logprobs + offset[:, None]) * (1.0 / (softcap * inverse_temperature))
-        result *= 1.0 - tanh * tanh
+        result *= tl.maximum(1.0 - tanh * tanh, 0.0)  # a banned token's would be −inf
     return result
 
 
@@ -100,6 +118,8 @@ def summarize_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    allowed: tl.tensor,
+    allowed_stride: tl.tensor,
     labels: tl.tensor,
     partials: tl.tensor,
     kept: tl.tensor,
@@ -135,7 +155,7 @@ def summarize_kernel(
     for step in range(1 if kept is not None else tl.minimum(slice_tiles, tiles - part * slice_tiles)):
         first = (part * slice_tiles + step) * COLUMNS
         logits = _logits(
-            hidden, weight, bias, softcap, first_row, first, tokens, vocab,
+            hidden, weight, bias, allowed, allowed_stride, softcap, first_row, first, tokens, vocab,
             WIDTH, ROWS, COLUMNS, DEPTH, DESCRIPTORS, PRECISION,
         )  # fmt: skip
         label_logit += tl.sum(tl.where(offsets == (label - first)[:, None], logits, 0.0), 1)
@@ -160,6 +180,8 @@ def logit_grads_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    allowed: tl.tensor,
+    allowed_stride: tl.tensor,
     labels: tl.tensor,
     terms: tl.tensor,
     grads: tl.tensor,
@@ -179,7 +201,7 @@ def logit_grads_kernel(
     first_row, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     logits = _logits(
-        hidden, weight, bias, softcap, first_row, first, tokens, vocab,
+        hidden, weight, bias, allowed, allowed_stride, softcap, first_row, first, tokens, vocab,
         WIDTH, ROWS, COLUMNS, DEPTH, DESCRIPTORS, PRECISION,
     )  # fmt: skip
     rows = first_row + tl.arange(0, ROWS)

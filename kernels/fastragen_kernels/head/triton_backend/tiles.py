@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 class Tiles(NamedTuple):
     plain: Tile  # 16-bit inputs
-    extras: Tile  # the same with a bias or a soft cap, which take registers
+    extras: Tile  # the same with a bias, a soft cap or masks, which take registers
     fp32: Tile
 
 
@@ -43,7 +43,7 @@ def tile_for(head: Head) -> Tile:
     tiles = TILES[chip_of(head.weight.device)]
     if head.weight.dtype == torch.float32:
         return tiles.fp32
-    return tiles.plain if head.bias is None and head.softcap is None else tiles.extras
+    return tiles.plain if head.bias is None and head.softcap is None and head.allowed is None else tiles.extras
 
 
 @cache
