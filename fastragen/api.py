@@ -19,6 +19,7 @@ from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.config.schema import Config
 from fastragen.envs.agent.running import NO_TRACING
+from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
 from fastragen.startup.entry import configure, without_transformers_bars
@@ -128,10 +129,11 @@ def _ctrl_c_as_usual() -> Iterator[None]:
 
 @contextmanager
 def _as_a_guest() -> Iterator[None]:
-    """Afterwards, restore the calling program's settings and random state, and free the run's memory."""
+    """Afterwards, restore the calling program's settings and random state, and free the run's memory and servers."""
     with ExitStack() as undo:
         undo.callback(_release_memory)
         undo.callback(_set_variables, {name: os.environ.get(name) for name in (*_SET_FOR_VLLM, NO_TRACING)})
+        undo.enter_context(stopping_servers())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         # vLLM seeds all three.
         undo.callback(random.setstate, random.getstate())

@@ -18,6 +18,7 @@ _EXTRAS = {
     "webshop": "bm25s rapidfuzz",
     "reasoning-gym": "reasoning-gym",
     "agent": "aiohttp psutil",
+    "mcp": "'mcp>=2,<3' psutil",
     "openenv": "websockets",
     "lora": "peft",
     "vision": "pillow",

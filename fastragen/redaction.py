@@ -28,7 +28,7 @@ _OF_A_COLUMN_OR_A_TOKENIZER = re.compile(
     r"|data|source|column|field|name|id|index|sort|group|cache"
     r"|eos|bos|eot|pad|unk|sep|cls|mask|stop|start|end|think|special|max|min|new|num)_(key|token)s?$"
 )
-_COMMAND = re.compile(r"(^|_)(command|cmd|args)$")
+_COMMAND = re.compile(r"(^|_)(command|cmd|args)$|^mcp$")
 _KEYED_BY_LABELS = ("tasks", "reward", "factory")  # a task may well be labelled door_key
 
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+/=-]{16,}")

@@ -21,6 +21,7 @@ from fastragen.cli import doctor, eval, export, init, plan, play, show, train
 from fastragen.cli.diagnose import command as diagnose
 from fastragen.cli.report import command as report
 from fastragen.cli.shared import is_main_rank
+from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.errors import Interrupted, RunError, UserError, blame_old_transformers, first_line
 from fastragen.redaction import redacted_command, without_secrets
 from fastragen.terminal import one_line, outliving_the_terminal, printable
@@ -74,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if rest:
             arguments.overrides = [*arguments.overrides, *rest]
-        return arguments.run(arguments) or 0
+        with stopping_servers():
+            return arguments.run(arguments) or 0
     except Interrupted as interruption:
         return 128 + interruption.signal
     except KeyboardInterrupt:

@@ -7,6 +7,7 @@ from fastragen.config.algorithms import ALGORITHMS
 from fastragen.config.loading import parse_override, preset_names, read_values
 from fastragen.config.schema import Config
 from fastragen.distributed.launch import launch
+from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.errors import UserError
 from fastragen.startup.entry import configure
 
@@ -41,8 +42,9 @@ def launch_ranks(config: Config, ranks: int, command: list[str]) -> int:
     from fastragen.startup.preflight import preflight
     from fastragen.steps.choice import step_for
 
-    plan = preflight(config, World(size=ranks, local_size=ranks))
-    with_steps(config, step_for(config, plan).pace)
+    with stopping_servers():  # each rank starts its own
+        plan = preflight(config, World(size=ranks, local_size=ranks))
+        with_steps(config, step_for(config, plan).pace)
     return launch(ranks, command)
 
 

@@ -1,8 +1,9 @@
 """One instance of a task, which takes an episode's actions and tool calls a turn at a time."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ from fastragen.data.messages import Observation, as_text, joined
 from fastragen.envs.task.awaiting import awaited
 from fastragen.envs.task.protocol import LoadedTask, checked_reset, checked_step
 from fastragen.envs.task.rewards import as_number
-from fastragen.envs.task.tools import Output, by_name, offered_tools, timed_out
+from fastragen.envs.task.tool_servers import ToolServer
+from fastragen.envs.task.tools import Output, Tool, by_name, offered_tools, timed_out
 from fastragen.episode import ToolCall, Turn
-from fastragen.rollout.runtime.failures import Failure
+from fastragen.rollout.runtime.failures import Failure, failure_of
 from fastragen.rollout.runtime.waits import Coroutine, Job
 
 _NO_ANSWER = "Your reply held no answer."
@@ -126,6 +128,8 @@ def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_tur
     for batch in filter(None, [*batches, concurrent]):
         if instance.over:
             break
+        if failure := (yield from _wait_for_servers([instance.tools[call.name] for call in batch], instance.timeout)):
+            return failure
         jobs = [
             Job(
                 partial(instance.tools[call.name].run, call.arguments, instance.timeout),
@@ -135,11 +139,27 @@ def run_calls(instance: TaskInstance, turn: Turn, is_blocking: bool, is_last_tur
             for call in batch
         ]
         for call, result in zip(batch, (yield jobs), strict=True):
-            if isinstance(result, Failure) and instance.tools[call.name].is_a_step:
-                return result
+            tool = instance.tools[call.name]
+            if isinstance(result, Failure) and tool.can_fail_its_episode:
+                return failure_of(tool.overdue(instance.timeout)) if tool.server and result.timed_out else result
             output, call.seconds = _as_output(result, instance.timeout) if isinstance(result, Failure) else result
             _record(call, output, instance, turn)
     instance.observation = [call.as_result() for call in turn.calls]
+    return None
+
+
+def _wait_for_servers(tools: Iterable[Tool], timeout: float) -> Coroutine:
+    """Wait for those that are starting again, so that this takes none of a call's own time."""
+
+    def wait_for(server: ToolServer) -> None:
+        awaited(server.get_ready(), timeout)
+
+    for server in dict.fromkeys(tool.server for tool in tools):
+        if server is not None and not server.is_ready:
+            (failure,) = yield [Job(partial(wait_for, server), is_blocking=True, cause="a tool's server")]
+            if failure is not None:
+                slow = Failure(f"{server.name} was not back within rollout.env_timeout ({timeout:g} s).")
+                return failure if failure.was_refused else replace(slow, is_io_error=True, was_refused=True)
     return None
 
 

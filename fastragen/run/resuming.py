@@ -25,6 +25,7 @@ _FIXED = re.compile(r"model\.name|env\..*|algorithm\.name|lora\.(rank|alpha|targ
 _TASK_OPTION = re.compile(r"env\.(?:tasks\.(?P<label>[^.]+)\.)?(?P<option>[^.]+)")
 _HOW_A_SERVICE_IS_REACHED = re.compile(
     r"env\.(.+\.)?((base_|api_|server_)?url|api_base|endpoint|host|port|timeout|(max_)?retries|token_variable|blocking)"
+    r"|env\.(tasks\.[^.]+\.)?tools\.\d+\.(headers\..+|start_timeout)"
 )
 _REWARD_SCALE = re.compile(
     r"env\.(tasks\.[^.]+\.)?(reward\.((?!kwargs\.)[^.]+\.)?weight|limit_reward)|rollout\.invalid_penalty"
@@ -187,8 +188,22 @@ def _settings(config: Config) -> dict[str, Any]:
     for task in tasks:
         if isinstance(task, dict) and task.get("reward"):
             task["reward"] = _rewards_in_full(task["reward"])
+        if isinstance(task, dict) and task.get("tools"):
+            task["tools"] = _servers_by_position(task["tools"])
     del values["output_dir"]
     return {key: value for key, value in by_key(without_secret_settings(values)).items() if value != {}}
+
+
+def _servers_by_position(given: Any) -> Any:
+    """Give the options of any MCP servers keys of their own, so that a URL may change while the other tools may not."""
+    tools = given if isinstance(given, list) else [given]
+    if not any(isinstance(tool, dict) and "mcp" in tool for tool in tools):
+        return given
+    by_position = {}
+    for position, tool in enumerate(tools):
+        has_url = isinstance(tool, dict) and re.match("https?://", str(tool.get("mcp")))
+        by_position[str(position)] = tool | {"mcp": "a URL", "url": tool["mcp"]} if has_url else tool
+    return by_position
 
 
 def _rewards_in_full(given: Any) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from fastragen.config.schema import Name
-from fastragen.data.images.pictures import picture_of
 from fastragen.data.messages import joined
 from fastragen.envs.task.data import shared
 from fastragen.envs.task.http_client import LARGEST_REPLY, Service, Url
+from fastragen.envs.task.mcp.content import block_text
 from fastragen.envs.task.splits import is_validation
 from fastragen.envs.task.tools import Output, Tool
 from fastragen.errors import UserError, first_line, missing_extra
@@ -181,22 +181,13 @@ def _tool(name: str, description: str, parameters: dict[str, Any], function: Any
 
 def _mcp_text(result: dict[str, Any]) -> str:
     """Return the blocks of an MCP tool's result, and its data in place of a block that only repeats it."""
-    blocks = list(map(_mcp_block, result["content"]))
+    blocks = list(map(block_text, result["content"]))
     data = result.get("structured_content") if result["data"] is None else result["data"]
     if data is None:
         return joined(blocks, "\n")
     if data == {"result": None}:  # how a None is sent when the tool's hint allows it
         return joined(blocks, "\n") or "null"
     return joined([*(block for block in blocks if not _repeats(block, data)), _as_text(data)], "\n")
-
-
-def _mcp_block(block: dict[str, Any]) -> str:
-    if block.get("type") == "image":
-        return joined([picture_of(f"data:;base64,{block['data']}", "an image in a tool's result")])
-    text = block.get("resource", block).get("text")
-    # A link, or a sound or a file whose bytes would tell the model nothing.
-    described = {key: value for key, value in block.get("resource", block).items() if key not in ("data", "blob")}
-    return _as_text({key: value for key, value in described.items() if value is not None}) if text is None else text
 
 
 def _repeats(text: str, data: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Kill the processes of command agents that would otherwise be left behind, even after `kill -9` of their run.
+"""Kill the processes of agents and MCP servers that would otherwise be left behind, even after `kill -9` of their run.
 
 This file is also run as a script, so it imports nothing of fastragen's.
 """
@@ -13,12 +13,15 @@ from collections.abc import Collection
 from contextlib import suppress
 
 KEY_VARIABLE = "OPENAI_API_KEY"  # a command's processes inherit their episode's key in it
+SERVER_VARIABLE = "FASTRAGEN_SERVER"  # and an MCP server's inherit a key in this
+OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # not passed on
 
 
 class Guardian:
     """A process that kills what it has been told of when the pipe to it closes, as it does however this one ends.
 
-    It is told of process groups, by their ids, and of episodes, by their keys. It runs while it knows of any.
+    It is told of process groups, by their ids, and of episodes and servers, by their keys.
+    It runs while it knows of any.
     """
 
     def __init__(self) -> None:
@@ -80,7 +83,7 @@ def kill_holders(keys: Collection[str]) -> None:
     while holders := [
         process
         for process in psutil.process_iter(["environ"])
-        if (process.info["environ"] or {}).get(KEY_VARIABLE) in keys
+        if any((process.info["environ"] or {}).get(name) in keys for name in (KEY_VARIABLE, SERVER_VARIABLE))
     ]:
         for process in holders:
             with suppress(psutil.NoSuchProcess):

@@ -23,6 +23,7 @@ from fastragen.envs.task.awaiting import awaited
 from fastragen.envs.task.protocol import LoadedTask, checked_reset, checked_step
 from fastragen.envs.task.registry import load_task
 from fastragen.envs.task.rewards import TrainerState, Transcript, row_of
+from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.envs.task.tools import by_name, offered_tools, typed_call
 from fastragen.errors import UserError, first_line
 
@@ -46,7 +47,8 @@ def check_env(task: Any, actions: Sequence[str] = (), options: dict[str, Any] | 
         raise TypeError(f"actions must be a list of strings, not {actions!r:.60}")
     recipe = task, options or {}, [*actions, *_ODD_ACTIONS]
     try:
-        problems = list(_problems(*recipe))
+        with stopping_servers():
+            problems = list(_problems(*recipe))
     except _Broken as error:
         raise UserError(f"The task is broken: {error}") from error.__cause__
     if problems:

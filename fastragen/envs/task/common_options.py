@@ -4,22 +4,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import field_validator, model_validator
 
 from fastragen.config.objects import name_of
-from fastragen.config.schema import Importable, Number, Section
+from fastragen.config.schema import Importable, Number, Section, one_of
 from fastragen.config.validation import validated
 from fastragen.data.cells import Cells
 from fastragen.envs.task.imports import import_object
+from fastragen.envs.task.mcp.options import McpOptions
 from fastragen.envs.task.rewards import GROUND_TRUTHS, TRL_ARGUMENTS, Reward, arguments_of, required_parameters
 from fastragen.envs.task.tools import Tool, by_name, tool_of
 from fastragen.errors import UserError, first_line
 
+_ToolSource = Annotated[Importable | dict[str, Any], one_of("a function's name, {mcp: …}, or in Python a function")]
+
 
 class _Options(Section):
-    tools: list[Importable] = []  # noqa: RUF012, as pydantic copies it
+    tools: list[_ToolSource] = []  # noqa: RUF012, as pydantic copies it
     reward: Any = None
     success_reward: Number = 1.0
     blocking: bool | None = None
@@ -27,7 +30,7 @@ class _Options(Section):
     @field_validator("tools", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
-        return [] if value is None else [value] if isinstance(value, str) or callable(value) else value
+        return [] if value is None else [value] if isinstance(value, str | dict) or callable(value) else value
 
 
 class _RewardOptions(Section):
@@ -48,7 +51,7 @@ NAMES = tuple(_Options.model_fields)
 
 
 class CommonOptions:
-    """A task's tools and reward functions, which are imported when they are first asked for."""
+    """A task's tools and reward functions, which are imported, or their servers started, when first asked for."""
 
     def __init__(self, options: dict[str, Any], key: str) -> None:
         """`key` is where the options stand in the config, which errors name."""
@@ -56,11 +59,23 @@ class CommonOptions:
         self._options = checked = validated(_Options, options, f"{key}.")
         self.success_reward = checked.success_reward
         self.blocking = checked.blocking
+        self._tool_sources = [
+            validated(McpOptions, given, f"{key}.tools.{index}.") if isinstance(given, dict) else given
+            for index, given in enumerate(checked.tools)
+        ]
 
     @cached_property
     def tools(self) -> list[Tool]:
-        functions = [import_object(tool, f"{self.key}.tools", "function") for tool in self._options.tools]
-        return list(by_name(tool_of(function, self.blocking is not False) for function in functions).values())
+        tools = []
+        for index, source in enumerate(self._tool_sources):
+            if isinstance(source, McpOptions):
+                from fastragen.envs.task.mcp.server import McpServer  # it needs an extra
+
+                tools += McpServer(source, f"{self.key}.tools.{index}").tools()
+            else:
+                function = import_object(source, f"{self.key}.tools", "function")
+                tools.append(tool_of(function, self.blocking is not False))
+        return list(by_name(tools).values())
 
     @cached_property
     def rewards(self) -> list[Reward]:

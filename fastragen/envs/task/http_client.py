@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field
 from fastragen.config.schema import Integer
 
 LARGEST_REPLY = 2**24
+BUSY_STATUSES = (429, 503)
+NOT_THE_REQUESTS_FAULT = (401, 403, 408, 429)  # and every status from 500 up
 _NOT_IMPLEMENTED = (404, 405, 410, 501)  # or else the server has already forgotten what the request is about
 
 

@@ -18,6 +18,7 @@ from fastragen.config.objects import name_of
 from fastragen.data.images.pictures import picture_of
 from fastragen.data.messages import illustrated, is_image, joined
 from fastragen.envs.task.awaiting import TookTooLong, awaited
+from fastragen.envs.task.tool_servers import ToolServer
 from fastragen.episode import ToolCall
 from fastragen.errors import UserError, first_line
 from fastragen.redaction import without_secrets
@@ -43,10 +44,22 @@ class Tool:
     is_concurrent: bool  # it runs off the main thread, together with the turn's other such calls
     is_a_step: bool = False  # of the task itself, so that an exception is the task's failure and not the model's
     gives_images: bool = False  # by its type hint
+    server: ToolServer | None = None  # that runs it. Then an exception or a time-out is not the model's failure either
 
     @property
     def name(self) -> str:
         return self.schema["function"]["name"]
+
+    @property
+    def can_fail_its_episode(self) -> bool:
+        return self.is_a_step or self.server is not None
+
+    def overdue(self, timeout: float) -> TimeoutError:
+        """Return the I/O error for a call that its server has not answered in time."""
+        assert self.server is not None
+        return TimeoutError(
+            f"{self.server.name} did not answer a call of {self.name} within rollout.env_timeout ({timeout:g} s)."
+        )
 
     def run(self, arguments: dict[str, Any], timeout: float) -> tuple[Output, float]:
         """Return the output, which may tell the model of an error, and the seconds that it took."""
@@ -54,7 +67,9 @@ class Tool:
         try:
             output = _as_output(awaited(self.function(deepcopy(arguments)), timeout))
         except Exception as error:
-            if self.is_a_step:
+            if self.server is not None and isinstance(error, TookTooLong):
+                raise self.overdue(timeout) from None
+            if self.can_fail_its_episode:
                 raise
             output = timed_out(timeout) if isinstance(error, TookTooLong) else _explained(error)
         return output, time.perf_counter() - started
@@ -83,9 +98,16 @@ def offered_tools(info: Mapping[str, Any]) -> list[Tool] | None:
 def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for tool in tools:
-        if named.setdefault(tool.name, tool) is not tool:
-            raise UserError(f"Two tools are named {tool.name}. Rename one of them.")
+        if (first := named.setdefault(tool.name, tool)) is not tool:
+            remedies = [
+                f" {own.server.name} has one, which `only` can leave out." for own in (first, tool) if own.server
+            ]
+            raise UserError("".join([f"Two tools are named {tool.name}. Rename one of them.", *remedies]))
     return named
+
+
+def error_output(text: str) -> Output:
+    return Output(without_secrets(text)[:_LONGEST_ERROR], failed=True)
 
 
 def timed_out(timeout: float) -> Output:
@@ -167,7 +189,7 @@ def _json_with_images(result: Any) -> str:
 
 def _explained(error: Exception) -> Output:
     kind = "Error" if isinstance(error, _BadArguments) else f"Error: {type(error).__name__}"
-    return Output(without_secrets(f"{kind}: {error}")[:_LONGEST_ERROR], failed=True)
+    return error_output(f"{kind}: {error}")
 
 
 @lru_cache(maxsize=256)

@@ -8,14 +8,13 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from fastragen.envs.task.http_client import BUSY_STATUSES, NOT_THE_REQUESTS_FAULT
 from fastragen.episode import Episode
 from fastragen.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
 
 
-_BUSY = (429, 503)
-_NOT_THE_REQUESTS_FAULT = (401, 403, 408, 429)  # and every status from 500 up
 _NETWORK_LIBRARIES = (
     *("aiohttp", "grpc", "http.client", "httpcore", "httpx", "requests", "socket", "ssl", "urllib", "websockets"),
 )
@@ -63,7 +62,9 @@ def failure_of(error: BaseException) -> Failure:
         "".join([*notes, *report.format()]).strip(),
         is_io_error=is_of_a_server or any(isinstance(cause, OSError) for cause in causes),
         is_of_a_server=is_of_a_server,
-        was_refused=any(isinstance(cause, ConnectionRefusedError) or _status_of(cause) in _BUSY for cause in causes),
+        was_refused=any(
+            isinstance(cause, ConnectionRefusedError) or _status_of(cause) in BUSY_STATUSES for cause in causes
+        ),
     )
 
 
@@ -126,7 +127,7 @@ class Outage:
 
 def _is_of_a_server(error: BaseException) -> bool:
     if (status := _status_of(error)) is not None:
-        return status >= 500 or status in _NOT_THE_REQUESTS_FAULT
+        return status >= 500 or status in NOT_THE_REQUESTS_FAULT
     if type(error).__module__.startswith(_NETWORK_LIBRARIES):
         # The model may have written a malformed URL, for which httpx alone raises no ValueError.
         return not isinstance(error, ValueError) and type(error).__name__ not in ("InvalidURL", "UnsupportedProtocol")
