@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import logging
 import os
 import shlex
 import signal
@@ -177,6 +178,15 @@ def test_the_sdks_server_answers_many_episodes_at_once(transport, request):
 @pytest.mark.slow
 def test_a_result_of_megabytes_comes_through(hosted):
     assert len(shown(tools_of({"mcp": hosted.url})["letters"], count=3).text) > 2_000_000
+
+
+@pytest.mark.slow
+def test_a_command_that_refuses_the_older_handshake_gets_the_newer():
+    refusal = "import json; print(json.dumps({'jsonrpc': '2.0', 'id': json.loads(input())['id'], 'error': %r}))"
+    refuse = shlex.join([sys.executable, "-c", refusal % {"code": -32601, "message": "Method not found"}])
+    choice = f"case $line in *initialize*) {refuse};; *) {shlex.join(SDK)};; esac"
+    server = f'read -r line; (printf "%s\\n" "$line"; cat) | {choice}'
+    assert shown(tools_of({"mcp": server})["add"], a=2).text == "3"
 
 
 def test_what_the_model_is_shown_of_each_kind_of_result():
@@ -373,7 +383,8 @@ def test_a_command_gets_the_environment_but_only_the_secrets_that_it_is_given(mo
     assert shown(tools["words"]).text == "['--key', '5678']"
 
 
-def test_what_a_server_prints_stays_off_the_console(capfd):
+def test_what_a_server_prints_stays_off_the_console(capfd, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # pytest's would take what Python otherwise prints
     assert shown(tools_of({"mcp": BARE})["chatter"]).text == "said"
     assert capfd.readouterr() == ("", "")
 

@@ -1,6 +1,6 @@
 """An MCP server of the protocol's version 2025-06-18, which needs no SDK and so starts at once.
 
-As a script it is on stdio. It lists one tool on each page.
+As a script it is on stdio. It lists one tool on each page. Like early servers, it crashes on the newer handshake.
 """
 
 import json
@@ -80,5 +80,6 @@ def answer_to(message):
 
 if __name__ == "__main__":
     for line in sys.stdin:
+        assert "server/discover" not in line
         if reply := answer_to(json.loads(line)):
             print(json.dumps(reply), flush=True)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import math
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 _TO_ANSWER = 10.0  # seconds in which a server must list its tools, after a call has failed
 _TO_STOP = 3.0  # seconds to end a session. The SDK gives a process up to 4 s of its own
+_LONGEST_STOP = 10.0
 # No arguments of the model's can cause these.
 _OF_THE_CONNECTION = (
     *(types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR, types.INVALID_REQUEST, types.METHOD_NOT_FOUND),
@@ -73,7 +74,7 @@ class McpServer:
     def stop(self) -> None:
         self._is_stopped = True
         with suppress(TimeoutError):  # a task's own code blocks the loop, so this is left to the guardian
-            asyncio.run_coroutine_threadsafe(self._close(), shared_loop()).result(_TO_ANSWER)
+            asyncio.run_coroutine_threadsafe(self._close(), shared_loop()).result(_LONGEST_STOP)
 
     @property
     def is_ready(self) -> bool:
@@ -171,7 +172,8 @@ class _Connection:
     async def _live(self) -> None:
         try:
             with self._scope:
-                async with Client(self._transport(), cache=None) as self.client:
+                async with AsyncExitStack() as stack:
+                    self.client = await self._opened(stack)
                     self.tools = await _all_tools(self.client)
                     if missing := [name for name in self._needed if name not in self.tools]:
                         raise LookupError(f"it no longer has the tool {missing[0]}")
@@ -191,12 +193,21 @@ class _Connection:
             notice = f"{self._name} is lost ({self._fault}). The next call tries to bring it back."
             logger.warning("%s", one_line(without_secrets(" Its last line was: ".join([notice, *said]))))
 
-    def _transport(self) -> AbstractAsyncContextManager[Any]:
+    async def _opened(self, stack: AsyncExitStack) -> Client:
         options = self._options
         if options.url is not None:
-            return http_streams(options.url, options.headers)
-        self._command = Command(options.mcp, options.env, on_exit=self.doubt)
-        return self._command.streams()
+            return await stack.enter_async_context(Client(http_streams(options.url, options.headers), cache=None))
+
+        async def start(mode: str) -> Client:
+            self._command = Command(options.mcp, options.env, on_exit=self.doubt)
+            return await stack.enter_async_context(Client(self._command.streams(), mode=mode, cache=None))
+
+        try:
+            return await start("legacy")  # first, as early servers crash on the newer handshake
+        except Exception as error:
+            if not isinstance(refusal := _innermost(error), MCPError) or refusal.code == types.CONNECTION_CLOSED:
+                raise
+        return await start("auto")
 
     async def _serve(self) -> None:
         """Return once the server fails a check, or is to be closed."""
@@ -234,7 +245,10 @@ def _schema(tool: types.Tool) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
+def _innermost(error: BaseException) -> BaseException:
+    return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def _reason(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = _innermost(error)
     return str(error) if isinstance(error, MCPError) or type(error) is LookupError else first_line(error)
