@@ -14,8 +14,9 @@ from fastragen.cli.program import main
 from fastragen.config.schema import Config, EnvConfig
 from fastragen.envs.task.registry import load_task
 from fastragen.errors import UserError
+from fastragen.rollout.summary import summarize
 from tests.support.agents import QUESTION, Responder, client_of, play_agent
-from tests.support.chat import END, TEMPLATE
+from tests.support.chat import END, TEMPLATE, is_five
 from tests.support.helpers import write_rows
 
 CURL = (
@@ -80,6 +81,33 @@ def test_a_command_gets_its_row_and_its_last_line_is_the_reward(tmp_path):
 def test_where_the_reward_comes_from(run, env, total, named, success):
     (episode,) = play_agent(run, five(), env)
     assert (episode.error, episode.total_reward, episode.rewards, episode.success) == (None, total, named, success)
+
+
+FIGURES = {"metrics": {"steps": 3, "cached": True, "route": "short", "absent": None}}
+
+
+@pytest.mark.parametrize(
+    ("run", "reward", "named"),
+    [
+        (giving(FIGURES | {"right": 1}), None, {"right": 1}),
+        (f"{CURL}; echo; echo '{json.dumps(FIGURES | {'right': 1})}'", None, {"right": 1}),
+        (giving(FIGURES), {"r": lambda solution_str: 1}, {"r": 1}),
+        (giving(FIGURES), {"r": is_five}, {"r": 1}),
+        (f"{CURL}; echo; echo '{json.dumps(FIGURES)}'", {"r": is_five}, {"r": 1}),
+        (giving(FIGURES | {"a": 2}), {"r": lambda answer, row: json.loads(answer) == FIGURES | {"a": 2}}, {"r": 1}),
+    ],
+)
+def test_an_agents_metrics_are_logged_and_are_no_reward(run, reward, named):
+    (episode,) = play_agent(run, five(), {"reward": reward})
+    assert (episode.error, episode.total_reward, episode.rewards, episode.success) == (None, 1, named, True)
+    assert (episode.metrics, episode.notes) == ({"steps": 3, "cached": 1}, {"route": "short"})
+    assert summarize([episode], "train")["train/metrics/steps"] == 3
+
+
+def test_metrics_do_not_stand_in_for_a_reward_and_a_reward_may_have_that_name():
+    (without,), (named,) = (play_agent(giving(result), five()) for result in (FIGURES, {"metrics": 2}))
+    assert without.forfeit == "agent_failed" and "must return its reward" in without.notes["agent_error"]
+    assert (named.total_reward, named.rewards, named.metrics) == (2, {"metrics": 2}, {})
 
 
 async def cancelled(row, endpoint):

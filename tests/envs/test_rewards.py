@@ -200,6 +200,29 @@ def test_a_function_gets_what_its_arguments_name(rows, function):
     assert [(e.error, e.total_reward, e.success) for e in episodes] == [(None, 1, True), (None, 0, False)]
 
 
+FIGURES = {"metrics": {"acc": 0, "words": 7, "verdict": "terse"}}
+
+
+def judging_a_group(completions, log_metric):
+    log_metric("words", 7)
+    return [{"score": 1, "verdict": "terse", "metrics": {"acc": 0}} for _ in completions]
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        {"r": lambda answer, row: {"score": 1} | FIGURES},
+        {"r": judging_a_group},
+        {"r": is_five, "watching": lambda answer, row: FIGURES},
+    ],
+)
+def test_a_functions_metrics_are_logged_and_decide_nothing(rows, reward):
+    env = rows(lambda n: {"prompt": f"Q{n}"}) | {"reward": reward}
+    (episode,) = play_chat([f"5{END}"], env, format="chat")
+    assert (episode.error, episode.total_reward, episode.rewards, episode.success) == (None, 1, {"r": 1}, True)
+    assert (episode.metrics, episode.notes) == ({"acc": 0, "words": 7}, {"verdict": "terse"})
+
+
 def test_a_ground_truth_is_needed_only_by_a_function_that_takes_one(rows):
     env = rows(lambda n: {"prompt": user(f"Q{n}")})
     (episode,) = play_chat([f"55{END}"], env | {"reward": lambda solution_str: -len(solution_str)})

@@ -13,7 +13,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from numbers import Real
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -25,7 +25,7 @@ from fastragen.envs.agent.running import NO_TRACING, Endpoint, Running, RunningC
 from fastragen.envs.dataset import Problem
 from fastragen.envs.task.data import DataTask, shared
 from fastragen.envs.task.imports import import_object
-from fastragen.envs.task.rewards import Reward, as_number
+from fastragen.envs.task.rewards import Reward, as_number, without_metrics
 from fastragen.envs.task.row_questions import RowQuestions, agents_lots
 from fastragen.envs.task.splits import is_validation
 from fastragen.errors import UserError, missing_extra
@@ -33,11 +33,13 @@ from fastragen.errors import UserError, missing_extra
 Command = Annotated[Name | Annotated[list[str], Field(min_length=1)], one_of("a command line, or a list of its words")]
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
     """What an agent has returned."""
 
     rewards: dict[str, float | None]  # a lone reward has no name, and one that does not apply is None
     answer: str | None = None  # for `env.reward`, in place of the model's last reply
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # logged, and no reward
 
 
 @dataclass
@@ -101,22 +103,25 @@ class Agent(DataTask[Problem]):
 
         It is the model's answer if one of the `functions` of `env.reward` takes that. Otherwise numbers are rewards.
         """
-        if any(function.takes_the_answer for function in functions):
-            if self.command is not None or result is None:
-                return Result({})
-            return Result({}, json.dumps(result, default=str) if isinstance(result, dict | list) else str(result))
-        if self.command is not None:
-            result = _value_of(result)
+        rest, metrics = without_metrics(result if self.command is None else _value_of(result))
+        if not any(function.takes_the_answer for function in functions):
+            return Result(self._rewards_in(rest, functions, needs_a_reward), metrics=metrics)
+        if self.command is not None or rest is None:
+            return Result({}, metrics=metrics)
+        # The answer keeps its `metrics`, which may be a part of what the model was asked for.
+        return Result({}, json.dumps(result, default=str) if isinstance(result, dict | list) else str(result), metrics)
+
+    def _rewards_in(self, result: Any, functions: Sequence[Reward], needs_a_reward: bool) -> dict[str, float | None]:
         named = result if isinstance(result, Mapping) else {"": result}
         given = [value for value in named.values() if value is not None]
         if given and None not in map(as_number, given):
-            return Result({str(name): as_number(value) for name, value in named.items()})
+            return {str(name): as_number(value) for name, value in named.items()}
         # Beside reward functions an agent may return anything else, such as its state, but no reward may be lost.
         numbers = {name for name, value in named.items() if isinstance(value, Real)}
         if functions and not (numbers & {"reward", "score"} or 0 < len(numbers) == len(given)):
-            return Result({})
+            return {}
         if not (functions or needs_a_reward or numbers):
-            return Result({})
+            return {}
         wanted = "The agent must return" if self.command is None else "The command's last line must be"
         raise TypeError(
             f"{wanted} its reward, a finite number or a dict of them, or else env.reward must score it. It gave "

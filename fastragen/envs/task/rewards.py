@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
@@ -121,16 +121,16 @@ class Reward:
         return self.function(*values, **arguments | self._fixed)
 
     def _read(self, result: Any) -> Score:
-        """Read a number, or a dict as verl's functions return it."""
+        """Read a number, or a dict as verl's functions return it, which may also hold `metrics`."""
+        result, metrics = without_metrics(result)
         if not isinstance(result, Mapping):
-            return Score(self._number(result))
+            result = {"score": result}
         if "score" not in result:
             raise TypeError(f"{self.name} returned a dict without 'score': {result!r:.80}")
         accuracy = as_number(result.get("acc"))
         score = Score(self._number(result["score"]), None if accuracy is None else accuracy >= 1)
-        for name, value in result.items():
-            if name != "score":
-                score.log(name, value)
+        for name, value in (*(item for item in result.items() if item[0] != "score"), *metrics.items()):
+            score.log(name, value)
         return score
 
     def _as_trl_does(self, transcripts: list[Transcript], state: TrainerState, timeout: float) -> list[Score]:
@@ -160,9 +160,10 @@ class Reward:
         values = awaited(self._called_with(arguments), timeout)
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or len(values) != len(scores):
             raise TypeError(f"{self.name} must return a list of {len(scores)} rewards, and not {values!r:.80}")
-        for score, value in zip(scores, values, strict=True):
-            score.value = self._number(value)
-        return scores
+        return [
+            replace(own, metrics=logged.metrics | own.metrics, notes=logged.notes | own.notes)
+            for logged, own in zip(scores, map(self._read, values), strict=True)
+        ]
 
     def _called_with(self, arguments: dict[str, Any]) -> Any:
         """Call the function with those of the arguments that it takes. A column's name may differ in its case."""
@@ -199,6 +200,16 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
     return number if number is not None and abs(number) <= LARGEST_REWARD else None
+
+
+def without_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return an agent's or a reward function's result without its dict `metrics`, and that dict.
+
+    A result that holds nothing else becomes None.
+    """
+    if not isinstance(result, Mapping) or not isinstance(metrics := result.get("metrics"), Mapping):
+        return result, {}
+    return {name: value for name, value in result.items() if name != "metrics"} or None, metrics
 
 
 def row_of(env: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from fastragen.config.schema import RolloutConfig
 from fastragen.envs.agent.running import CommandFailed, Endpoint, kill_strays
 from fastragen.envs.agent.task import Agent, Result
 from fastragen.envs.task.protocol import LoadedTask
+from fastragen.envs.task.rewards import Score
 from fastragen.episode import AGENT_ERROR, Episode
 from fastragen.errors import UserError
 from fastragen.rollout.endpoint.answering import Answerer
@@ -80,6 +81,11 @@ class AgentPlayer(Player):
             return None
         episode.rewards = {name: value for name, value in result.rewards.items() if name and value is not None}
         episode.turns[-1].rewards = [sum(value for value in result.rewards.values() if value is not None)]
+        logged = Score(None)
+        for name, value in result.metrics.items():
+            logged.log(name, value)
+        instance.metrics |= logged.metrics
+        episode.notes |= logged.notes
         return self._ending(episode, agent, result)
 
     def close(self) -> None:
