@@ -7,6 +7,7 @@ VLLM_VENV ?= .venv-vllm
 VLLM_NEWEST_VENV ?= .venv-vllm-newest
 PEERS_VENV ?= .venv-peers
 VERL_VENV ?= .venv-verl
+VERIFIERS_VENV ?= .venv-verifiers
 FLASH_VENV ?= .venv-flash
 CONFIG ?= quickstart
 ARGS ?=
@@ -22,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
 .PHONY: train environments test test-slow test-vllm test-vllm-newest test-peers test-verl test-triton test-flash \
-	test-all lint test-transformers-newest bench study gpu-check gpu-wheels
+	test-verifiers test-all lint test-transformers-newest bench study gpu-check gpu-wheels
 
 $(READY): pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -79,6 +80,12 @@ $(FLASH_VENV)/.ready: $(READY)
 	$(FLASH_VENV)/bin/pip install --quiet --no-compile -c constraints.txt $$(grep -o 'flash-attn-4==[^"]*' pyproject.toml)
 	touch $@
 
+# verifiers needs an older openai and mcp than the main environment has.
+$(VERIFIERS_VENV)/.ready: $(READY)
+	$(call layered_venv,$(VERIFIERS_VENV))
+	$(VERIFIERS_VENV)/bin/pip install --quiet --no-compile -c constraints.txt verifiers
+	touch $@
+
 # The oldest Triton, and fla-core, which transformers would call on a CPU too, are seen only through PYTHONPATH.
 $(VENV)/triton-oldest/.ready: $(READY)
 	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(@D) triton==3.6.0
@@ -90,7 +97,7 @@ $(VENV)/fla/.ready: $(READY)
 
 # All that .ci/run needs, so that `make -j` can install it side by side.
 environments: $(addsuffix /.ready,$(VLLM_VENV) $(PEERS_VENV)/trl-newest $(VERL_VENV) $(FLASH_VENV) \
-	$(VENV)/triton-oldest $(VENV)/fla)
+	$(VERIFIERS_VENV) $(VENV)/triton-oldest $(VENV)/fla)
 
 train: $(READY)
 	$(BIN)/fastragen train $(CONFIG) output_dir=runs/$(basename $(notdir $(CONFIG)))-$$(date +%Y%m%d-%H%M%S) $(ARGS)
@@ -99,7 +106,7 @@ test: $(READY)
 	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
 test-slow: $(READY)
-	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) -m '(slow or exhaustive) and not (vllm or peers or fla or flash) $(CHOSEN)' $(ARGS)
+	$(ONE_THREAD) $(BIN)/pytest $(TWO_WORKERS) -m '(slow or exhaustive) and not (vllm or peers or verifiers or fla or flash) $(CHOSEN)' $(ARGS)
 
 test-vllm: $(VLLM_VENV)/.ready
 	$(ONE_THREAD) $(VLLM_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'vllm $(CHOSEN)' tests/engines/test_vllm.py $(ARGS)
@@ -117,9 +124,13 @@ test-verl: $(VERL_VENV)/.ready
 	rm -rf kernels/build kernels/*.egg-info
 	$(ONE_THREAD) PYTHONPATH= $(VERL_VENV)/bin/pytest --noconftest -m verl tests/kernels/test_verl_actor.py $(ARGS)
 
+test-verifiers: $(VERIFIERS_VENV)/.ready
+	$(ONE_THREAD) $(VERIFIERS_VENV)/bin/python -m pytest $(TWO_WORKERS) -m 'verifiers $(CHOSEN)' \
+		tests/envs/test_verifiers.py $(ARGS)
+
 test-triton: $(VENV)/triton-oldest/.ready $(VENV)/fla/.ready
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/triton-oldest $(BIN)/pytest $(TWO_WORKERS) tests/kernels tests/engines/test_graphs.py \
-		-m 'not (peers or verl) $(CHOSEN)' -k 'not inductor' $(ARGS)
+		-m 'not (peers or verl or verifiers) $(CHOSEN)' -k 'not inductor' $(ARGS)
 	$(ONE_THREAD) PYTHONPATH=$(VENV)/fla $(BIN)/pytest $(TWO_WORKERS) -m 'fla $(CHOSEN)' tests/model/test_fla.py $(ARGS)
 
 test-flash: $(FLASH_VENV)/.ready
@@ -131,13 +142,13 @@ test-transformers-newest: $(READY)
 	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps -c tests/vllm_newest_constraints.txt \
 		--target $(VENV)/transformers-newest transformers kernels tomlkit
 	$(ONE_THREAD) HF_HUB_OFFLINE=1 PYTHONPATH=$(VENV)/transformers-newest $(BIN)/pytest $(TWO_WORKERS) \
-		-m 'not (vllm or peers or fla or flash) $(if $(EXHAUSTIVE),,and not slow and not exhaustive)' tests/model \
+		-m 'not (vllm or peers or verifiers or fla or flash) $(if $(EXHAUSTIVE),,and not slow and not exhaustive)' tests/model \
 		tests/test_families.py tests/test_images.py tests/engines/test_native_engine.py tests/engines/test_graphs.py $(ARGS)
 
 # Every target in full, and then every launch compiled for every chip on the newest Triton.
 test-all: $(READY)
 	$(MAKE) EXHAUSTIVE=1 test test-slow test-triton test-flash test-peers test-verl test-vllm test-vllm-newest \
-		test-transformers-newest
+		test-verifiers test-transformers-newest
 	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/triton-newest triton
 	PYTHONPATH=$(VENV)/triton-newest $(BIN)/pytest $(TWO_WORKERS) tests/kernels/test_compile.py -m '' $(ARGS)
 

@@ -19,6 +19,7 @@ from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.config.schema import Config
 from fastragen.envs.agent.running import NO_TRACING
+from fastragen.envs.task.data import forget_shared
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
 from fastragen.startup.entry import configure, without_transformers_bars
@@ -153,5 +154,6 @@ def _set_variables(values: dict[str, str | None]) -> None:
 
 
 def _release_memory() -> None:
+    forget_shared()  # a task's data, and any servers that its episodes share
     gc.collect()  # models and optimizers hold cycles
     torch.cuda.empty_cache()

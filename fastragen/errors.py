@@ -19,6 +19,7 @@ _EXTRAS = {
     "reasoning-gym": "reasoning-gym",
     "agent": "aiohttp psutil",
     "openenv": "websockets",
+    "verifiers": "'verifiers>=0.4,<0.5' aiohttp llguidance psutil",
     "lora": "peft",
     "vision": "pillow",
     "report": "plotly",

@@ -231,6 +231,12 @@ def test_an_agent_that_cannot_run_is_refused(options, message):
         load_task(EnvConfig(name="agent", **options))
 
 
+def test_a_verifiers_environment_needs_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "verifiers", None)
+    with pytest.raises(UserError, match=r"`verifiers` extra: run `pip install 'verifiers>=0\.4"):
+        load_task(EnvConfig(name="verifiers", id="any"))
+
+
 def test_an_agent_has_more_turns_by_default():
     values = {"model": {"name": "m"}, "env": {"name": "agent"}}
     assert [Config(**values, rollout=own).rollout.max_turns for own in ({}, {"max_turns": 2})] == [32, 2]

@@ -40,6 +40,16 @@ class Result:
     rewards: dict[str, float | None]  # a lone reward has no name, and one that does not apply is None
     answer: str | None = None  # for `env.reward`, in place of the model's last reply
     metrics: Mapping[str, Any] = field(default_factory=dict)  # logged, and no reward
+    weights: Mapping[str, float] = field(default_factory=dict)  # of the rewards, where that is not 1
+    decisive: float | None = None  # the episode succeeds if this reaches `env.success_reward`
+
+    @property
+    def total(self) -> float:
+        return sum(value * self.weights.get(name, 1) for name, value in self.rewards.items() if value is not None)
+
+
+class TaskFailed(Exception):
+    """What scores an agent has failed, and not the agent. Its episode is left out, and is never a forfeit."""
 
 
 @dataclass
@@ -105,7 +115,8 @@ class Agent(DataTask[Problem]):
         """
         rest, metrics = without_metrics(result if self.command is None else _value_of(result))
         if not any(function.takes_the_answer for function in functions):
-            return Result(self._rewards_in(rest, functions, needs_a_reward), metrics=metrics)
+            rewards = self._rewards_in(rest, functions, needs_a_reward)
+            return Result(rewards, metrics=metrics, decisive=next(iter(rewards.values()), None))
         if self.command is not None or rest is None:
             return Result({}, metrics=metrics)
         # The answer keeps its `metrics`, which may be a part of what the model was asked for.

@@ -34,6 +34,7 @@ BUILT_IN = {
     "search": "fastragen.envs.search:Search",
     "sokoban": "fastragen.envs.sokoban:Sokoban",
     "trl": "fastragen.envs.adapters.trl:TrlEnvironment",
+    "verifiers": "fastragen.envs.adapters.verifiers.task:Verifiers",
     "webshop": "fastragen.envs.webshop.task:WebShop",
 }
 ENTRY_POINTS = "fastragen.envs"

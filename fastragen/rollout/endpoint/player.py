@@ -2,11 +2,12 @@
 
 from collections.abc import Generator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fastragen.config.schema import RolloutConfig
 from fastragen.envs.agent.running import CommandFailed, Endpoint, kill_strays
-from fastragen.envs.agent.task import Agent, Result
+from fastragen.envs.agent.task import Agent, Result, TaskFailed
 from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.rewards import Score
 from fastragen.episode import AGENT_ERROR, Episode
@@ -80,7 +81,7 @@ class AgentPlayer(Player):
             episode.turns[-1].rewards = [agent.limit_reward if is_at_a_limit else 0.0]
             return None
         episode.rewards = {name: value for name, value in result.rewards.items() if name and value is not None}
-        episode.turns[-1].rewards = [sum(value for value in result.rewards.values() if value is not None)]
+        episode.turns[-1].rewards = [result.total]
         logged = Score(None)
         for name, value in result.metrics.items():
             logged.log(name, value)
@@ -97,10 +98,10 @@ class AgentPlayer(Player):
     def _ending(self, episode: Episode, agent: Agent, result: Result) -> EpisodeEnding:
         # A last reply that only calls a tool is no answer, whatever an earlier one said.
         answer = next(iter(episode.turns[-1].actions), None) if result.answer is None else result.answer
-        first = next(iter(result.rewards.values()), None)
+        passes = result.decisive is not None and reaches(result.decisive, self.task.success_reward)
         return EpisodeEnding(
             answer,
-            success=(first is not None and reaches(first, self.task.success_reward)) if result.rewards else None,
+            success=passes if result.rewards or result.decisive is not None else None,
             gave_rewards=bool(result.rewards),
             is_unanswered=not result.rewards and not answer and functions_need_an_answer(self.task, episode),
             prompt=episode.messages,
@@ -116,6 +117,8 @@ class AgentPlayer(Player):
             return agent.read_result(ended.result(), self.task.rewards, self.task.needs_a_reward)
         except CommandFailed as error:
             return failure_of_a_program(str(error), error.status)
+        except TaskFailed as error:
+            return replace(failure_of_a_program(str(error), 1), is_of_a_server=True)
         except BaseException as error:
             return failure_of(error)
 
