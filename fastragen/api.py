@@ -19,7 +19,7 @@ from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.config.schema import Config
 from fastragen.envs.agent.running import NO_TRACING
-from fastragen.envs.task.data import forget_shared
+from fastragen.envs.task.data import sharing_for_one_run
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
 from fastragen.startup.entry import configure, without_transformers_bars
@@ -132,6 +132,7 @@ def _as_a_guest() -> Iterator[None]:
     """Afterwards, restore the calling program's settings and random state, and free the run's memory."""
     with ExitStack() as undo:
         undo.callback(_release_memory)
+        undo.enter_context(sharing_for_one_run())
         undo.callback(_set_variables, {name: os.environ.get(name) for name in (*_SET_FOR_VLLM, NO_TRACING)})
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         # vLLM seeds all three.
@@ -154,6 +155,5 @@ def _set_variables(values: dict[str, str | None]) -> None:
 
 
 def _release_memory() -> None:
-    forget_shared()  # a task's data, and any servers that its episodes share
     gc.collect()  # models and optimizers hold cycles
     torch.cuda.empty_cache()

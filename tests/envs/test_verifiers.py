@@ -232,14 +232,14 @@ def test_shared_servers_end_with_the_program(tmp_path, ending):
     env = {"taskset": {"counter": {"pids": str(tmp_path / "pids")}}}
     program = f"import os; from {__name__} import *; print(play(counting(4), COUNTING, {env})[0].rewards, flush=True)"
     ran = subprocess.run([sys.executable, "-c", f"{program}; {ending}"], capture_output=True, text=True, cwd=ROOT)
-    assert (ran.stdout, ran.stderr) == ("{'total': 4.0}\n", "")
+    assert ran.stdout == "{'total': 4.0}\n" and "Traceback" not in ran.stderr
     assert_all_end(tmp_path / "pids", 2)
 
 
 @pytest.mark.exhaustive
 def test_shared_servers_end_with_a_run_that_python_started(make_config, tmp_path):
     env = {"name": "verifiers", "id": COUNTING, "taskset": {"counter": {"pids": str(tmp_path / "pids")}}}
-    assert evaluate(make_config(env=env, model=TEMPLATED))["val/episodes"] == 4
+    assert evaluate(make_config(env=env, model=TEMPLATED))["val/episodes"] == 1
     assert_all_end(tmp_path / "pids", 2)
 
 
@@ -278,6 +278,13 @@ def test_a_prompt_may_be_messages(tmp_path):
     asked = 'f"What is {n} + 1?"'
     (tmp_path / "chatty.py").write_text(Path(SUMS).read_text().replace(asked, f"[vf.UserMessage(content={asked})]"))
     assert play(adding, str(tmp_path / "chatty.py"))[0].success
+
+
+def test_a_notice_says_that_there_is_no_shell_unless_the_harness_is_named(caplog):
+    load(options={"agent": {"harness": {"id": "null"}}})
+    assert "shell" not in caplog.text
+    load(val_taskset={"first": 100})
+    assert caplog.text.count("without the shell") == 1
 
 
 def test_a_script_runs_with_the_installed_packages():

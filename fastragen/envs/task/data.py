@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Generic, Protocol, TypeVar
 
@@ -144,6 +145,18 @@ def forget_shared() -> None:
     """Have everything built anew, as a file may have changed since an earlier run in this process."""
     with _loading:
         _shared.clear()
+
+
+@contextmanager
+def sharing_for_one_run() -> Iterator[None]:
+    """Afterwards, drop what was built, which may hold servers, and restore what an enclosing run had built."""
+    earlier = dict(_shared)
+    try:
+        yield
+    finally:
+        with _loading:
+            _shared.clear()
+            _shared.update(earlier)
 
 
 def digest_of(records: Iterable[object]) -> str:

@@ -1,5 +1,6 @@
 """Find a verifiers environment, and make its config, with safe defaults in place of the library's."""
 
+import logging
 from collections.abc import Collection, Iterator
 from copy import deepcopy
 from pathlib import Path
@@ -70,7 +71,8 @@ def local_config(
         config = loaders.resolve_env_config(deepcopy(given))
     except ValidationError as error:
         raise UserError("\n".join(f"{_key(own['loc'])}: {own['msg']}." for own in error.errors())) from None
-    roles = {role: _with_defaults(agent, name) for role, agent in agent_config_fields(config).items()}
+    agents = agent_config_fields(config)
+    roles = {role: _with_defaults(agent, role, name, is_quiet=bool(changes)) for role, agent in agents.items()}
     config = config.model_copy(update=roles)
     for place, value in _settings_in(config, ()):
         _check_it_stays_here(place, value, _is_given(given, place))
@@ -101,13 +103,19 @@ def _needs_a_container(task: Any) -> bool:
     return task.NEEDS_CONTAINER or task.data.image is not None or limits.network_restricted
 
 
-def _with_defaults(agent: Any, name: str) -> Any:
+def _with_defaults(agent: Any, role: str, name: str, is_quiet: bool) -> Any:
     """Replace the library's defaults, which are a sandbox in its maker's cloud, and a shell in that."""
     is_default = "runtime" not in agent.model_fields_set and isinstance(agent.runtime, vf.PrimeConfig)
     runtime = vf.SubprocessConfig() if is_default else agent.runtime
     usual = loaders.default_harness_id(name)
-    if usual == "bash" and isinstance(runtime, vf.SubprocessConfig):
+    if agent.harness is None and usual == "bash" and isinstance(runtime, vf.SubprocessConfig):
         usual = "null"
+        if not is_quiet:
+            logging.getLogger(__name__).warning(
+                "The model chats and calls the tools of %s, without the shell that verifiers gives it by default. If "
+                "the tasks need one, set %s=docker.",
+                *(name, _key((role, "runtime", "type"))),
+            )
     harness = agent.harness or loaders.harness_config_type(usual)(id=usual)
     return agent.model_copy(update={"runtime": runtime, "harness": harness})
 
