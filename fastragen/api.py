@@ -19,6 +19,7 @@ from fastragen.config.objects import as_config_values
 from fastragen.config.purposes import for_reinforcement, for_warm_start
 from fastragen.config.schema import Config
 from fastragen.envs.agent.running import NO_TRACING
+from fastragen.envs.task.data import sharing_for_one_run
 from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.errors import Interrupted
 from fastragen.run.folder import as_logged
@@ -132,6 +133,7 @@ def _as_a_guest() -> Iterator[None]:
     """Afterwards, restore the calling program's settings and random state, and free the run's memory and servers."""
     with ExitStack() as undo:
         undo.callback(_release_memory)
+        undo.enter_context(sharing_for_one_run())
         undo.callback(_set_variables, {name: os.environ.get(name) for name in (*_SET_FOR_VLLM, NO_TRACING)})
         undo.enter_context(stopping_servers())
         undo.callback(torch.set_num_threads, torch.get_num_threads())

@@ -20,6 +20,7 @@ _EXTRAS = {
     "agent": "aiohttp psutil",
     "mcp": "'mcp>=2,<3' psutil",
     "openenv": "websockets",
+    "verifiers": "'verifiers>=0.4,<0.5' aiohttp llguidance psutil",
     "lora": "peft",
     "vision": "pillow",
     "report": "plotly",
