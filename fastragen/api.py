@@ -70,11 +70,14 @@ def sft(
     return _run(for_warm_start(_config(config, overrides)), resume, callback, from_step)
 
 
-def evaluate(config: Source, samples: int = 1, *, overrides: Overrides = None) -> dict[str, Any]:
-    """Play each validation task `samples` times with `model.name`, and return what `fastragen eval --json` prints."""
-    checked = _config(config, overrides)
+def evaluate(config: Source, samples: int | None = None, *, overrides: Overrides = None) -> dict[str, Any]:
+    """Play the validation tasks with `model.name`, and return what `fastragen eval --json` prints.
+
+    Each is played `samples` times, or else `eval.samples`.
+    """
+    checked = evaluation.with_samples(_config(config, overrides), samples)
     with _as_a_guest(), _ctrl_c_as_usual():
-        return evaluation.evaluate(checked, samples)
+        return evaluation.evaluate(checked)
 
 
 def _run(config: Config, resume: bool, callback: Callback | None, from_step: int | None) -> Run:

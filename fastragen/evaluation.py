@@ -20,7 +20,7 @@ from fastragen.distributed.world import World
 from fastragen.episode import Episode, by_group
 from fastragen.errors import UserError
 from fastragen.rollout.collector import Collector
-from fastragen.rollout.summary import checked_batch, summarize
+from fastragen.rollout.summary import checked_batch, pass_rates, summarize_validation
 from fastragen.run.files import write_atomically
 from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
@@ -44,9 +44,8 @@ _WITHOUT_A_VERDICT = {
 
 
 @raising_on_signals()
-def evaluate(config: Config, samples: int) -> dict[str, Any]:
+def evaluate(config: Config) -> dict[str, Any]:
     """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank."""
-    check_samples(config, samples)
     world = World.from_environment()
     name = config.model.name
     run = Path(config.output_dir).expanduser()
@@ -63,7 +62,7 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
         if is_copied:  # the engines load a model from a folder
             save_whole(name, merged, dtype)
         model = config.model.model_copy(update={"name": str(merged)}) if is_copied else config.model
-        episodes = _play(for_evaluation(config).model_copy(update={"model": model}), world, samples)
+        episodes = _play(for_evaluation(config).model_copy(update={"model": model}), world)
     except BaseException:
         if world.size == 1 or world.failed_together:  # otherwise this could wait for a dead rank
             world.disconnect()
@@ -72,16 +71,20 @@ def evaluate(config: Config, samples: int) -> dict[str, Any]:
         shutil.rmtree(merged, ignore_errors=True)
     try:
         checked_batch(episodes)
-        return world.on_main(partial(_save, config, episodes, samples))
+        return world.on_main(partial(_save, config, episodes))
     finally:
         world.disconnect()  # last, so that a fault in shutting down loses no result
 
 
-def check_samples(config: Config, samples: int) -> None:
+def with_samples(config: Config, samples: int | None) -> Config:
+    """Return the config with this number as its `eval.samples`, if one is given."""
+    if samples is None:
+        return config
     if isinstance(samples, bool) or not isinstance(samples, int) or samples < 1:
         raise UserError(f"The number of samples must be 1 or more, not {samples!r:.60}.")
     if samples > 1 and config.eval.temperature == 0:
         raise UserError("For more than 1 sample of a task, eval.temperature must be above 0.")
+    return config.changed(eval={"samples": samples})
 
 
 def describe(summary: dict[str, Any]) -> str:
@@ -106,11 +109,6 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(map(one_line, [*lines, f"The episodes are in {summary['folder']}"]))
 
 
-def pass_at(k: int, attempts: int, successes: int) -> float:
-    """Return the unbiased estimate of pass@k, after Chen et al. 2021."""
-    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
-
-
 def interval(rates: list[float], samples: int) -> list[float]:
     """Wilson's 95% interval for the mean of the tasks' rates. Alike attempts lower the effective sample size."""
     mean = fmean(rates)
@@ -130,19 +128,17 @@ def _check_writable(run: Path) -> None:
         raise UserError(f"Cannot save the results: {nearest} is not a writable folder. Set another output_dir.")
 
 
-def _play(config: Config, world: World, samples: int) -> list[Episode]:
+def _play(config: Config, world: World) -> list[Episode]:
     plan = preflight(config, world, frozen=True)
     stop = StopRequest()
     check_device(config, plan, world)
     connect(config, plan, world)
     with explaining_out_of_memory(plan.engine):
-        all_samples = config.changed(eval={"episodes": samples * config.eval.episodes})
-        parts = assemble(config, plan, fit_to_memory(all_samples, plan, world), world)
+        parts = assemble(config, plan, fit_to_memory(config, plan, world), world)
         collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
         tasks = _without_repeats(collector.validation_tasks(), plan)
-        attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(samples)]
         with stop.listening(), closing(collector.driver):
-            return collector.validation(attempts)
+            return collector.validation(tasks)
 
 
 def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
@@ -153,8 +149,8 @@ def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
     return distinct
 
 
-def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, Any]:
-    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, samples)
+def _save(config: Config, episodes: list[Episode]) -> dict[str, Any]:
+    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, config.eval.samples)
     folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
     write_atomically(folder / "config.yaml", dump_config(config))
     write_episodes(folder / "episodes.jsonl", 0, "val", episodes)
@@ -163,16 +159,14 @@ def _save(config: Config, episodes: list[Episode], samples: int) -> dict[str, An
 
 
 def _summary(episodes: list[Episode], samples: int) -> dict[str, Any]:
-    outcomes = [[episode.success for episode in attempts] for attempts in by_group(episodes).values()]
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    passes = {k: [pass_at(k, samples, sum(own)) for own in outcomes] for k in ks}
-    metrics = summarize(episodes, "val")
+    rates = [fmean(episode.success for episode in attempts) for attempts in by_group(episodes).values()]
+    metrics = summarize_validation(episodes, samples)
     return {
-        "tasks": len(outcomes),
+        "tasks": len(rates),
         "samples": samples,
         "success": metrics["val/success"],
-        "success_interval": interval(passes[1], samples),
-        **{f"pass@{k}": fmean(values) for k, values in passes.items()},
+        "success_interval": interval(rates, samples),
+        **pass_rates(episodes, samples),
         **metrics,
     }
 

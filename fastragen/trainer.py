@@ -19,7 +19,7 @@ from fastragen.episode import Episode
 from fastragen.errors import Interrupted, RunError, first_line
 from fastragen.recovery import describe, ending_of, plan_recovery
 from fastragen.rollout.collector import Collector
-from fastragen.rollout.summary import summarize, usable_episodes
+from fastragen.rollout.summary import summarize_validation, usable_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.run.progress import Metrics, tasks_drawn_in
 from fastragen.run.record import Record
@@ -149,7 +149,7 @@ class Trainer:
                 row["val/teacher_divergence"] = self.learner.teacher_divergence(usable)
                 self.parts.policy.costs.take()  # these tokens belong to no step
         self.record.save_rollouts(step, "val", played)
-        return summarize(played, "val") | row
+        return summarize_validation(played, self.config.eval.samples) | row
 
     def _try_out(self) -> None:
         """Run trial passes, so that an update's failures show now and not after the first rollout."""

@@ -13,7 +13,7 @@ from fastragen.startup.entry import without_transformers_bars
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--samples", type=int, default=1, metavar="K", help="episodes of each task, for pass@k")
+    parser.add_argument("--samples", type=int, metavar="K", help="episodes of each task, for pass@k (eval.samples)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_nproc(parser)
 
@@ -24,16 +24,16 @@ def run(arguments: argparse.Namespace) -> int:
     Mixture(config.env).each(find_task)  # refuses an unknown task or option
     check_nproc(arguments.nproc)
 
-    from fastragen.evaluation import check_samples, describe, evaluate
+    from fastragen.evaluation import describe, evaluate, with_samples
 
-    check_samples(config, arguments.samples)
+    config = with_samples(config, arguments.samples)
     if arguments.nproc > 1:
-        command = ["eval", arguments.config, *arguments.overrides, f"--samples={arguments.samples}"]
+        command = ["eval", arguments.config, *arguments.overrides, f"--samples={config.eval.samples}"]
         if arguments.json:
             command.append("--json")
         return launch_ranks(for_evaluation(config), arguments.nproc, command)
     with without_transformers_bars():
-        summary = evaluate(config, arguments.samples)
+        summary = evaluate(config)
     if is_main_rank():
         print(json.dumps(summary) if arguments.json else describe(summary))
     return 0

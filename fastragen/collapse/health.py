@@ -91,7 +91,8 @@ class Health:
         if row["step"]:
             self.rows.append(row)
             self.idle_steps = self.idle_steps + 1 if row.get("rollout/groups_kept") == 0 else 0
-        for split, key in (("train", "rollout/groups_played"), ("val", "val/episodes")):
+        validated = "val/tasks" if "val/tasks" in row else "val/episodes"  # a task's samples are not independent
+        for split, key in (("train", "rollout/groups_played"), ("val", validated)):
             if row.get(f"{split}/success") is not None and row.get(key):
                 self._success[split].add(_Rate(row[f"{split}/success"], row[key]))
         if (changes := row.get(TEMPERATURE_CHANGES, 0)) != self._temperature_changes:

@@ -16,6 +16,11 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield from _teacher(config)
     if config.filter.screen:
         yield from _screening(config)
+    if config.eval.samples > 1 and config.eval.temperature == 0:
+        yield (
+            f"At eval.temperature=0, the {config.eval.samples} samples of a task would all be the same. Raise "
+            "eval.temperature, or set eval.samples=1"
+        )
     rollout = config.rollout
     if not rollout.think and rollout.think_budget is not None:
         yield "With rollout.think off there is no reasoning to budget. Set rollout.think_budget=null"

@@ -1,6 +1,5 @@
 """The keys of RAGEN's, verl's and TRL's configs, and ours that do the same, for the message about an unknown key."""
 
-_SAMPLES = "`fastragen eval --samples`; validation during training plays each task once"
 _DRAFTS = "rollout.drafts, which guesses from the episodes' text and needs no draft model"
 _OURS = {
     "model_path": "model.name",
@@ -53,7 +52,7 @@ _OURS = {
     "actor_rollout_ref.rollout.val_kwargs.temperature": "eval.temperature",
     "actor_rollout_ref.rollout.val_kwargs.top_p": "eval.top_p",
     "actor_rollout_ref.rollout.val_kwargs.top_k": "eval.top_k",
-    "actor_rollout_ref.rollout.val_kwargs.n": _SAMPLES,
+    "actor_rollout_ref.rollout.val_kwargs.n": "eval.samples",
     "actor_rollout_ref.rollout.multi_turn.max_assistant_turns": "rollout.max_turns",
     "actor_rollout_ref.rollout.rollout_filter_strategy": "filter.strategy",
     "actor_rollout_ref.rollout.rollout_filter_value": "filter.value",
@@ -122,7 +121,7 @@ _OURS = {
     "environment_factory": "env.factory, with env.name=trl",
     "chat_template_kwargs": "rollout.template",
     "num_generations": "rollout.group_size",
-    "num_generations_eval": _SAMPLES,
+    "num_generations_eval": "eval.samples",
     "max_completion_length": "rollout.max_tokens",
     "max_tool_calling_iterations": "rollout.max_turns, which also counts the last reply",
     "learning_rate": "train.lr",
@@ -153,7 +152,7 @@ _OURS = {
 }
 # Keys that suggest themselves, and whose last word we use for something else.
 _GUESSES = {
-    **dict.fromkeys(("eval.samples", "eval.num_samples", "eval.n", "eval.group_size"), _SAMPLES),
+    **dict.fromkeys(("eval.num_samples", "eval.n", "eval.group_size"), "eval.samples"),
     **dict.fromkeys(("rollout.samples", "rollout.num_samples", "train.samples"), "rollout.group_size"),
     "eval.data": "env.val_data",
     "train.data": "env.data",

@@ -38,10 +38,12 @@ class Collector:
         return [self._task(number, number, first_seed=0) for number in range(self.config.eval.episodes)]
 
     def validation(self, tasks: list[Episode] | None = None) -> list[Episode]:
-        """Play the same tasks with the same random draws every time, so that a change comes from the weights."""
+        """Play each task `eval.samples` times, always with the same draws, so that a change comes from the weights."""
         config = self.config.eval
         sampling = Sampling(config.temperature, config.top_p, config.top_k)
-        return self.play(tasks or self.validation_tasks(), "val", sampling, self.config.rng("val"))
+        tasks = tasks or self.validation_tasks()
+        attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(config.samples)]
+        return self.play(attempts, "val", sampling, self.config.rng("val"))
 
     def play(self, episodes: list[Episode], split: str, sampling: Sampling, rng: random.Random) -> list[Episode]:
         """Play this rank's share of the episodes, and return all ranks' results.

@@ -1,6 +1,7 @@
 """Report on a batch of episodes: its metrics, the faults that stop a run, and notices of lesser ones."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -24,6 +25,29 @@ def summarize(episodes: list[Episode], split: str, sample: list[Episode] | None 
         own = _summary([e for e in episodes if e.task == task], [e for e in sample if e.task == task], split)
         metrics |= {f"{split}/{task}/{name}": value for name, value in own.items()}
     return metrics
+
+
+def summarize_validation(episodes: list[Episode], samples: int) -> dict[str, float]:
+    """Return the metrics of a validation. If it played each task several times, they include pass@k."""
+    metrics = summarize(episodes, "val")
+    for label in dict.fromkeys(["", *(episode.task for episode in episodes)]) if samples > 1 else ():
+        own = [episode for episode in episodes if label in ("", episode.task)]
+        values = {"tasks": len(by_group(own))} | pass_rates(own, samples)
+        metrics |= {"/".join(filter(None, ["val", label, name])): value for name, value in values.items()}
+    return metrics
+
+
+def pass_rates(episodes: list[Episode], samples: int) -> dict[str, float]:
+    """Return pass@k over groups of `samples` episodes, for each power of two up to that number, and for itself."""
+    rewarded = {episode.group for episode in _rewarded_if_any(episodes)}
+    successes = [sum(e.success for e in own) for group, own in by_group(episodes).items() if group in rewarded]
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {f"pass@{k}": fmean(pass_at(k, samples, count) for count in successes) for k in ks}
+
+
+def pass_at(k: int, attempts: int, successes: int) -> float:
+    """Return the unbiased estimate of pass@k, after Chen et al. 2021."""
+    return 1 - math.comb(attempts - successes, k) / math.comb(attempts, k)
 
 
 def checked_batch(episodes: list[Episode], earlier: Sequence[Mapping[str, float]] = ()) -> list[Episode]:

@@ -1,8 +1,9 @@
 """The progress display: a line for each step, and on a terminal a live bar under them."""
 
+import re
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
@@ -67,6 +68,8 @@ class Display:
             parts.append(f"val divergence {row['val/teacher_divergence']:.4f}")
         elif "val/success" in row:
             parts.append(f"val success {row['val/success']:.0%}")
+            if k := largest_k(row):
+                parts.append(f"pass@{k} {row[f'val/pass@{k}']:.0%}")
         if row.get("train/out_of_context"):
             parts.append(f"out of context {row['train/out_of_context']}")
         if "time/generation" in row:
@@ -80,6 +83,11 @@ class Display:
         self._clock = now
         self._bar.update(self._task, completed=step)
         self.say("  ".join(parts))
+
+
+def largest_k(keys: Iterable[str]) -> int:
+    """Return the largest k for which these metrics have a validation's pass@k, or 0."""
+    return max((int(found[1]) for key in keys if (found := re.fullmatch(r"val/pass@(\d+)", key))), default=0)
 
 
 def _has_no_rewards(row: dict[str, Any], split: str) -> bool:

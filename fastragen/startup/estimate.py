@@ -223,7 +223,8 @@ class Estimate:
 
     def _episodes_at_once(self, limit: int, batches_ahead: int) -> int:
         rollout = self.config.rollout
-        validated = self.config.eval.episodes if self.config.eval.every or not self.shape.whole.trained else 0
+        validation = self.config.eval
+        validated = validation.episodes * validation.samples if validation.every or not self.shape.whole.trained else 0
         options = self.config.filter
         further_pilots = (options.candidates - 1) * options.pilots if options.screen else 0
         batch = rollout.prompts * (rollout.group_size + further_pilots)

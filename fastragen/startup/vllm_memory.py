@@ -91,7 +91,8 @@ class VllmNeeds:
 
     @property
     def validation(self) -> Play:
-        return self._play(self.config.eval.episodes, self.config.eval.episodes)
+        tasks = self.config.eval.episodes
+        return self._play(tasks * self.config.eval.samples, tasks)
 
     @property
     def _pass_tokens(self) -> int:

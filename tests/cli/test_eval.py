@@ -9,8 +9,9 @@ import torch
 
 from fastragen.cli.program import main
 from fastragen.config.loading import dump_config
-from fastragen.evaluation import interval, pass_at
+from fastragen.evaluation import interval
 from fastragen.rollout.driver import Driver
+from fastragen.rollout.summary import pass_at
 from tests.support.helpers import read_lines, write_rows
 from tests.support.training import train
 

@@ -14,6 +14,8 @@ MOVED = {
         ("remote", "http"),
     )
 }
+# These defaulted to 1, and now to `eval.samples`, which is 1 in every config that a release could read.
+FROM_THE_CONFIG = {("fastragen:evaluate", "samples"), ("eval", "--samples")}
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -29,7 +31,7 @@ def test_every_released_call_is_still_valid(release):
             now = by_name.pop(parameter["name"])
             if parameter["kind"] in BY_POSITION:
                 assert current[position] is now and now["kind"] in (parameter["kind"], "POSITIONAL_OR_KEYWORD"), path
-            if parameter["default"] is not None:
+            if parameter["default"] is not None and (path, parameter["name"]) not in FROM_THE_CONFIG:
                 assert now["default"] == parameter["default"], path
         added = [parameter for parameter in by_name.values() if not parameter["kind"].startswith("VAR_")]
         assert all(parameter["default"] is not None for parameter in added), path
@@ -40,5 +42,6 @@ def test_every_released_flag_is_still_there(release):
     for command, flags in json.loads((release / "command_line.json").read_text()).items():
         for flag, released in flags.items():
             now = current[command][flag]
-            assert (now["nargs"], now["default"]) == (released["nargs"], released["default"]), f"{command} {flag}"
+            default = "None" if (command, flag) in FROM_THE_CONFIG else released["default"]
+            assert (now["nargs"], now["default"]) == (released["nargs"], default), f"{command} {flag}"
             assert set(released["choices"]) <= set(now["choices"]), f"{command} {flag}"

@@ -230,9 +230,19 @@ def test_a_windowed_models_share_passes_vllms_own_check_at_start_up():
 def test_an_evaluation_is_sized_for_all_its_samples(make_config, monkeypatch):
     sized, fit = [], preflight.fit_to_memory
     spy = "fastragen.evaluation.fit_to_memory"
-    monkeypatch.setattr(spy, lambda config, *others: sized.append(config.eval.episodes) or fit(config, *others))
-    summary = fastragen.evaluate(make_config(eval={"episodes": 2}), samples=3)
-    assert sized == [summary["val/episodes"]] == [6]
+    monkeypatch.setattr(spy, lambda *arguments: sized.append(fit(*arguments)) or sized[-1])
+    summary = fastragen.evaluate(make_config(eval={"episodes": 2}, rollout={"prompts": 1}), samples=3)
+    assert [own._active_episodes for own in sized] == [summary["val/episodes"]] == [6]
+
+
+def test_a_validation_is_sized_for_all_its_samples_which_share_their_prompts():
+    small = "rollout.prompts=1", "rollout.group_size=2"
+    cases = [(*small, f"eval.episodes={tasks}", f"eval.samples={k}") for tasks, k in ((8, 1), (8, 8), (64, 1))]
+    once, sampled, many = (estimate("8B", *case, *AGENT, **NODE).vllm.validation for case in cases)
+    assert once.episodes * 8 == sampled.episodes == many.episodes
+    assert once.tokens < sampled.tokens < many.tokens
+    once, sampled, many = (sum(estimate("0.5B", *case).rollout().values()) for case in cases)
+    assert once < sampled == many
 
 
 def test_a_small_rollout_still_leaves_an_episode_the_models_whole_context():

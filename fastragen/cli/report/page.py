@@ -25,6 +25,7 @@ from fastragen.data.images.saved import saved_picture
 from fastragen.distributed.signals import raising_on_signals
 from fastragen.errors import ImageError, UserError, missing_extra
 from fastragen.redaction import without_commands
+from fastragen.run.console import largest_k
 from fastragen.run.files import write_atomically
 from fastragen.run.resuming import changed_settings
 
@@ -100,8 +101,13 @@ def _overview(runs: list[Run]) -> dict[str, Any]:
     def scopes(name: str) -> dict[str, str]:
         return {"first turns": f"{alarm.FIRST_TURN}/{name}", "all turns": f"{alarm.TRAJECTORY}/{name}"}
 
+    ks = sorted({largest_k(key for row in run.rows for key in row) for run in runs} - {0})
     return {
         "Success": charts.over_time(runs, "share of episodes", _both("success"), tickformat=".0%"),
+        **{
+            f"pass@{k}": charts.over_time(runs, "share of tasks", {"validation": f"val/pass@{k}"}, tickformat=".0%")
+            for k in ks
+        },
         "Mean reward": charts.over_time(runs, "return of an episode", _both("reward")),
         "Mutual information": charts.over_time(runs, "nats", scopes("mi_seq_estimate")),
         "Entropy given the prompt": charts.over_time(runs, "nats a token", scopes("conditional_entropy_est")),
