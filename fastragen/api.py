@@ -70,14 +70,17 @@ def sft(
     return _run(for_warm_start(_config(config, overrides)), resume, callback, from_step)
 
 
-def evaluate(config: Source, samples: int | None = None, *, overrides: Overrides = None) -> dict[str, Any]:
+def evaluate(
+    config: Source, samples: int | None = None, *, overrides: Overrides = None, base_url: str | None = None
+) -> dict[str, Any]:
     """Play the validation tasks with `model.name`, and return what `fastragen eval --json` prints.
 
-    Each is played `samples` times, or else `eval.samples`.
+    Each is played `samples` times, or else `eval.samples`. With a `base_url`, the model is one that this
+    OpenAI-compatible API serves.
     """
     checked = evaluation.with_samples(_config(config, overrides), samples)
     with _as_a_guest(), _ctrl_c_as_usual():
-        return evaluation.evaluate(checked)
+        return evaluation.evaluate(checked, base_url)
 
 
 def _run(config: Config, resume: bool, callback: Callback | None, from_step: int | None) -> Run:

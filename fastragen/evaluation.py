@@ -1,4 +1,4 @@
-"""Evaluate a model on the validation tasks, with the trainer's own engine and draws."""
+"""Evaluate a model on the validation tasks: with the trainer's own engine and draws, or through a chat API."""
 
 import itertools
 import json
@@ -17,15 +17,21 @@ from fastragen.config.purposes import for_evaluation
 from fastragen.config.schema import Config
 from fastragen.distributed.signals import StopRequest, raising_on_signals
 from fastragen.distributed.world import World
+from fastragen.envs.task.mixture import Mixture
+from fastragen.envs.task.protocol import LoadedTask
 from fastragen.episode import Episode, by_group
 from fastragen.errors import UserError
+from fastragen.redaction import without_secrets
 from fastragen.rollout.collector import Collector
+from fastragen.rollout.driver import Driver
+from fastragen.rollout.outside.client import ChatClient
+from fastragen.rollout.outside.driver import OutsideDriver, not_followed
 from fastragen.rollout.summary import checked_batch, pass_rates, summarize_validation
 from fastragen.run.files import write_atomically
 from fastragen.run.folder import write_episodes
 from fastragen.run.out_of_memory import explaining_out_of_memory
 from fastragen.startup.assembly import assemble, connect, make_driver
-from fastragen.startup.preflight import Plan, check_device, choose_device, choose_dtype, fit_to_memory, preflight
+from fastragen.startup.preflight import check_device, choose_device, choose_dtype, fit_to_memory, load_tasks, preflight
 from fastragen.startup.trained import is_whole, needs_rounding, save_whole
 from fastragen.terminal import one_line
 
@@ -33,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 SUMMARY_VERSION = 1
+ONE_PROCESS = "An outside model is evaluated by one process. Leave out --nproc; rollout.max_active sets the load."
 _Z = 1.96
 _OWN_METRICS = ("val/rewards/", "val/tools/", "val/metrics/")
 _WITHOUT_A_VERDICT = {
@@ -41,12 +48,18 @@ _WITHOUT_A_VERDICT = {
     "val/unanswered_episodes": "the model gave no answer",
     "val/unjudged_episodes": "no reward function that decides success applied",
 }
+_OF_AN_OUTSIDE_MODEL = {"val/failed_episodes": "the task or a reward function failed, or the server filtered a reply"}
 
 
 @raising_on_signals()
-def evaluate(config: Config) -> dict[str, Any]:
-    """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank."""
+def evaluate(config: Config, base_url: str | None = None) -> dict[str, Any]:
+    """Play, save the episodes in a new folder, and return the summary with that `folder`, on every rank.
+
+    With a `base_url`, `model.name` is the name of a model that is served there.
+    """
     world = World.from_environment()
+    if base_url is not None:
+        return _evaluate_outside(config, base_url, world)
     name = config.model.name
     run = Path(config.output_dir).expanduser()
     if (trained := run / "model").is_dir() and not Path(name).expanduser().resolve().is_relative_to(run.resolve()):
@@ -71,7 +84,7 @@ def evaluate(config: Config) -> dict[str, Any]:
         shutil.rmtree(merged, ignore_errors=True)
     try:
         checked_batch(episodes)
-        return world.on_main(partial(_save, config, episodes))
+        return world.on_main(partial(_save, config, episodes, {}))
     finally:
         world.disconnect()  # last, so that a fault in shutting down loses no result
 
@@ -89,15 +102,19 @@ def with_samples(config: Config, samples: int | None) -> Config:
 
 def describe(summary: dict[str, Any]) -> str:
     low, high = summary["success_interval"]
+    model = f"{summary['model']} at {summary['base_url']}" if "base_url" in summary else summary["model"]
+    causes = _WITHOUT_A_VERDICT | (_OF_AN_OUTSIDE_MODEL if "base_url" in summary else {})
+    cut_off = summary.get("val/cut_off_turns")
     lines = [
-        f"{summary['model']} on {summary['tasks']} validation tasks × {summary['samples']}",
+        f"{model} on {summary['tasks']} validation tasks × {summary['samples']}",
         f"success  {summary['success']:.1%}  (95% interval {low:.1%} to {high:.1%})",
         *(f"{key:<9}{value:.1%}" for key, value in summary.items() if key.startswith("pass@") and key != "pass@1"),
         *(
             f"  no success in {summary[key]} episodes because {cause}"
-            for key, cause in _WITHOUT_A_VERDICT.items()
+            for key, cause in causes.items()
             if summary.get(key)
         ),
+        *([f"  {cut_off:.1%} of the replies were cut off. See rollout.max_tokens"] if cut_off else []),
         f"reward   {summary['val/reward']:+.3f}",
         *(
             f"{key[4:]}  {value:.1%}"
@@ -130,27 +147,50 @@ def _check_writable(run: Path) -> None:
 
 def _play(config: Config, world: World) -> list[Episode]:
     plan = preflight(config, world, frozen=True)
-    stop = StopRequest()
     check_device(config, plan, world)
     connect(config, plan, world)
     with explaining_out_of_memory(plan.engine):
         parts = assemble(config, plan, fit_to_memory(config, plan, world), world)
-        collector = Collector(make_driver(config, plan, parts), plan.mixture, config, world, stop)
-        tasks = _without_repeats(collector.validation_tasks(), plan)
-        with stop.listening(), closing(collector.driver):
-            return collector.validation(tasks)
+        return _validate(make_driver(config, plan, parts), plan.mixture, config, world)
 
 
-def _without_repeats(tasks: list[Episode], plan: Plan) -> list[Episode]:
+def _evaluate_outside(config: Config, base_url: str, world: World) -> dict[str, Any]:
+    if world.size > 1:
+        raise UserError(ONE_PROCESS)
+    _check_writable(Path(config.output_dir).expanduser())
+    played = for_evaluation(config).changed(rollout={"tensor_parallel": 1})
+    with closing(ChatClient(base_url, config.model.name, config.rollout)) as client:
+        mixture, tasks = load_tasks(played)
+        driver = OutsideDriver(client, tasks, played)
+        for key, instead in (unheeded := not_followed(config)).items():
+            logger.warning("%s is not followed: %s.", key, instead)
+        episodes = _validate(driver, mixture, played, world)
+    checked_batch(episodes)
+    replies = [{tuple(turn.reply for turn in own.turns) for own in group} for group in by_group(episodes).values()]
+    if config.eval.samples > 1 and max(map(len, replies)) == 1:
+        logger.warning("Each task's samples are all the same. Check that the server follows the temperature.")
+    return _save(config, episodes, {"base_url": without_secrets(base_url), "not_followed": list(unheeded)})
+
+
+def _validate(driver: Driver, mixture: Mixture, config: Config, world: World) -> list[Episode]:
+    collector = Collector(driver, mixture, config, world, stop := StopRequest())
+    tasks = _without_repeats(collector.validation_tasks(), driver.tasks)
+    with stop.listening(), closing(driver):
+        return collector.validation(tasks)
+
+
+def _without_repeats(tasks: list[Episode], loaded: dict[str, LoadedTask]) -> list[Episode]:
     """Leave out the tasks that repeat a question. A question that came twice would make the interval too narrow."""
-    distinct = [task for task in tasks if task.seed < plan.tasks[task.task].counts.get("val", math.inf)]
+    distinct = [task for task in tasks if task.seed < loaded[task.task].counts.get("val", math.inf)]
     if len(distinct) < len(tasks):
         logger.warning("The data has only %d of the %d validation tasks in eval.episodes.", len(distinct), len(tasks))
     return distinct
 
 
-def _save(config: Config, episodes: list[Episode]) -> dict[str, Any]:
-    summary = {"version": SUMMARY_VERSION, "model": config.model.name} | _summary(episodes, config.eval.samples)
+def _save(config: Config, episodes: list[Episode], origin: dict[str, Any]) -> dict[str, Any]:
+    summary = (
+        {"version": SUMMARY_VERSION, "model": config.model.name} | origin | _summary(episodes, config.eval.samples)
+    )
     folder = _new_folder(Path(config.output_dir).expanduser() / "eval")
     write_atomically(folder / "config.yaml", dump_config(config))
     write_episodes(folder / "episodes.jsonl", 0, "val", episodes)

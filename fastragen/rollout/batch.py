@@ -14,7 +14,6 @@ from fastragen.episode import Episode
 from fastragen.rollout.endpoint.player import AgentPlayer
 from fastragen.rollout.instance import Lease, TaskInstance
 from fastragen.rollout.play import DatasetPlayer, Player, TrlPlayer, TurnPlayer
-from fastragen.rollout.prompts import format_for
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import PAUSE, Failure, Outage
 from fastragen.rollout.runtime.waits import Coroutine, Deadline, Gather, Job, Overdue, Standing, result_of
@@ -179,9 +178,9 @@ class Rollout:
         episode = self.episodes[key]
         task = driver.tasks[episode.task]
         driver.reached_tasks.add(episode.task)
-        reply_format = format_for(instance, driver.formats)
-        sampler = Sampler(reply_format, self.sampling, self.seeds[key], episode.group, driver.context, driver.costs)
-        self.samplers[key] = sampler
+        sampler = driver.sampler_for(episode, instance, self.sampling, self.seeds[key])
+        if isinstance(sampler, Sampler):
+            self.samplers[key] = sampler
         try:
             ending = yield from self.players[episode.task].play(episode, instance, sampler)
         finally:
@@ -191,5 +190,5 @@ class Rollout:
             driver.notices.once_in_a_run(notice, kind)
         if ending is None or isinstance(ending, Failure):
             return ending, False
-        failure = yield from self.judge.score_episode(key, episode, ending, task, reply_format)
+        failure = yield from self.judge.score_episode(key, episode, ending, task, sampler.reply_format)
         return failure, failure is None and ending.close_later is not None

@@ -42,7 +42,8 @@ class Collector:
         config = self.config.eval
         sampling = Sampling(config.temperature, config.top_p, config.top_k)
         tasks = tasks or self.validation_tasks()
-        attempts = [Episode(task.group, task.seed, task=task.task) for task in tasks for _ in range(config.samples)]
+        new = self.driver.episode_class
+        attempts = [new(task.group, task.seed, task=task.task) for task in tasks for _ in range(config.samples)]
         return self.play(attempts, "val", sampling, self.config.rng("val"))
 
     def play(self, episodes: list[Episode], split: str, sampling: Sampling, rng: random.Random) -> list[Episode]:

@@ -13,6 +13,10 @@ from fastragen.episode import Episode
 from fastragen.model.costs import Costs
 from fastragen.rollout.batch import Feed, Rollout
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.instance import TaskInstance
+from fastragen.rollout.outside.asking import Asker
+from fastragen.rollout.prompts import format_for
+from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.scheduler import Scheduler
 from fastragen.rollout.runtime.waits import Standing
 from fastragen.rollout.scoring import Judge
@@ -20,9 +24,12 @@ from fastragen.rollout.summary import Notices, warning_signs
 
 
 class Driver:
+    episode_class = Episode
+
     def __init__(
-        self, engine: Engine, formats: Formats, tasks: dict[str, LoadedTask], config: RolloutConfig, context: int
+        self, engine: Engine, formats: Formats | None, tasks: dict[str, LoadedTask], config: RolloutConfig, context: int
     ) -> None:
+        """A subclass with a `sampler_for` of its own needs no `formats`."""
         self.engine = engine
         self.formats = formats
         self.tasks = tasks
@@ -40,6 +47,11 @@ class Driver:
     @property
     def needs_whole_groups(self) -> bool:
         return any(reward.takes_a_group for task in self.tasks.values() for reward in task.rewards)
+
+    def sampler_for(self, episode: Episode, instance: TaskInstance, sampling: Sampling, seed: int) -> Sampler | Asker:
+        """Return what gets the model's replies in an episode that has just opened its task."""
+        assert self.formats is not None
+        return Sampler(format_for(instance, self.formats), sampling, seed, episode.group, self.context, self.costs)
 
     def play(
         self,

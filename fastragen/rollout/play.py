@@ -11,8 +11,9 @@ from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.rewards import row_of
 from fastragen.episode import Episode, Turn
 from fastragen.errors import ImageError, UserError
-from fastragen.rollout.formats.protocol import ReplyFormat
+from fastragen.rollout.formats.protocol import Brief, ReplyFormat
 from fastragen.rollout.instance import TaskInstance, run_calls
+from fastragen.rollout.outside.asking import Asker
 from fastragen.rollout.prompts import brief_for, next_prompt, note_opening
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import Failure
@@ -52,7 +53,7 @@ class Player:
     def check(task: LoadedTask, name: str, config: RolloutConfig) -> None:
         """Refuse settings under which the task cannot be played."""
 
-    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler) -> Playing:
+    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler | Asker) -> Playing:
         """Add the turns to `episode`."""
         raise NotImplementedError
 
@@ -71,43 +72,54 @@ class TurnPlayer(Player):
                 "rollout.context_turns=null."
             )
 
-    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler) -> Playing:
-        reply_format = sampler.reply_format
+    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler | Asker) -> Playing:
         brief = brief_for(instance, self.task, self.config)
         for turns_left in reversed(range(self.config.max_turns)):
-            texts = [instance.instruction, *(message["content"] for message in as_messages(instance.observation))]
-            if any(self._is_oversized(text, reply_format, sampler.context) for text in texts):
-                for call in episode.turns[-1].calls if episode.turns else ():
-                    call.result = call.result[:_KEPT_OF_AN_OVERSIZED_RESULT]
+            if isinstance(sampler, Sampler):
+                has_room = yield from self._add_turn(episode, instance, brief, sampler)
+            else:
+                has_room = yield from sampler.add_turn(episode, brief, instance.observation)
+            if isinstance(has_room, Failure):
+                return has_room
+            if not has_room:
                 episode.out_of_context = True
                 break
-            if not episode.turns:
-                note_opening(episode, reply_format, brief, instance.observation)
-            try:
-                context_start, prompt = next_prompt(
-                    episode, reply_format, brief, instance.observation, self.config.context_turns
-                )
-            except ImageError as error:
-                return Failure(f"In turn {len(episode.turns) + 1} of the task with seed {episode.seed}, {error}")
-            if len(episode.tokens) - context_start + len(prompt) >= sampler.context:
-                episode.out_of_context = True
-                break
-            if context_start:  # earlier turns have left the context
-                sampler.end_conversation()
-            episode.tokens += prompt
-            start = len(episode.tokens)
-            sampled = yield from sampler.reply(episode.tokens[context_start:])
-            sampled.append_to(episode)
-            reply = reply_format.parse(episode.prompt_end(start), episode.tokens[start:], brief)
-            episode.turns.append(
-                reply.as_turn(context_start, start, len(episode.tokens), as_text(instance.observation))
-            )
-            episode.turns[-1].versions = sampled.first_and_last_versions
             if failure := (yield from self._act(instance, episode.turns[-1], is_last=not turns_left)):
                 return failure
             if instance.over:
                 break
         return self._ending(episode, instance) if episode.turns else None
+
+    def _add_turn(
+        self, episode: Episode, instance: TaskInstance, brief: Brief, sampler: Sampler
+    ) -> Generator[Any, Any, Failure | bool]:
+        """Add the reply to the latest observation as a turn. Return False if the context has no room for one."""
+        reply_format = sampler.reply_format
+        texts = [instance.instruction, *(message["content"] for message in as_messages(instance.observation))]
+        if any(self._is_oversized(text, reply_format, sampler.context) for text in texts):
+            for call in episode.turns[-1].calls if episode.turns else ():
+                call.result = call.result[:_KEPT_OF_AN_OVERSIZED_RESULT]
+            return False
+        if not episode.turns:
+            note_opening(episode, reply_format, brief, instance.observation)
+        try:
+            context_start, prompt = next_prompt(
+                episode, reply_format, brief, instance.observation, self.config.context_turns
+            )
+        except ImageError as error:
+            return Failure(f"In turn {len(episode.turns) + 1} of the task with seed {episode.seed}, {error}")
+        if len(episode.tokens) - context_start + len(prompt) >= sampler.context:
+            return False
+        if context_start:  # earlier turns have left the context
+            sampler.end_conversation()
+        episode.tokens += prompt
+        start = len(episode.tokens)
+        sampled = yield from sampler.reply(episode.tokens[context_start:])
+        sampled.append_to(episode)
+        reply = reply_format.parse(episode.prompt_end(start), episode.tokens[start:], brief)
+        episode.turns.append(reply.as_turn(context_start, start, len(episode.tokens), as_text(instance.observation)))
+        episode.turns[-1].versions = sampled.first_and_last_versions
+        return True
 
     def _act(self, instance: TaskInstance, turn: Turn, is_last: bool) -> Coroutine:
         """Give a turn's calls to the tools, or else its actions to the task."""

@@ -8,6 +8,7 @@ from fastragen.episode import Episode
 from fastragen.rollout.formats.choice import Formats
 from fastragen.rollout.formats.protocol import Brief, ReplyFormat
 from fastragen.rollout.instance import TaskInstance
+from fastragen.rollout.outside.formats import TextFormat
 
 
 def format_for(instance: TaskInstance, formats: Formats) -> ReplyFormat:
@@ -19,7 +20,9 @@ def brief_for(instance: TaskInstance, task: LoadedTask, config: RolloutConfig) -
     return Brief(instance.instruction, config.max_actions or task.max_actions, schemas)
 
 
-def note_opening(episode: Episode, reply_format: ReplyFormat, brief: Brief, observation: Observation) -> None:
+def note_opening(
+    episode: Episode, reply_format: ReplyFormat | TextFormat, brief: Brief, observation: Observation
+) -> None:
     """Record what the first prompt is made of."""
     episode.format = reply_format.name
     if reply_format.name == "chat":

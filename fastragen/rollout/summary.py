@@ -8,6 +8,7 @@ from statistics import fmean
 from fastragen.episode import AGENT_ERROR, Episode, by_group
 from fastragen.errors import RunError, UserError
 from fastragen.rollout.formats.choice import Formats
+from fastragen.rollout.outside.episodes import text_turns
 
 logger = logging.getLogger(__name__)
 
@@ -179,10 +180,22 @@ def _summary(episodes: list[Episode], sample: list[Episode], split: str) -> dict
     return {
         "reward": fmean(episode.total_reward for episode in _rewarded_if_any(usable)),
         "turns": len(turns) / len(usable),
-        "sampled_tokens": fmean(len(episode.sampled) for episode in usable),
-        "reasoning_tokens": fmean(turn.reasoning_end - turn.reasoning_start for turn in turns),
+        **_lengths(usable),
         "invalid_turns": fmean(turn.invalid for turn in turns),
     } | values
+
+
+def _lengths(episodes: list[Episode]) -> dict[str, float]:
+    """Return the replies' lengths. An outside model's are known only as far as its server has counted them."""
+    if outside := text_turns(episodes):
+        counts = [turn.usage["completion_tokens"] for turn in outside if turn.usage is not None]
+        sampled = {"sampled_tokens": sum(counts) / len(episodes)} if len(counts) == len(outside) else {}
+        return sampled | {"cut_off_turns": fmean(turn.is_cut_off for turn in outside)}
+    turns = [turn for episode in episodes for turn in episode.turns]
+    return {
+        "sampled_tokens": fmean(len(episode.sampled) for episode in episodes),
+        "reasoning_tokens": fmean(turn.reasoning_end - turn.reasoning_start for turn in turns),
+    }
 
 
 def _rewarded_if_any(episodes: list[Episode]) -> list[Episode]:

@@ -76,10 +76,7 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
 
     A `frozen` model is not trained.
     """
-    mixture = Mixture(config.env)
-    forget_shared()
-    tasks = kept_apart(mixture.each(partial(load_task, needs_a_reward=config.needs_a_reward)))
-    _check_tasks(config, mixture, tasks)
+    mixture, tasks = load_tasks(config)
     find_advantage(config)
     find_loss(config)
     device = choose_device(config, world)
@@ -117,6 +114,15 @@ def preflight(config: Config, world: World, frozen: bool = False) -> Plan:
         max_logprob_gap=config.rollout.max_logprob_gap or (0.01 if dtype == torch.float32 else 0.2),
         cuda_graphs=config.rollout.cuda_graphs and graphs_can_run and captures_on(shape.abilities, device, dtype),
     )
+
+
+def load_tasks(config: Config) -> tuple[Mixture, dict[str, LoadedTask]]:
+    """Load the config's tasks, by their labels, and check the rest of it against them."""
+    mixture = Mixture(config.env)
+    forget_shared()
+    tasks = kept_apart(mixture.each(partial(load_task, needs_a_reward=config.needs_a_reward)))
+    _check_tasks(config, mixture, tasks)
+    return mixture, tasks
 
 
 def check_device(config: Config, plan: Plan, world: World) -> str:

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Server(ThreadingHTTPServer):
-    """`respond(path, message)` returns a status and a body, or None to hang up."""
+    """`respond(path, message)` returns a status, a body and perhaps headers, or None to hang up."""
 
     request_queue_size = 128
 
@@ -27,8 +27,10 @@ class _Handler(BaseHTTPRequestHandler):
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, message, self.headers["Authorization"]))
         if (reply := self.server.respond(self.path, message)) is not None:
-            status, body = reply
+            status, body, *headers = reply
             self.send_response(status)
+            for name, value in dict(*headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 

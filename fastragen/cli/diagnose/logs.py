@@ -129,6 +129,8 @@ def _ours(row: Row) -> Rollout | None:
         raise row.error(f"format version {cells['version']} needs a newer fastragen.")
     if cells["error"] is not None or not cells["turns"]:
         return None
+    if not cells["tokens"]:
+        raise row.error("this is an outside model's episode, which has no tokens to diagnose.")
     cells = current_episode(cells)
     tokens = with_images(cells, row.folder)["tokens"] if cells.get("images") else cells["tokens"]
     exchanges = []

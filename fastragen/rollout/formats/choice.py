@@ -17,6 +17,20 @@ logger = logging.getLogger(__name__)
 Format = TypeVar("Format", bound=ReplyFormat)
 
 
+def format_name(config: RolloutConfig, has_tools: bool, has_messages: bool) -> str:
+    """Return "tags" or "chat" for a task that has tools or gives messages, or refuse a config that cannot serve it."""
+    if config.format == "tags" and has_tools:
+        raise UserError("Tools are called in the model's own format. Set rollout.format=chat, or leave it out.")
+    if config.format == "tags" or (config.format == "auto" and not has_tools and not has_messages):
+        return "tags"
+    if (has_tools or has_messages) and config.forgets_turns:
+        raise UserError(
+            "With tools or messages the task is stated in the first turn only, which rollout.context_turns would "
+            "hide. Set rollout.context_turns=null."
+        )
+    return "chat"
+
+
 class Formats:
     """A run's reply formats. Each is made on first use, so the chat template has to suit only those that are used."""
 
@@ -47,20 +61,11 @@ class Formats:
         return self.chat if name == "chat" else self.tags
 
     def choose(self, has_tools: bool, has_messages: bool) -> ReplyFormat:
-        """Return the format for a task that has tools or gives messages, or refuse a config that cannot serve it."""
-        config = self.config
-        if config.format == "tags" and has_tools:
-            raise UserError("Tools are called in the model's own format. Set rollout.format=chat, or leave it out.")
-        if config.format == "tags" or (config.format == "auto" and not has_tools and not has_messages):
-            return self.tags
-        if (has_tools or has_messages) and (config.context_turns or config.max_turns) < config.max_turns:
-            raise UserError(
-                "With tools or messages the task is stated in the first turn only, which rollout.context_turns would "
-                "hide. Set rollout.context_turns=null."
-            )
+        """Return the format that `format_name` chooses, or refuse a chat template that cannot serve it."""
+        name = format_name(self.config, has_tools, has_messages)
         if has_tools:
             _ = self.chat.tools  # refuses a template without them
-        return self.chat
+        return self.named(name)
 
     def add_end_tokens(self, tokens: set[int]) -> None:
         """Make replies also end at these tokens, which the model's config lists."""

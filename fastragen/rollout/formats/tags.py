@@ -60,15 +60,11 @@ class TagFormat:
         self.end_tokens = self.template.end_tokens = self.end_tokens | tokens
 
     def first_prompt(self, brief: Brief, observation: Observation) -> list[int]:
-        messages = opening_messages(brief.instruction, observation)
-        instruction = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        if isinstance(instruction, Illustrated):
-            raise UserError("With rollout.format=tags, a system message cannot hold an image. Set rollout.format=chat.")
-        tokens = self.template.opening(system_prompt(instruction, brief.max_actions, self.think), _only_text(messages))
+        tokens = self.template.opening(*opening_texts(brief, observation, self.think))
         return self.template.with_images(tokens, observation)
 
     def next_prompt(self, last_token: int, observation: Observation) -> list[int]:
-        return self.template.with_images(self.template.between(last_token, _only_text(observation)), observation)
+        return self.template.with_images(self.template.between(last_token, only_text(observation)), observation)
 
     def is_complete(self, earlier: Tokens, sampled: Tokens) -> bool:
         if not self._may_end_a_tag(sampled[-1]):  # this runs for every token, and decoding is slow
@@ -186,6 +182,15 @@ class TagTemplate(ChatTemplate):
         return header.removeprefix(self.generation_prompt) if header.startswith(self.generation_prompt) else ""
 
 
+def opening_texts(brief: Brief, observation: Observation, think: bool) -> tuple[str, str]:
+    """Return the system's message and the user's that open a conversation."""
+    messages = opening_messages(brief.instruction, observation)
+    instruction = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    if isinstance(instruction, Illustrated):
+        raise UserError("With rollout.format=tags, a system message cannot hold an image. Set rollout.format=chat.")
+    return system_prompt(instruction, brief.max_actions, think), only_text(messages)
+
+
 def system_prompt(instruction: str, max_actions: int, think: bool = True) -> str:
     """The task's instruction, followed by a description of this format."""
     reasoning = f"{THINK}your reasoning{END_THINK}" if think else ""
@@ -204,6 +209,12 @@ def parse_actions(reply: str, max_actions: int) -> list[str]:
         return []
     parts = answer.split(SEPARATOR) if max_actions > 1 else [answer]
     return [part.strip() for part in parts if part.strip()][:max_actions]
+
+
+def up_to_its_end(reply: str) -> str:
+    """Return a reply without any text behind its answer, where sampling would have stopped."""
+    behind = reply.partition(END_THINK)[2].partition(ANSWER)[2].partition(END_ANSWER)[2]
+    return reply.removesuffix(behind)
 
 
 def to_open_answer(reply: str) -> str:
@@ -239,7 +250,7 @@ def _rest_of(tag: str, text: str) -> str:
     return tag[written:]
 
 
-def _only_text(observation: Observation) -> str:
+def only_text(observation: Observation) -> str:
     messages = as_messages(observation)
     if [message["role"] for message in messages] != ["user"]:
         raise UserError(

@@ -24,6 +24,8 @@ _COMPARED = 8  # tokens at the end of a prompt
 def read_episode(row: Row) -> Episode:
     if (version := row.cells.get("version")) != ROLLOUTS_VERSION:
         raise row.error(f"its format version is {version!r}, and this fastragen reads {ROLLOUTS_VERSION}.")
+    if row.cells.get("turns") and row.cells.get("tokens") == []:
+        raise row.error("it is an outside model's episode, which has no tokens to imitate. Give chat messages.")
     try:
         saved = with_images(current_episode(row.cells), row.folder)
         values = {field.name: saved[field.name] for field in fields(Episode) if field.name in saved}
