@@ -12,10 +12,12 @@ from fastragen.envs.task.protocol import LoadedTask
 from fastragen.envs.task.rewards import Reward, Score, TrainerState, Transcript
 from fastragen.episode import DECIMALS, Episode, Turn, by_group, has_images
 from fastragen.rollout.formats.protocol import ReplyFormat
+from fastragen.rollout.outside.formats import TextFormat
 from fastragen.rollout.play import EpisodeEnding
 from fastragen.rollout.runtime.failures import Failure
 from fastragen.rollout.runtime.waits import Coroutine, Gather, Job, Standing
 
+_Format = ReplyFormat | TextFormat
 _PAUSES = (0.5, 1.0, 2.0)  # seconds before a reward function whose server is busy is called again
 
 
@@ -32,7 +34,7 @@ class Judge:
         return sorted(self._cards)
 
     def score_episode(
-        self, key: int, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: ReplyFormat
+        self, key: int, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: _Format
     ) -> Coroutine:
         """Call the functions that take one episode."""
         card = Scorecard(episode, ending, task, reply_format)
@@ -112,7 +114,7 @@ class Judge:
 class Scorecard:
     """One episode, and the scores that it has been given so far."""
 
-    def __init__(self, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: ReplyFormat) -> None:
+    def __init__(self, episode: Episode, ending: EpisodeEnding, task: LoadedTask, reply_format: _Format) -> None:
         self.episode = episode
         self.ending = ending
         self.task = task
@@ -128,7 +130,7 @@ class Scorecard:
             tokens = [token for turn in episode.turns for token in episode.tokens[turn.start : turn.end]]
         if has_images(tokens):
             tokens = plain_ids(tokens)
-        text = _text(tokens, self.reply_format)
+        text = _text(tokens, episode.turns, self.reply_format)
         completion = _completion(episode, self.reply_format)
         return Transcript(ending.row, ending.answer, text, tokens, ending.prompt, completion, ending.environment)
 
@@ -217,11 +219,13 @@ def _add_reward(turn: Turn, reward: float) -> None:
         turn.rewards.insert(0, reward)
 
 
-def _text(tokens: list[int], reply_format: ReplyFormat) -> str:
+def _text(tokens: list[int], turns: list[Turn], reply_format: _Format) -> str:
+    if isinstance(reply_format, TextFormat):  # an outside model's turns have no tokens
+        return reply_format.text_of(turns)
     return reply_format.supplied_start + reply_format.template.decode(tokens, with_special=False)
 
 
-def _completion(episode: Episode, reply_format: ReplyFormat) -> Messages:
+def _completion(episode: Episode, reply_format: _Format) -> Messages:
     """Return the replies and what came between them, as TRL's messages."""
     messages: Messages = []
     for turn in episode.turns:
@@ -231,7 +235,7 @@ def _completion(episode: Episode, reply_format: ReplyFormat) -> Messages:
             messages.append(_taken_apart(turn))
         else:
             messages.append(
-                {"role": "assistant", "content": _text(episode.tokens[turn.start : turn.end], reply_format)}
+                {"role": "assistant", "content": _text(episode.tokens[turn.start : turn.end], [turn], reply_format)}
             )
         if turn is not episode.turns[-1]:  # or else a tool's result could pass for the model's answer
             messages += [call.as_result() for call in turn.calls]

@@ -15,6 +15,8 @@ from fastragen.rollout.endpoint.protocol import MODEL
 from fastragen.rollout.endpoint.session import Call, Session
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.instance import TaskInstance
+from fastragen.rollout.outside.agents import Forwarder
+from fastragen.rollout.outside.asking import Asker
 from fastragen.rollout.play import EpisodeEnding, Player, Playing, functions_need_an_answer
 from fastragen.rollout.replies import Sampler
 from fastragen.rollout.runtime.failures import Failure, failure_of, failure_of_a_program
@@ -43,14 +45,13 @@ class AgentPlayer(Player):
         if config.forgets_turns:
             raise UserError("An agent decides what history it sends. Set rollout.context_turns=null.")
 
-    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler) -> Playing:
+    def play(self, episode: Episode, instance: TaskInstance, sampler: Sampler | Asker) -> Playing:
         agent = instance.env
-        chat = sampler.reply_format
-        assert isinstance(agent, Agent) and isinstance(chat, ChatFormat)
-        episode.format = chat.name
+        assert isinstance(agent, Agent)
+        episode.format = sampler.reply_format.name
         server = self._server_on(agent.host)
         session = Session(self.config.max_turns)
-        answerer = Answerer(episode, session, chat, sampler, self.notices.once_in_a_run)
+        answerer = self._answerer(episode, session, sampler)
         if agent.command is not None:
             self._commands_keys.add(session.key)
         server.admit(session)
@@ -62,6 +63,8 @@ class AgentPlayer(Player):
             server.dismiss(session)
             running.stop()
         answerer.history.fill(episode)
+        if isinstance(answerer, Forwarder) and answerer.failure is not None:
+            return answerer.failure
         if session.has_hit_the_limit:
             self.notices.once_in_a_run(
                 f"An agent wanted more than {session.max_calls} calls, and was refused. See rollout.max_turns.", "calls"
@@ -87,6 +90,13 @@ class AgentPlayer(Player):
             kill_strays(self._commands_keys)
         if self._server is not None:
             self._server.close()
+
+    def _answerer(self, episode: Episode, session: Session, sampler: Sampler | Asker) -> Answerer | Forwarder:
+        if isinstance(sampler, Asker):
+            return Forwarder(episode, session, sampler)
+        chat = sampler.reply_format
+        assert isinstance(chat, ChatFormat)
+        return Answerer(episode, session, chat, sampler, self.notices.once_in_a_run)
 
     def _ending(self, episode: Episode, agent: Agent, result: Result) -> EpisodeEnding:
         # A last reply that only calls a tool is no answer, whatever an earlier one said.
@@ -121,7 +131,7 @@ class AgentPlayer(Player):
         return self._server
 
 
-def _answer_calls(session: Session, answerer: Answerer) -> Generator[Spawn | Wait, Any, Future[Any] | None]:
+def _answer_calls(session: Session, answerer: Answerer | Forwarder) -> Generator[Spawn | Wait, Any, Future[Any] | None]:
     """Answer calls until the agent ends, and return its future, or None if it hangs.
 
     The time limit does not run while the agent waits for the model.
