@@ -49,8 +49,12 @@ class Asker:
         self.notices = notices
         self._rng = random.Random(seed)
         self._history: list[tuple[Observation, Message]] = []
-        # top_p is sent even at 1, as a server's default may be the model's own.
-        options = vars(sampling) | {"chat_template_kwargs": config.template or None}
+        options = {
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,  # even at 1, as a server's default may be the model's own
+            "top_k": sampling.top_k,
+            "chat_template_kwargs": config.template or None,
+        }
         self._options = {name: value for name, value in options.items() if value is not None}
 
     def add_turn(
