@@ -77,7 +77,7 @@ def test_every_logged_metric_is_explained_and_no_other(make_config, tiny_model, 
             algorithm={"name": "ppo", "kl_coef": 0.1, "loss": measured_loss},
             gradients={"every": 1, "buckets": 2},
             collapse={"every": 1, "window": 2},
-            eval={"every": 1},
+            eval={"every": 1, "samples": 2},
         )
     )
     rows += train(make_config(filter={"screen": True, "pilots": 2}, train={"steps": 1}, output_dir=str(tmp_path / "b")))

@@ -16,8 +16,10 @@ from fastragen.startup.selfcheck import (
     check_divergence,
     check_fla,
     check_flash,
+    check_kernels,
     check_recurrent_decoding,
     check_sampling,
+    check_truncation,
 )
 from fastragen_kernels import (
     Teacher,
@@ -191,6 +193,13 @@ def sampling(rig):
     is_equal = actual[:, 0] == expected[:, 0]
     others = within({"share of other tokens": 1 - is_equal.double().mean().item()}, 0.02)
     return others | within({"logprobs": relative_error(actual[is_equal, 1], expected[is_equal, 1])}, 1e-4)
+
+
+def token_sets(rig, dtype):
+    check_truncation(rig.device, rig.vocab)
+    for width, softcap in [(next(iter(rig.widths.values())), None), (100, 8.0)]:
+        check_kernels(rig.device, dtype, width, softcap, vocab=rig.vocab, is_masked=True)
+    return {}
 
 
 def wide_heads_and_sinks(rig):

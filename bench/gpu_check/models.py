@@ -19,6 +19,7 @@ from fastragen.model.scoring import Scorer
 from fastragen_kernels.tree.forest import Target
 from tests.support import reference
 from tests.support.generation import generate, request
+from tests.support.restricted import assert_drawn_from_its_sets, mixed_requests
 from tests.support.synthetic import random_model
 
 
@@ -85,6 +86,18 @@ def decoding_waits(rig):
         engine.step()
         engine.step()  # the capture
         return within({"waits": count_waits(engine.step)}, 0)
+
+
+def restricted_decoding(rig):
+    """A made-up grammar, top-k and top-p under CUDA graphs. In fp32, the sets are those of transformers' warpers."""
+    model = random_model(head_dim=64).to(rig.device)
+    engine = NativeEngine(decoder_for(model), 4096, cuda_graphs=not rig.rehearse, backend="triton")
+    requests = mixed_requests(max_tokens=4 if rig.rehearse else 12)
+    with engine.awake():
+        completions = generate(engine, requests)
+    for item, completion in zip(requests, completions, strict=True):
+        assert_drawn_from_its_sets(model.cpu(), item, completion)
+    return {}
 
 
 def decoding(rig, model_type, drafts=0):

@@ -87,6 +87,15 @@ def distillation(rig):
         yield Check(f"the divergence's speed, {model}", partial(speed.divergence, width=width), is_timed=True)
 
 
+def sets(rig):
+    """Drawing from fewer tokens: the kernels, decoding under a grammar, and training under top-p on each engine."""
+    for name, dtype in (("bf16", BF16), ("fp32", FP32)):
+        yield Check(f"the head under masks, {name}", partial(kernels.token_sets, dtype=dtype))
+    yield Check("decoding from sets", models.restricted_decoding)
+    yield _training("top-p", "rollout.top_p=0.9")
+    yield _training("top-p, vLLM", "rollout.top_p=0.9", "rollout.engine=vllm", needs=["vllm"], needs_gpu=True)
+
+
 def layers(rig):
     """Fused layers and each attention route, on several architectures."""
     yield Check("a new token count does not recompile", models.recompiles)
@@ -193,6 +202,7 @@ PARTS = {
     "long": long,
     "imports": imports,
     "distillation": distillation,
+    "sets": sets,
     "layers": layers,
     "models": todays_models,
     "qwen3.5": todays_runs,

@@ -94,6 +94,8 @@ def one_of(choices: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+AGENTS = ("agent", "verifiers")  # the tasks that call the endpoint
+
 Integer = Annotated[int, BeforeValidator(not_boolean)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(not_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
@@ -429,6 +431,11 @@ class Config(Section, Storable):
             return values | {"collapse": {"every": 0} | collapse}
         return values
 
+    @property
+    def may_restrict_tokens(self) -> bool:
+        """Whether training may draw tokens from sets. Any agent can ask for a schema."""
+        return self.rollout.truncates or self.env.name in AGENTS
+
     @model_validator(mode="before")
     @classmethod
     def _more_turns_for_an_agent(cls, values: Any) -> Any:
@@ -436,7 +443,7 @@ class Config(Section, Storable):
         if not isinstance(values, dict) or not isinstance(env := values.get("env"), dict):
             return values
         rollout = values.get("rollout") or {}
-        if env.get("name") == "agent" and isinstance(rollout, dict):
+        if env.get("name") in AGENTS and isinstance(rollout, dict):
             return values | {"rollout": {"max_turns": 32} | rollout}
         return values
 

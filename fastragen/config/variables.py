@@ -88,7 +88,8 @@ def _references_in(place: Place, text: Any) -> list[re.Match[str]]:
     if not (_REFERENCE if place[-1] == "command" else _NOT_A_SENTENCE).fullmatch(text):
         return []
     is_for_an_agent = "command" in place  # which gets an endpoint and a key of its own
-    return [own for own in found if own["name"].isupper() and not (is_for_an_agent and "OPENAI_" in own["name"])]
+    of_the_endpoint = ("OPENAI_", "ANTHROPIC_") if is_for_an_agent else ()
+    return [own for own in found if own["name"].isupper() and not any(part in own["name"] for part in of_the_endpoint)]
 
 
 def _filled(text: str, found: list[re.Match[str]], variables: Mapping[str, str]) -> str:

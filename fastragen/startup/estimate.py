@@ -284,11 +284,6 @@ class Estimate:
         rows = 1 << (self._decoding_rows - 1).bit_length()
         return self._native_engine(tokens) | {"CUDA graphs": self._layer(rows) + self._sampling(rows)}
 
-    @property
-    def _may_restrict(self) -> bool:
-        """Whether tokens may be drawn from sets. Any agent can ask for a schema."""
-        return self.config.rollout.truncates or self.config.env.name in ("agent", "verifiers")
-
     def _sampling(self, rows: int) -> int:
         """The logits in fp32, and two more tensors of their size."""
         return 3 * 4 * rows * self.shape.vocab
@@ -377,7 +372,7 @@ class Estimate:
             for_a_token = shape.vocab * (4 * (1 + len(beside)) + size % 4)
             logits = min(HELD_LOGITS["gpu" if self.machine.is_gpu else "cpu"], load.tokens * for_a_token)
             logits += sum(load.tokens * own.head_width * size for own in beside)
-        if self._may_restrict:  # each token's mask, and the table that it is taken from
+        if self.config.may_restrict_tokens:  # each token's mask, and the table that it is taken from
             logits += 2 * load.tokens * shape.vocab // 8
         head_gradient = size * shape.head.trained
         # The head's gradient is summed in fp32. Except on a CPU in fp32, it is then copied.

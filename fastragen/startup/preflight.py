@@ -34,6 +34,7 @@ from fastragen.startup.selfcheck import (
     check_kernels,
     check_recurrent_decoding,
     check_sampling,
+    check_truncation,
 )
 from fastragen.startup.shape import Shape, model_shape
 from fastragen.startup.teacher import check_teacher, teachers_config
@@ -136,6 +137,10 @@ def check_device(config: Config, plan: Plan, world: World) -> str:
     if plan.kernels == "triton":
         softcap = final_softcap(model)
         check_kernels(device, dtype, shape.head_width, softcap, vocab=shape.vocab, has_bias=shape.head_has_bias)
+        if config.may_restrict_tokens:
+            check_kernels(device, dtype, shape.head_width, softcap, "triton", shape.vocab, shape.head_has_bias, True)
+        if config.rollout.truncates:
+            check_truncation(device, shape.vocab)
     if plan.kernels == "triton" and (kinds := _divergences(config)):
         check_divergence(device, dtype, kinds, final_softcap(model), shape.vocab)
     if shape.teacher is not None and shape.shares_prefixes:

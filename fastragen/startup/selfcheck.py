@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from fastragen.engines.native.sampling import draw_tokens
+from fastragen.engines.protocol import Sampling
+from fastragen.engines.restriction import Restriction
 from fastragen.model.accuracy import compare
 from fastragen.model.hf.layer_sizes import RecurrenceSizes
+from fastragen.model.token_sets import masks_for
 from fastragen_kernels import Teacher, cross_scores, group_stats, linear_logprobs, linear_loss, mi_row_stats
 from fastragen_kernels.decoding.plan import Tiling, plan_reads
 from fastragen_kernels.decoding.runs import Batch, spread
 from fastragen_kernels.devices import upload
+from fastragen_kernels.masks import ban_others, masks_of
 from fastragen_kernels.tree import (
     Flash,
     Options,
@@ -39,6 +43,7 @@ def check_kernels(
     tried: str = "triton",
     vocab: int = 1000,
     has_bias: bool = False,
+    is_masked: bool = False,
 ) -> None:
     """Check the very binaries that a model's head will use, at sizes that are no multiple of a tile."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -51,14 +56,17 @@ def check_kernels(
     index = torch.arange(tokens, device=device)
     labels = index * 37 % vocab
     bias = draw(vocab).to(device, dtype) if has_bias else None
+    allowed = masks_of((draw(tokens, vocab) > 1).to(device).scatter_(1, labels[:, None], True)) if is_masked else None
 
     def run(backend: str, precision: torch.dtype) -> dict[str, Tensor]:
         inputs = hidden.to(precision, copy=True).requires_grad_(), weight.to(precision, copy=True).requires_grad_()
         head: dict[str, Any] = {"bias": None if bias is None else bias.to(precision), "softcap": softcap}
         head |= {"temperature": 0.7, "backend": backend}
-        logprobs, entropy = linear_logprobs(*inputs, labels, **head)
+        logprobs, entropy = linear_logprobs(*inputs, labels, **head, allowed=allowed)
         d_hidden, d_weight = torch.autograd.grad((logprobs, entropy), inputs, tuple(upstream))
-        loss, _, _ = linear_loss(*inputs, labels, lambda lp, h, a, b: a * lp + b * h, tuple(upstream), **head)
+        loss, _, _ = linear_loss(
+            *inputs, labels, lambda lp, h, a, b: a * lp + b * h, tuple(upstream), **head, allowed=allowed
+        )
         fused_d_hidden, fused_d_weight = torch.autograd.grad(loss, inputs)
         return {
             "log-probs": logprobs,
@@ -211,6 +219,21 @@ def check_sampling(device: torch.device, vocab: int) -> None:
         return {"tokens": logits[0, tokens.long()].float(), "log-probs": logprobs.float()}
 
     compare("The sampling kernel", partial(run, logits, True), run(logits.double(), False), _DECODE_IN_TORCH)
+
+
+def check_truncation(device: torch.device, vocab: int) -> None:
+    """Check the kernel that cuts logits down to the sets that are kept for the trainer."""
+    logits = torch.linspace(-4, 0, vocab, device=device).repeat(3, 1)
+    logits[:, [1, vocab // 2, vocab - 1]] = torch.tensor([15.0, 15.5, 14.5], device=device)
+    samplings = [Sampling(0.7, 1, 3, True), Sampling(1, 0.6, None, True), Sampling(1, 0.1, 2, True)]
+
+    def run(has_kernel: bool) -> dict[str, Tensor]:
+        restriction = Restriction(own := logits.clone(), [None] * 3, samplings, has_kernel)
+        is_kept = own.isfinite().cpu()  # which also waits for the sets
+        sets = masks_for([restriction.set_for(row) for row in range(3)], vocab, is_kept.device)
+        return {"tokens": is_kept.float(), "sets": ban_others(torch.zeros(3, vocab), sets).exp()}
+
+    compare("The kernel for top-k and top-p", partial(run, True), run(False), _USE_TORCH)
 
 
 def check_recurrent_decoding(device: torch.device, dtype: torch.dtype, layer: RecurrenceSizes) -> None:

@@ -412,6 +412,26 @@ def test_an_agent_may_use_the_responses_api_and_lower_the_limit_but_not_set_the_
     assert [(body["temperature"], body["max_tokens"]) for body in played.sent] == [(0.5, 9), (0.5, 400)]
 
 
+def test_an_agents_demands_on_a_reply_are_passed_on_from_either_makers_api(outside):
+    schema, function = {"type": "integer"}, agents.TOOLS[0]["function"]
+    as_integer = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": False}}
+    tool = {"name": "add", "description": "Add.", "input_schema": function["parameters"], "strict": True}
+
+    def agent(row, endpoint):
+        ask = agents.client_of(endpoint).chat.completions.create
+        choices = ask(model="", messages=agents.QUESTION, response_format=as_integer, n=2).choices
+        options = {"tools": [tool], "tool_choice": {"type": "tool", "name": "add"}, "stream": True}
+        events = agents.claude_of(endpoint).messages.create(model="", max_tokens=9, messages=agents.QUESTION, **options)
+        return len(choices) == 2 and list(events)[-1].type == "message_stop"
+
+    played = outside(lambda *_: completion("5"), {"name": "agent", "run": agent})
+    first, second, forced = played.sent
+    assert played.summary["success"] == 1 and first["seed"] != second["seed"]
+    assert first["response_format"] == as_integer and '{"type": "integer"}' in first["messages"][0]["content"]
+    assert forced["tool_choice"] == {"type": "function", "function": {"name": "add"}}
+    assert forced["tools"][0]["function"]["strict"] and forced["parallel_tool_calls"] is False
+
+
 def test_a_command_is_not_given_the_key(outside):
     program = f"""
 import json, os, urllib.request as web

@@ -15,7 +15,7 @@ from fastragen.errors import RunError
 from fastragen.model.hf.probe import abilities_of, captures_on, decoder_for
 from fastragen.startup import selfcheck
 from fastragen_kernels.decoding.attention import decode_attention
-from fastragen_kernels.decoding.sampling import sample_tokens
+from fastragen_kernels.decoding.sampling import sample_tokens, truncate
 from tests.support.families import TEXT, make_model
 from tests.support.generation import PROMPT, assert_logprobs_are_the_models, completions_of, generate, request
 from tests.support.simulated.device import simulated_device
@@ -250,6 +250,13 @@ def test_the_start_up_check_stops_a_wrong_decoding_kernel(monkeypatch):
     monkeypatch.setattr("fastragen_kernels.decoding.attention.decode_attention", without_a_window)
     with pytest.raises(RunError, match="window 16"):
         selfcheck.check_decoding(torch.device("cpu"), torch.float32, 64, None, heads=(2, 1))
+
+
+def test_the_start_up_check_stops_a_kernel_that_keeps_other_sets_than_it_leaves(monkeypatch):
+    selfcheck.check_truncation(torch.device("cpu"), 1000)
+    monkeypatch.setattr("fastragen_kernels.decoding.sampling.truncate", lambda *own: truncate(*own).roll(1, 0))
+    with pytest.raises(RunError, match="top-k and top-p and PyTorch disagree"):
+        selfcheck.check_truncation(torch.device("cpu"), 1000)
 
 
 def test_the_start_up_check_stops_a_wrong_sampling_kernel(monkeypatch):

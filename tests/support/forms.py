@@ -35,6 +35,13 @@ def parsing(row, endpoint):
     return (verdict.parsed.side == "left") + verdict.parsed.is_sure / 2
 
 
+def counting(row, endpoint):
+    digits = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer", "minimum": 100}}}
+    messages = [{"role": "user", "content": "Count."}]
+    reply = client_of(endpoint).chat.completions.create(model="any", messages=messages, response_format=digits)
+    return int(reply.choices[0].message.content[:3]) / 1000
+
+
 def function(name, schema, strict=True):
     return {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
 

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 from urllib.parse import urlsplit
 
-from fastragen.envs.agent.guardian import KEY_VARIABLE, Guardian, kill_group, kill_holders
+from fastragen.envs.agent.guardian import KEY_VARIABLE, OF_A_RANK, Guardian, kill_group, kill_holders
 from fastragen.envs.task.awaiting import shared_loop
 
 NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 _KEPT = 2**16  # bytes, of the end of each of a command's outputs
-_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PATIENCE = 1.0  # seconds for a killed program's output to end
 _guardian = Guardian()
 
@@ -155,7 +154,7 @@ class _Tail:
 def _variables(endpoint: Endpoint) -> dict[str, str]:
     host = urlsplit(endpoint.base_url).hostname
     # The Agents SDK would send its traces to OpenAI. Without the ranks' variables, a program's torch runs by itself.
-    variables = {NO_TRACING: "1"} | {k: v for k, v in os.environ.items() if k not in _OF_A_RANK}
+    variables = {NO_TRACING: "1"} | {k: v for k, v in os.environ.items() if k not in OF_A_RANK}
     for name in ("no_proxy", "NO_PROXY"):
         variables[name] = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), host]))
     return variables | {

@@ -160,6 +160,8 @@ def _class_and_options(config: EnvConfig, key: str) -> tuple[type, dict[str, Any
 
 
 def _names_a_function(option: Any) -> bool:
+    if isinstance(option, dict) and "mcp" in option:
+        return True
     if isinstance(option, dict | list | tuple):
         return any(map(_names_a_function, option.values() if isinstance(option, dict) else option))
     return callable(option) or (isinstance(option, str) and ":" in option)

@@ -40,6 +40,7 @@ class OpenAiBody(Body):
             only,
             must_call=choice == "required",
             calls_once=self.parallel_tool_calls is False or (only is not None and listed == [self.tool_choice]),
+            is_schema_strict=bool(_fields(reply_format).get("strict")),
         )
 
 

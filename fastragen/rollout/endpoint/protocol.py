@@ -35,6 +35,7 @@ class Demands:
     only: Collection[str] | None = None  # the tools that it may call, if not all
     must_call: bool = False
     calls_once: bool = False
+    is_schema_strict: bool = True  # a grammar enforces it either way, but an outside model's server may not
 
 
 @dataclass(frozen=True)

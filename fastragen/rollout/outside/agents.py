@@ -13,7 +13,8 @@ from typing import Any
 
 from fastragen.data.messages import Messages
 from fastragen.episode import Episode, ToolCall
-from fastragen.rollout.endpoint.protocol import Answer, Query, Refusal
+from fastragen.errors import UserError
+from fastragen.rollout.endpoint.protocol import ANY_OBJECT, Answer, Json, Query, Refusal
 from fastragen.rollout.endpoint.session import Call, Session
 from fastragen.rollout.formats.protocol import Brief, Reply
 from fastragen.rollout.outside.asking import Asked, Asker
@@ -57,13 +58,15 @@ class Forwarder:
         query = call.query
         if not self.session.is_open:
             return
+        if query.wants_logprobs or not query.replies:
+            raise UserError("The agent asks for log-probs or counts tokens, which takes a local model's tokens.")
         for option in query.notices:
             notice = f"The agent's option {option!r:.60} is not passed on, as training would not follow it."
             self.asker.notices.once_in_a_run(notice, f"option {option}")
         self.episode.tools += [tool for tool in query.tools if tool not in self.episode.tools]
         self.history.note_results(query.messages)
         self.history.replies[call] = None
-        asked = yield from self.asker.ask(query.messages, query.tools, query.max_tokens)
+        asked = yield from self.asker.ask(query.messages, query.tools, query.max_tokens, _demands_of(query))
         if not self.session.is_open:
             return
         self.is_out_of_context = asked is None
@@ -78,7 +81,7 @@ class Forwarder:
             call.answer.set_result(self._finish(call, asked))
 
     def _finish(self, call: Call, asked: Asked) -> Answer:
-        reply = self._read(asked, call.query)
+        reply, stop = self._read(asked, call.query)
         self.history.replies[call] = asked, reply
         calls = []
         for own, sent in zip(reply.calls, asked.said.calls, strict=False):
@@ -88,25 +91,48 @@ class Forwarder:
                 calls.append({"id": name, "name": own.name, "arguments": json.dumps(own.arguments, ensure_ascii=False)})
         usage = asked.said.usage
         return Answer(
-            id=secrets.token_hex(12),
             content=reply.content or "",
             reasoning=reply.thought,
             calls=calls,
             is_cut_off=asked.said.is_cut_off,
             prompt_tokens=0 if usage is None else usage.prompt_tokens,
-            shared_tokens=0,
+            stop=stop,
             reply_tokens=0 if usage is None else usage.completion_tokens,
-            reasoning_tokens=0,
         )
 
-    def _read(self, asked: Asked, query: Query) -> Reply:
-        """Parse a reply. Stop texts are applied here, since a server would also look for them in the reasoning."""
+    def _read(self, asked: Asked, query: Query) -> tuple[Reply, str | None]:
+        """Parse a reply, and find any stop text. A server would look for that in the reasoning too."""
         reply, _ = self.asker.reply_format.parse(asked.said, Brief(tools=query.tools))
         content = reply.content or ""
-        if stops := [content.index(stop) for stop in query.stop if stop in content]:
-            content = content[: min(stops)].rstrip()
-            return replace(reply, content=content, actions=[content], calls=[])
+        if stop := min((own for own in query.stop if own in content), key=content.index, default=None):
+            content = content.partition(stop)[0].rstrip()
+            return replace(reply, content=content, actions=[content], calls=[]), stop
         for call in reply.calls:
             if call.name and all(call.name != tool["function"]["name"] for tool in query.tools):
                 call.failure = "unknown"
-        return reply
+        return reply, None
+
+
+def _demands_of(query: Query) -> Json:
+    """Return the options that ask the server for what a grammar would enforce on a local model."""
+    demands = query.demands
+    options: Json = {}
+    if demands.schema == ANY_OBJECT:
+        options["response_format"] = {"type": "json_object"}
+    elif demands.schema is not None:
+        schema = {"name": "reply", "schema": demands.schema, "strict": demands.is_schema_strict}
+        options["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if query.tools:
+        functions = [tool["function"] for tool in query.tools]
+        functions = [own | {"strict": True} if own["name"] in demands.strict else own for own in functions]
+        options["tools"] = [{"type": "function", "function": own} for own in functions]
+        options |= {"parallel_tool_calls": False} if demands.calls_once else {}
+        options |= {"tool_choice": "required"} if demands.must_call else {}
+    if demands.only is not None:
+        named = [{"type": "function", "function": {"name": name}} for name in demands.only]
+        allowed = {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": options.get("tool_choice", "auto"), "tools": named},
+        }
+        options["tool_choice"] = named[0] if demands.must_call and len(named) == 1 else allowed
+    return options

@@ -78,11 +78,19 @@ class Asker:
         return True
 
     def ask(
-        self, messages: Messages, tools: Sequence[dict[str, Any]], max_tokens: int | None = None
+        self,
+        messages: Messages,
+        tools: Sequence[dict[str, Any]],
+        max_tokens: int | None = None,
+        demands: dict[str, Any] | None = None,
     ) -> Generator[Wait, Any, Asked | Failure | None]:
-        """Return a reply, or None if the messages fill the context. `max_tokens` can only lower the config's."""
+        """Return a reply, or None if the messages fill the context.
+
+        `max_tokens` can only lower the config's. `demands` are further options, about the reply's form.
+        """
         limit = min(max_tokens or self.config.max_tokens, self.config.max_tokens)
         options = self._options | {"seed": self._rng.getrandbits(31)} | ({"tools": list(tools)} if tools else {})
+        options |= demands or {}
         inbox = Inbox()
 
         def request() -> None:

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from collections import deque
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,10 +17,14 @@ from fastragen.rollout.formats.protocol import Brief, Reply
 from fastragen.rollout.formats.reasoning import THINK_TAGS, split_message
 from fastragen.rollout.formats.tags import ANSWER, END_THINK, THINK
 from fastragen.rollout.formats.template import said
-from fastragen.rollout.formats.tool_syntax import Syntax
+from fastragen.rollout.formats.tool_syntax import SYNTAXES
 from fastragen.rollout.outside.client import Said
 
-_CALL = Syntax("", r"(?P<name>\S+) (?P<body>.*)", "a tool's name, with a JSON object of its arguments", ())
+_CALL = replace(
+    SYNTAXES["hermes"],
+    parts=r"(?P<name>\S+) (?P<body>.*)",
+    example="a tool's name, with a JSON object of its arguments",
+)
 _MESSAGE_KEYS = ("role", "name", "tool_call_id", "reasoning_content", "reasoning")
 
 

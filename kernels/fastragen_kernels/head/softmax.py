@@ -1,5 +1,7 @@
 """The mathematics of a softmax taken in slices, and of its gradient, common to all kernels and both back ends."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,9 @@ def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def tile_statistics(logits: Tensor, labels: Tensor, temperature: float, out: Tensor, with_entropy: bool) -> None:
+def tile_statistics(
+    logits: Tensor, labels: Tensor, temperature: float, out: Tensor, with_entropy: bool, is_masked: bool = False
+) -> None:
     """Fill `out` [4, rows] for one slice. `logits` is left holding s; see `merge_slices`."""
     position, present = _locate(labels, logits.shape[1])
     out[3] = logits.gather(1, position).where(present, 0)[:, 0]
@@ -55,19 +59,24 @@ def tile_statistics(logits: Tensor, labels: Tensor, temperature: float, out: Ten
     shifted = logits.sub_(peak[:, None])
     if temperature != 1:
         shifted /= temperature
-    weights = shifted.exp()
+    weights = _exp(shifted, is_masked)
     out[1] = weights.sum(1)
     # 0 × −inf is the only NaN that is dropped here, since any other also shows in the plain sum.
     out[2] = weights.mul_(shifted).nansum(1) if with_entropy else 0
 
 
-def tile_gradients(logprobs: Tensor, labels: Tensor, terms: Tensor) -> Tensor:
+def tile_gradients(logprobs: Tensor, labels: Tensor, terms: Tensor, is_masked: bool = False) -> Tensor:
     """Turn a tile of log-probs, in place, into the gradient at its logits."""
     a, b, c = terms[2:, :, None]
-    probs = logprobs.clamp_(min=FLOOR).exp()
+    probs = _exp(logprobs.clamp_(min=FLOOR), is_masked)
     gradients = torch.addcmul(-b, logprobs, -c, out=logprobs).mul_(probs)
     position, present = _locate(labels, gradients.shape[1])
     return gradients.scatter_add_(1, position, a.where(present, 0))
+
+
+def _exp(values: Tensor, is_masked: bool) -> Tensor:
+    """On x86, `exp` is ten times as slow where it underflows, as it does for every banned token. `exp2` is not."""
+    return (values * math.log2(math.e)).exp2_() if is_masked else values.exp()
 
 
 def _locate(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -59,9 +59,10 @@ def _partials(
 ) -> Tensor:
     slices = spans(len(head.weight), backward_tile(hidden)[1])
     partials = hidden.new_empty(4, len(slices), len(hidden), dtype=wide_dtype(hidden.dtype))
+    is_masked = head.allowed is not None
     for index, columns in enumerate(slices):
         logits = _logits(hidden, head.columns(columns))
-        tile_statistics(logits, labels - columns.start, head.temperature, partials[:, index], with_entropy)
+        tile_statistics(logits, labels - columns.start, head.temperature, partials[:, index], with_entropy, is_masked)
         if keep is not None:
             keep.append((columns, logits))
     return partials
@@ -72,7 +73,7 @@ def _gradients(logprobs: Tensor, labels: Tensor, head: Head, terms: Tensor) -> T
     if head.softcap is not None:
         capped = (logprobs + terms[1, :, None]).mul_(head.temperature).add_(terms[0, :, None])
         slope = (1 - capped.div_(head.softcap).square_()).clamp_(min=0)  # a banned token's would be −inf
-    gradients = tile_gradients(logprobs, labels, terms)
+    gradients = tile_gradients(logprobs, labels, terms, head.allowed is not None)
     if slope is not None:
         gradients *= slope
     return gradients.to(head.weight.dtype) if has_matrix_units(gradients.device) else gradients
