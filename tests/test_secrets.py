@@ -223,7 +223,7 @@ def test_shell_lines_instructions_and_templates_keep_their_own_variables(monkeyp
     for env in (
         {"command": "${HOME}/agent.sh"},
         {"command": "curl ${OPENAI_BASE_URL}/models ${NOT_SET}"},
-        {"command": ["sh", "-c", "echo ${NOT_SET}", "${OPENAI_API_KEY}"]},
+        {"command": ["sh", "-c", "echo ${NOT_SET}", "${OPENAI_API_KEY}", "${ANTHROPIC_API_KEY}"]},
         {"instruction": "Print ${HOME} in bash.", "template": "${question}", "tag": "<hidden>", "formula": "${2}^{n}$"},
     ):
         config = config_with(**env)

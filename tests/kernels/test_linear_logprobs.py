@@ -131,7 +131,9 @@ def test_a_low_temperature_leaves_a_certain_label_no_gradient(backend):
 
 @triton.jit
 def last_tile(matrix, out, size):
-    logits = _logits(matrix, matrix, None, None, size - 16, size - 16, size, size, 16, 16, 16, 16, False, "ieee")
+    logits = _logits(
+        matrix, matrix, None, None, 0, None, size - 16, size - 16, size, size, 16, 16, 16, 16, False, "ieee"
+    )
     tl.store(out + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :], logits)
 
 

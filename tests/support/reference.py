@@ -87,7 +87,7 @@ def full_divergence(hidden, weight, teacher, bias=None, temperature=1.0, softcap
         logits = hidden.double() @ weight.double().T + (0 if bias is None else bias.double())
         return (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / temperature
 
-    theirs = logits_of(teacher.hidden, *teacher.head).detach()
+    theirs = logits_of(teacher.hidden, *teacher.head[:4]).detach()
     return divergence_of(logits_of(hidden, weight, bias, temperature, softcap), theirs, teacher.kind)
 
 

@@ -108,9 +108,8 @@ class VllmEngine:
         self._pending: dict[str, _Pending] = {}
         self._orders: Orders = [], []
         self._has_cached = False
-        self._restricting = None
-        if not any(config.rollout.vllm.get(name) for name in OTHER_SAMPLERS):
-            self._restricting = RestrictingSampler(self.llm, uses_triton(config.train.kernels, device), self._share)
+        self._config = config
+        self._restricting: RestrictingSampler | None = None  # until a request needs it, vLLM is left as it is
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:
@@ -164,12 +163,7 @@ class VllmEngine:
             "stop_token_ids": sorted(request.end_tokens),
         }
         if request.is_restricted:
-            if self._restricting is None:
-                raise UserError(
-                    "The agent asks for a schema, a strict tool or a forced call, which cannot be enforced under "
-                    "vLLM's speculative decoding or sharded sampling. Remove that from rollout.vllm."
-                )
-            options |= self._restricting.watch(name, request)
+            options |= self._restricting_sampler().watch(name, request)
         tokens = request.prompt + begun.tokens
         prompt: Prompt = tokens
         if self.encoder is not None and has_images(request.prompt):
@@ -204,9 +198,19 @@ class VllmEngine:
             self._count_inputs(pending)
         return {own.key: Begun(list(own.tokens), list(own.logprobs), dict(own.sets)) for own in self._pending.values()}
 
+    def _restricting_sampler(self) -> RestrictingSampler:
+        if self._restricting is None:
+            if other := next(filter(self._config.rollout.vllm.get, OTHER_SAMPLERS), None):
+                raise UserError(
+                    "The agent asks for a schema, a strict tool or a forced call, which cannot be enforced under "
+                    f"rollout.vllm.{other}. Remove that key."
+                )
+            has_kernel = uses_triton(self._config.train.kernels, self.device)
+            self._restricting = RestrictingSampler(self.llm, has_kernel, self._share)
+        return self._restricting
+
     def _keep_set(self, name: str, pending: _Pending) -> None:
-        assert self._restricting is not None
-        if (drawn_from := self._restricting.take_set(name, len(pending.tokens))) is not None:
+        if (drawn_from := self._restricting_sampler().take_set(name, len(pending.tokens))) is not None:
             pending.sets[len(pending.tokens)] = drawn_from
 
     def _count_inputs(self, pending: _Pending) -> None:
@@ -263,6 +267,8 @@ class VllmEngine:
         if self._restricting is not None:
             self._restricting.forget(aborts)
         for name, prompt, options in additions:
+            if "extra_args" in options:  # a rank that only repeats the first one's calls learns of it here
+                self._restricting_sampler()
             fixed = {"logprobs": 0, "detokenize": False, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
             if isinstance(prompt, ImagePrompt):
                 processed = prompt.for_engine(engine.model_config)
