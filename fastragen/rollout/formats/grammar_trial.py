@@ -18,27 +18,31 @@ class Trials:
         self._process: subprocess.Popen[bytes] | None = None
 
     def is_within_limits(self, grammar: str) -> bool:
-        if self._process is None or self._process.poll() is not None:
-            self._process = subprocess.Popen(
+        # It is put back only once it has answered, so an interrupted trial leaves no answer for the next to read.
+        process, self._process = self._process, None
+        if process is None or process.poll() is not None:
+            process = subprocess.Popen(
                 [sys.executable, "-P", __file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # so that Ctrl-C does not make a good grammar look bad
             )
-            if not self._answers():
+            if not _survives(process, 'start: "a"'):
                 raise RuntimeError("The process that tries grammars did not start.")
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(grammar).encode() + b"\n")
-            self._process.stdin.flush()
-        return self._answers()
+        if is_alive := _survives(process, grammar):
+            self._process = process
+        return is_alive
 
-    def _answers(self) -> bool:
-        assert self._process is not None and self._process.stdout is not None
-        if not (has_answered := bool(self._process.stdout.readline())):
-            self._process.communicate()
-        return has_answered
+
+def _survives(process: subprocess.Popen[bytes], grammar: str) -> bool:
+    assert process.stdin is not None and process.stdout is not None
+    with suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(grammar).encode() + b"\n")
+        process.stdin.flush()
+    if not (has_answered := bool(process.stdout.readline())):
+        process.communicate()
+    return has_answered
 
 
 def _serve() -> None:
@@ -47,7 +51,6 @@ def _serve() -> None:
     for kind, most in (_LIMITS | {resource.RLIMIT_CORE: 0}).items():
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(kind, (most, most))
-    print(flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, SECONDS)
         LLMatcher.validate_grammar(json.loads(line))
