@@ -432,6 +432,18 @@ def test_an_agents_demands_on_a_reply_are_passed_on_from_either_makers_api(outsi
     assert forced["tools"][0]["function"]["strict"] and forced["parallel_tool_calls"] is False
 
 
+def test_an_agent_gets_a_malformed_call_as_text_and_no_logprobs(outside):
+    def agent(row, endpoint):
+        options = {"model": "", "messages": agents.QUESTION, "tools": agents.TOOLS}
+        ask = agents.client_of(endpoint).chat.completions.create
+        with pytest.raises(Exception, match="need a local model"):
+            ask(**options, logprobs=True)
+        return "{a}" in ask(**options).choices[0].message.content
+
+    played = outside(lambda *_: completion("", tool_calls=[calling("add", "{a}")]), {"name": "agent", "run": agent})
+    assert played.summary["success"] == 1
+
+
 def test_a_command_is_not_given_the_key(outside):
     program = f"""
 import json, os, urllib.request as web

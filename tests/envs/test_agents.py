@@ -108,6 +108,7 @@ def test_metrics_do_not_stand_in_for_a_reward_and_a_reward_may_have_that_name():
     (without,), (named,) = (play_agent(giving(result), five()) for result in (FIGURES, {"metrics": 2}))
     assert without.forfeit == "agent_failed" and "must return its reward" in without.notes["agent_error"]
     assert (named.total_reward, named.rewards, named.metrics) == (2, {"metrics": 2}, {})
+    assert play_agent(giving({"metrics": None, "right": 1}), five())[0].success
 
 
 async def cancelled(row, endpoint):

@@ -53,6 +53,7 @@ def test_anthropics_client_makes_the_episode_of_the_built_in_loop(options):
         (END, {}, [""], "end_turn"),
         ("1234567", {"max_tokens": 3}, ["123"], "max_tokens"),
         ("1234567", {"stop_sequences": ["9", "45"]}, ["123"], "stop_sequence"),
+        ("\nObs: 1", {"stop_sequences": ["\nObs", "45"]}, [""], "stop_sequence"),
         (
             "So." + call("f", '{"a": 1}') + call("f") + END,
             {"tools": [{"name": "f", "input_schema": {"type": "object"}}]},
@@ -71,9 +72,10 @@ def test_a_messages_fields(reply, options, blocks, reason, is_streamed):
             return count, stream.get_final_message()
 
     (count, message), episode = outcome(agent, saying(reply), max_turns=1)
+    stop = next((own for own in options.get("stop_sequences", ()) if own in reply), None)
     fields = {"text": "text", "thinking": "thinking", "tool_use": "input"}
     assert [getattr(block, fields[block.type]) for block in message.content] == blocks
-    assert (message.stop_reason, message.stop_sequence) == (reason, "45" if reason == "stop_sequence" else None)
+    assert (message.stop_reason, message.stop_sequence) == (reason, stop)
     assert count.input_tokens == message.usage.input_tokens == episode.turns[0].start
     assert message.usage.output_tokens == len(episode.sampled)
 
@@ -94,13 +96,13 @@ def test_both_makers_messages_are_read_alike():
     ]
     calls = [{"id": "a", "function": {"name": "f", "arguments": '{"x": 1}'}}]
     openais = [
-        {"role": "system", "content": "See."},
+        {"role": "system", "content": "See.\nSee."},
         {"role": "user", "content": [text, image_url]},
         {"role": "assistant", "content": "See.", "reasoning_content": "Hm.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "a", "content": [image_url]},
         {"role": "user", "content": "See."},
     ]
-    read = Message({"system": [text], "messages": theirs}, MessageReader()).query.messages
+    read = Message({"system": [text, text], "messages": theirs}, MessageReader()).query.messages
     assert read == ChatCompletion({"messages": openais}, MessageReader()).query.messages
     assert len(read[1]["content"].pictures) == len(read[3]["content"].pictures) == 1
 

@@ -8,10 +8,12 @@ import openai
 import pytest
 
 from fastragen.config.schema import RolloutConfig
+from fastragen.episode import ToolCall
 from fastragen.rollout.formats import grammar
 from fastragen.rollout.formats.chat import ChatFormat
 from fastragen.rollout.formats.grammar import Guide, grammar_for
 from fastragen.rollout.formats.grammar_rules import Form, Unenforceable
+from fastragen.rollout.formats.protocol import Draft
 from tests.rollout.test_endpoint import GOOD, ask, saying, send
 from tests.rollout.test_real_tool_templates import MODELS, tokenizer_with
 from tests.support.agents import QUESTION, TOOLS, client_of, outcome
@@ -62,6 +64,7 @@ def check_random_replies(tokenizer, demand, count=12, **settings):
 @pytest.mark.parametrize("has_marker_tokens", [True, False])
 def test_every_reply_that_ends_fits(demand, has_marker_tokens):
     turns = check_random_replies((tool_tokenizer if has_marker_tokens else byte_tokenizer)(THINKING), demand)
+    assert demand != "either" or {bool(turn.calls) for turn in turns} == {True, False}
     assert demand == "strict" or {turn.thought is None for turn in turns} == {True, False}
 
 
@@ -87,8 +90,58 @@ def test_real_templates(name):
         assert accepts(grammar_for(form, state, chat), tokenizer.encode(reply, add_special_tokens=False)), reply
 
 
+@pytest.mark.peers
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "gptoss"])
+def test_a_call_as_the_template_writes_it_is_allowed(name):
+    chat = ChatFormat(tokenizer_with(name, MODELS[name].eos), RolloutConfig())
+    state = "open" if chat.markers.opened_by(chat.template.generation_prompt) else "optional"
+    prompt = chat.template.encode(chat.template.generation_prompt)
+    nested = {"note": "a b", "to": {"row": 1, "side": "left"}, "tags": [False, True], "speed": None}
+    for schema, arguments in [(SCHEMAS["move"], nested), ({"type": "object"}, {"any": "x", "other": 2})]:
+        tokens = chat.write(prompt, Draft("", [], [ToolCall("f", arguments)]))
+        tokens = chat.template.encode(chat.template.decode(tokens).replace("[CALL_ID]call00000", ""))
+        assert accepts(grammar_for(Form(None, [("f", schema)]), state, chat), tokens), chat.template.decode(tokens)
+
+
+NAMED = {"type": "object", "properties": {"name": {"type": "string"}, "parameters": {}}, "required": ["name"]}
+NOTED = {"type": "string", "nullable": True, "example": "a", "x-order": 1}
+UNION = {"oneOf": [{"type": "object", "properties": {"k": {"const": n}}, "required": ["k"]} for n in "ab"]}
+IN_TAGS = "<tool_call>\n<function=f>\n<parameter=a>\n{}\n</parameter>\n</function>\n</tool_call>".format
+
+
+@pytest.mark.parametrize(
+    ("syntax", "schema", "argument", "reply", "is_allowed"),
+    [
+        ("llama", NAMED, {}, '{"name": "Ann"}', True),
+        ("llama", NAMED, {}, '{"name": "f", "parameters": {"a": 1}}', True),
+        ("llama", None, {}, 'Set "name" to {"name": "Ann"}.', True),
+        ("llama", None, {}, 'So {"name": "g", "parameters": {}}', False),
+        ("hermes", None, {}, "```\n1\n```", True),
+        ("hermes", None, {}, "<think>a `</think>` b", False),
+        ("hermes", {"enum": ["1E100", "1E10"]}, {}, '"1E100"', True),
+        ("qwen_xml", None, NOTED, IN_TAGS("any"), True),
+        ("qwen_xml", None, UNION | {"discriminator": {}}, IN_TAGS('{"k": "b"}'), True),
+        ("qwen_xml", None, {"enum": [f"n{n}" for n in range(2500)]}, IN_TAGS("n2499"), True),
+        ("qwen_xml", None, {"type": "boolean"}, IN_TAGS("False"), True),
+        ("qwen_xml", None, {"type": "boolean"}, IN_TAGS("None"), False),
+    ],
+)
+def test_what_a_grammar_allows(syntax, schema, argument, reply, is_allowed):
+    chat = ChatFormat(TOKENIZER, RolloutConfig(tool_syntax=syntax))
+    compiled = grammar_for(Form(schema, [("f", of_a(argument))]), "optional", chat)
+    assert accepts(compiled, TOKENIZER.encode(reply + END)) == is_allowed
+
+
+def test_with_no_tool_allowed_the_reply_is_text():
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}}
+    reply, _ = outcome(lambda e: ask(e, tools=TOOLS, tool_choice=choice, n=3), Wanderer(TOKENIZER))
+    assert not any(own.message.tool_calls for own in reply.choices)
+
+
 def accepts(compiled, tokens):
-    return Guide(compiled).allowed([], tokens[:-1]) is not None
+    guide = Guide(compiled)
+    allowed = guide.allowed([], tokens[:-1])
+    return allowed is not None and guide.error is None and bool(as_booleans(allowed, 1024)[tokens[-1]])
 
 
 def test_a_budget_may_close_the_reasoning_in_the_middle_of_a_character():

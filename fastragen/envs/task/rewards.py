@@ -207,9 +207,9 @@ def without_metrics(result: Any) -> tuple[Any, Mapping[str, Any]]:
 
     A result that holds nothing else becomes None.
     """
-    if not isinstance(result, Mapping) or not isinstance(metrics := result.get("metrics"), Mapping):
+    if not isinstance(result, Mapping) or not isinstance(metrics := result.get("metrics", 0), Mapping | None):
         return result, {}
-    return {name: value for name, value in result.items() if name != "metrics"} or None, metrics
+    return {name: value for name, value in result.items() if name != "metrics"} or None, metrics or {}
 
 
 def row_of(env: Any) -> dict[str, Any]:

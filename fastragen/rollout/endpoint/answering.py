@@ -188,7 +188,9 @@ class Answerer:
     def _read(self, prompt_end: Tokens, tokens: Tokens, query: Query) -> Reply:
         """Parse a reply. If a tool call in it cannot be read, it all stays text, as from an inference server."""
         reply = self.chat.parse(prompt_end, tokens, Brief(tools=query.tools))
-        if query.demands.schema is not None and reply.content:  # what looks like a call is inside one of its strings
+        names = [tool["function"]["name"] for tool in query.tools]
+        is_answer = reply.content or any(call.name not in names for call in reply.calls)
+        if query.demands.schema is not None and is_answer:  # JSON can look like a call, or hold one in a string
             return self.chat.parse(prompt_end, tokens, Brief())
         if any(call.failure for call in reply.calls):
             as_text = self.chat.parse(prompt_end, tokens, Brief())
@@ -196,7 +198,7 @@ class Answerer:
                 reply, content=as_text.content, actions=as_text.actions, calls=[ToolCall("", {}, "", "malformed")]
             )
         for call in reply.calls:
-            if all(call.name != tool["function"]["name"] for tool in query.tools):
+            if call.name not in names:
                 call.failure = "unknown"
         return reply
 
@@ -206,7 +208,8 @@ def _cannot_enforce(reason: str) -> Refusal:
 
 
 def _up_to_any(stops: list[str], reply: Reply) -> tuple[str, str | None]:
-    """Return a reply's content up to the first stop text, and that. It may end in white space that the content lost."""
-    content = (reply.content or "") + reply.text[len(reply.text.rstrip()) :]
+    """Return a reply's content up to the first stop text, and that. It may have white space that the content lost."""
+    lead = reply.text[: -len(reply.text.lstrip())] if reply.thought is None else ""
+    content = lead + (reply.content or "") + reply.text[len(reply.text.rstrip()) :]
     end, stop = min(((content.index(stop), stop) for stop in stops if stop in content), default=(None, None))
-    return content[:end].rstrip(), stop
+    return content[:end].strip(), stop

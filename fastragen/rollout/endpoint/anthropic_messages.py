@@ -166,7 +166,7 @@ def _as_chat(message: _Message) -> Iterator[Json]:
         match message.role, block["type"]:
             case "user", "tool_result":
                 result = block.get("content") or ""
-                content = result if isinstance(result, str) else list(map(_part, result))
+                content = result if isinstance(result, str) else _on_lines(list(map(_part, result)))
                 yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
             case "assistant", "tool_use":
                 function = {"name": block["name"], "arguments": json.dumps(block["input"])}
@@ -176,7 +176,15 @@ def _as_chat(message: _Message) -> Iterator[Json]:
             case _:
                 said["content"].append(_part(block))
     if said["content"] or message.role != "user" or not message.content:
-        yield said | {"content": said["content"] or ""}
+        yield said | {"content": _on_lines(said["content"]) or ""}
+
+
+def _on_lines(parts: list[Json]) -> list[Json]:
+    """Part neighbouring texts by a line break. Anthropic's blocks are paragraphs, where OpenAI's parts are pieces."""
+    return [
+        part | {"text": f"\n{part['text']}"} if number and "text" in part and "text" in parts[number - 1] else part
+        for number, part in enumerate(parts)
+    ]
 
 
 def _part(block: Json) -> Json:

@@ -19,15 +19,15 @@ def settled(chat: ChatFormat, query: Query, prompt_end: Tokens, tokens: Tokens) 
         return "", ""
     if span is not None and not span.is_closed:
         return _without_start_of([markers.closing], text[span.inner]).strip(), ""
-    rest = text if span is None else text[span.end :]
+    rest = text if span is None else text[span.end :].lstrip()
     unsure = [*query.stop, *(["<|"] if markers.has_parts else [])]
     if query.tools:
         syntax = chat.tools.syntax
         unsure += [*syntax.markers, *(() if syntax.spelling.follows_text else _UNMARKED_CALLS)]
         rest = rest[: call.start() if (call := re.search(syntax.region, rest, re.S)) else None]
-    rest = re.sub(markers.framing, "", rest).lstrip()
+    rest = re.sub(markers.framing, "", rest)
     rest = rest[: min((rest.index(own) for own in unsure if own in rest), default=None)]
-    return "" if span is None else text[span.inner].strip(), _without_start_of(unsure, rest).rstrip()
+    return "" if span is None else text[span.inner].strip(), _without_start_of(unsure, rest).strip()
 
 
 def _without_start_of(texts: Sequence[str], text: str) -> str:

@@ -47,7 +47,9 @@ def _compiled(as_json: str, reasoning: Reasoning, chat: ChatFormat, end_tokens: 
     form = Form(**json.loads(as_json))
 
     def matcher(reasoning: Reasoning) -> Any:
-        rules = Rules(controls, chat.markers, chat.tools.syntax if form.tools else None).grammar(form, reasoning)
+        rules = Rules(controls, chat.markers, chat.tools.syntax if form.tools or form.schema is None else None).grammar(
+            form, reasoning
+        )
         if not _trials.is_within_limits(rules):
             raise Unenforceable(f"it is too deep to compile, or takes more than {SECONDS:g} s or 1 GiB")
         compiled = LLMatcher(tokenizer, rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -118,7 +120,7 @@ class Guide:
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
         for token in bits.nonzero()[0]:
             text = self._bytes_of([token])
-            if text[:1].isalpha():  # so this is text, and no number
+            if text[:1].isalpha() or text[:1] == b'"':  # so this is text, and no number
                 return mask
             bits[token] = not re.match(rb"\+?\d{3}", digits + text)
         return np.packbits(bits, bitorder="little").tobytes() if bits.any() else mask

@@ -27,10 +27,11 @@ class Spelling:
 
     call: str  # with NAME and ARGUMENTS
     between: str | None  # two calls, if there can be several
-    opening: str  # the text that starts a call, and so cannot be plain text
+    opening: str  # what starts a call, and so cannot be plain text. It is a pattern unless the call `follows_text`.
     argument: str | None = None  # with KEY and VALUE, unless the arguments are one JSON object
     comma: str = ""  # between two of those
     quote: str = ""  # around a VALUE that is text
+    sorts_keys: bool = False
     follows_text: bool = True  # whether a reply can say something before its calls
 
 
@@ -159,7 +160,7 @@ SYNTAXES = {
         rf"<\|tool_call>\s*+call:{_NAME}\s*+(?P<body>\{{.*)<tool_call\|>",
         '<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:NUMBER}<tool_call|>',
         ("<|tool_call>", "<tool_call|>", '<|"|>'),
-        Spelling("<|tool_call>call:NAME{ARGUMENTS}<tool_call|>", "", "<|tool_call>", "KEY:VALUE", ",", '<|"|>'),
+        Spelling("<|tool_call>call:NAME{ARGUMENTS}<tool_call|>", "", "<|tool_call>", "KEY:VALUE", ",", '<|"|>', True),
         lambda body, _: gemma_arguments(body),
     ),
     "harmony": Syntax(  # the recipient stands before the channel or after it
@@ -171,7 +172,7 @@ SYNTAXES = {
         Spelling(
             "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
             None,
-            "<|message|>",
+            r"<\|message\|>",
             follows_text=False,
         ),
     ),
@@ -188,6 +189,6 @@ SYNTAXES = {
         r"(?:<\|python_tag\|>)?(?P<body>.*\})[\s;]*+",
         '{"name": NAME, "parameters": {KEY: VALUE}}',
         ("<|python_tag|>",),
-        Spelling('{"name": "NAME", "parameters": ARGUMENTS}', None, '"name"', follows_text=False),
+        Spelling('{"name": "NAME", "parameters": ARGUMENTS}', None, _LLAMA_START, follows_text=False),
     ),
 }

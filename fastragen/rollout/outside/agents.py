@@ -13,7 +13,6 @@ from typing import Any
 
 from fastragen.data.messages import Messages
 from fastragen.episode import Episode, ToolCall
-from fastragen.errors import UserError
 from fastragen.rollout.endpoint.protocol import ANY_OBJECT, Answer, Json, Query, Refusal
 from fastragen.rollout.endpoint.session import Call, Session
 from fastragen.rollout.formats.protocol import Brief, Reply
@@ -59,7 +58,8 @@ class Forwarder:
         if not self.session.is_open:
             return
         if query.wants_logprobs or not query.replies:
-            raise UserError("The agent asks for log-probs or counts tokens, which takes a local model's tokens.")
+            call.answer.set_exception(Refusal("Log-probs and counts of tokens need a local model, not --base-url."))
+            return
         for option in query.notices:
             notice = f"The agent's option {option!r:.60} is not passed on, as training would not follow it."
             self.asker.notices.once_in_a_run(notice, f"option {option}")
@@ -104,6 +104,9 @@ class Forwarder:
         """Parse a reply, and find any stop text. A server would look for that in the reasoning too."""
         reply, _ = self.asker.reply_format.parse(asked.said, Brief(tools=query.tools))
         content = reply.content or ""
+        if any(call.failure == "malformed" for call in reply.calls):  # it all stays text, as for a local model
+            content = "\n".join(filter(None, [content, *(json.dumps(own["function"]) for own in asked.said.calls)]))
+            reply = replace(reply, content=content, actions=[content], calls=[ToolCall("", {}, "", "malformed")])
         if stop := min((own for own in query.stop if own in content), key=content.index, default=None):
             content = content.partition(stop)[0].rstrip()
             return replace(reply, content=content, actions=[content], calls=[]), stop
