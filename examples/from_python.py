@@ -28,7 +28,7 @@ def main(**overrides):
         "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
         "env": {"name": Larger},
         "rollout": {"group_size": 8, "max_turns": 1, "max_tokens": 1, "think": False},
-        "train": {"steps": 20, "lr": 2e-5, "lr_schedule": "cosine"},
+        "train": {"steps": 20, "lr": 2e-5, "lr_schedule": "cosine", "token_budget": 1024},
         "eval": {"every": 0, "episodes": 64},
         "checkpoint": {"every": 0},
         "output_dir": "runs/larger",
