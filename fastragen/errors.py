@@ -17,7 +17,7 @@ _EXTRAS = {
     "search": "bm25s datasets",
     "webshop": "bm25s rapidfuzz",
     "reasoning-gym": "reasoning-gym",
-    "agent": "aiohttp psutil",
+    "agent": "aiohttp llguidance psutil",
     "mcp": "'mcp>=2,<3' psutil",
     "openenv": "websockets",
     "verifiers": "'verifiers>=0.4,<0.5' aiohttp llguidance psutil",

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from inspect import signature
 from itertools import product
 from pathlib import Path
@@ -19,6 +20,7 @@ from fastragen.envs.adapters.trl import TrlEnvironment
 from fastragen.envs.dataset import DatasetTask
 from fastragen.envs.task import common_options
 from fastragen.envs.task.registry import load_task
+from fastragen.errors import _EXTRAS
 from tests.support.helpers import ROOT, read_lines
 from tests.support.readme import readme_commands
 from tests.support.synthetic import Lottery
@@ -104,6 +106,7 @@ def test_the_readmes_commands_run_from_any_folder(tiny_model):
         ("lr=1e-5", "It belongs under train:"),
         ("rollout.min_p=0.1", "Use rollout.top_p or rollout.top_k."),
         ("actor_rollout_ref.rollout.top_p=0.9", "Use rollout.top_p.\n"),
+        ("rollout.top_k=-1", "or null for all tokens"),
         ("top_k=9", "Use rollout.top_k.\n"),
         ("actor_rollout_ref.rollout.val_kwargs.top_p=0.9", "use eval.top_p."),
         ("actor_rollout_ref.rollout.val_kwargs.n=4", "use eval.samples"),
@@ -370,3 +373,15 @@ def test_a_missing_option_names_the_task_as_the_config_does(capsys):
     Path("score.py").write_text("def score(completions, **columns): ...")
     assert main(["train", "quickstart", "env={name: dataset, reward: 'score.py:score'}"]) == 2
     assert "env.data is missing, and the task dataset needs it." in capsys.readouterr().err
+
+
+def test_the_report_names_its_extra_if_that_is_missing(refusal, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    monkeypatch.delitem(sys.modules, "fastragen.cli.report.page", raising=False)
+    assert "pip install plotly" in refusal("report", str(tmp_path))
+
+
+def test_the_advice_for_a_missing_extra_names_all_its_packages():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for extra, advice in _EXTRAS.items():
+        assert all(re.match(r"[\w-]+", requirement)[0] in advice for requirement in extras[extra]), extra

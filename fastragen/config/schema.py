@@ -171,7 +171,7 @@ class RolloutConfig(Section):
     staleness: Annotated[Integer, Field(ge=0, le=MOST_STALENESS)] = 0
     temperature: Positive = 1.0
     top_p: TopP = 1.0
-    top_k: Annotated[Integer, Field(ge=2)] | None = None  # with one token there would be nothing to learn
+    top_k: Annotated[Annotated[Integer, Field(ge=2)] | None, one_of("2 or more, or null for all tokens")] = None
     invalid_penalty: NonNegative = 0.1
     env_timeout: Positive = 60.0
     episode_timeout: Positive | None = None

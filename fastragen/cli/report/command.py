@@ -1,8 +1,10 @@
 """The flags of `fastragen report`. runs.py reads the runs, charts.py draws them, and page.py fills in page.html."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 
+from fastragen.errors import missing_extra
 from fastragen.terminal import one_line
 
 
@@ -13,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if find_spec("plotly") is None:
+        raise missing_extra("The report", "report")
     from fastragen.cli.report.page import write_report
 
     folders = [Path(folder).expanduser() for folder in arguments.runs]

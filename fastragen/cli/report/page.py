@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
 
 from fastragen.cli.report import charts
 from fastragen.cli.report.runs import Run, read_run
@@ -23,16 +24,11 @@ from fastragen.config.schema import Config
 from fastragen.config.storing import by_key
 from fastragen.data.images.saved import saved_picture
 from fastragen.distributed.signals import raising_on_signals
-from fastragen.errors import ImageError, UserError, missing_extra
+from fastragen.errors import ImageError, UserError
 from fastragen.redaction import without_commands
 from fastragen.run.console import largest_k
 from fastragen.run.files import write_atomically
 from fastragen.run.resuming import changed_settings
-
-try:
-    from plotly.offline import get_plotlyjs
-except ImportError:
-    raise missing_extra("The report", "report") from None
 
 _THUMBNAIL_SIDE = 280  # pixels, as wide as a column
 _MOST_THUMBNAIL_BYTES = 16 << 20  # of all the images in one page

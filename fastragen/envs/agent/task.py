@@ -71,7 +71,7 @@ class Agent(DataTask[Problem]):
             raise UserError("An agent is either env.run, a function, or env.command, a program. Give one of them.")
         if isinstance(self.command, list) and shutil.which(self.command[0]) is None:
             raise UserError(f"env.command: there is no program {self.command[0]!r}.")
-        if find_spec("aiohttp") is None or find_spec("psutil") is None:
+        if any(find_spec(package) is None for package in ("aiohttp", "llguidance", "psutil")):
             raise missing_extra("An agent's endpoint", "agent")
         self._function = None if self.run is None else shared(f"agent of {self}", self._find_function)
         if self.data is not None:

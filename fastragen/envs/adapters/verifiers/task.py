@@ -82,7 +82,7 @@ class Verifiers(Agent):
         return Result(dict(scores), metrics=result.metrics, weights=weights, decisive=decisive)
 
     def _load_environments(self) -> dict[str, "Environment"]:
-        if any(find_spec(package) is None for package in ("verifiers", "aiohttp", "psutil")):
+        if any(find_spec(package) is None for package in ("verifiers", "aiohttp", "llguidance", "psutil")):
             raise missing_extra("The task verifiers", "verifiers")
         # What keeps the library on this machine relies on its internals.
         if not (installed := version("verifiers")).startswith("0.4."):
