@@ -36,7 +36,7 @@ def test_every_launch_compiles_well(chip):
         assert set(binary["token_counts"]) == {1, 37, 4096}, f"a new token count recompiles: {binary}"
         if binary["kernel"] == "decode_attention_kernel":  # its narrow tiles have too few rows for Hopper's wgmma
             assert binary["matrix_units"] or binary["small_matrix_units"] or "float32" in binary["case"], binary
-            assert binary["pipelined"] or chip != "sm90", binary
+            assert chip != "sm90" or binary["pipelined"], binary
         elif binary["kernel"] in ATTENTION_KERNELS:
             assert binary["matrix_units"] or binary["small_matrix_units"], binary
             if chip == "sm90" and binary["case"].endswith(("bfloat16, heads of 64", "bfloat16, heads of 128")):
@@ -48,7 +48,7 @@ def test_every_launch_compiles_well(chip):
             assert binary["spilled"] == 0, binary
         if binary["kernel"] in MATMUL_KERNELS and chip != "gfx942":
             assert binary["descriptors"] == (chip not in ("sm80", "sm89")), binary
-            assert binary["pipelined"] or chip != "sm90", binary
+            assert chip != "sm90" or binary["pipelined"], binary
 
 
 @pytest.mark.slow

@@ -21,11 +21,12 @@ def fresh_compiler():
 def test_opcheck(triton, dtype):
     hidden, weight, labels = make_inputs((5,), 16, 40, dtype)
     bias, logits, terms, ops = torch.randn(40), (hidden @ weight.T)[None], torch.rand(5, 5), torch.ops.fastragen
+    allowed = torch.full((5, 2), -1, dtype=torch.int32)
     leaf = partial(torch.asarray, copy=True, requires_grad=True)
     for operator, arguments in [
-        (ops.head, (leaf(hidden), leaf(weight), leaf(bias), labels, 0.7, 5.0, True, triton)),
-        (ops.head, (leaf(hidden), weight, None, labels, 1.0, None, False, triton)),
-        (ops.head_backward, (hidden, weight, bias, labels, terms, 0.7, 5.0, triton, [True, False, True])),
+        (ops.head, (leaf(hidden), leaf(weight), leaf(bias), labels, allowed, 0.7, 5.0, True, triton)),
+        (ops.head, (leaf(hidden), weight, None, labels, None, 1.0, None, False, triton)),
+        (ops.head_backward, (hidden, weight, bias, labels, allowed, terms, 0.7, 5.0, triton, [True, False, True])),
         (ops.cell_sums, (leaf(terms[0]), labels % 3, 4, triton)),
         (ops.logits_summary, (leaf(logits), labels, 0.7, triton, False)),
         (ops.logits_backward, (logits, labels, terms, 0.7, triton)),

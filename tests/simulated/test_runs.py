@@ -226,11 +226,11 @@ def test_a_warm_start_and_an_evaluation_of_its_model(configure, tmp_path):
 
 @slow
 def test_a_schema_under_top_p(configure):
-    rollout = {"prompts": 1, "group_size": 3, "think_budget": None, "max_tokens": 7, "top_p": 0.9, "max_context": 512}
+    rollout = {"prompts": 1, "group_size": 3, "think_budget": None, "max_tokens": 4, "top_p": 0.9, "max_context": 512}
     config = configure(env={"name": "agent", "run": "tests.support.forms:counting"}, rollout=rollout)
     train_on_h100s(config)
     assert_updated(rows_of(config))
-    assert all(own["turns"][0]["reply"].isdigit() for own in episodes_of(config))
+    assert all(own["turns"][0]["content"].isdigit() for own in episodes_of(config))
 
 
 @slow
