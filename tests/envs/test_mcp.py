@@ -24,7 +24,6 @@ from fastragen.cli.program import main
 from fastragen.config.loading import build_config, dump_config
 from fastragen.config.schema import EnvConfig
 from fastragen.data.messages import pictures_of
-from fastragen.envs.task.mcp import server as mcp_server
 from fastragen.envs.task.registry import find_task, load_task
 from fastragen.envs.task.tool_servers import stopping_servers
 from fastragen.errors import UserError
@@ -332,7 +331,7 @@ def test_a_death_between_calls_costs_no_episode(caplog):
 
 @pytest.mark.slow
 def test_a_server_that_hangs_is_replaced(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(mcp_server, "_TO_ANSWER", 0.3)
+    monkeypatch.setattr("fastragen.envs.task.mcp.server._TO_ANSWER", 0.3)
     before = running_servers()
     assert results(play(asking("hang", marker=str(tmp_path / "hung")), BARE, env_timeout=0.7)) == ["awake"]
     assert "did not answer for 0.3 s" in caplog.text

@@ -25,7 +25,7 @@ def test_a_call_and_an_answer_make_one_sequence(frameworks, name, caplog):
     (episode,) = play_agent(getattr(frameworks, name), env={"reward": is_five})
     assert (episode.error, episode.success, len(episode.turns), len(episode.sequences())) == (None, True, 2, 1)
     assert episode.turns[0].calls[0].result == "5"
-    assert [message.split("'")[2] for message in caplog.messages] == (["strict"] if "sdk" in name else [])
+    assert not caplog.messages
 
 
 def test_the_agents_sdk_sends_no_traces_and_its_errors_are_the_models(frameworks, monkeypatch):
