@@ -290,7 +290,7 @@ def test_a_wrong_url_is_explained(bare_http):
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, mcp_server.__name__)
+    monkeypatch.delitem(sys.modules, "fastragen.envs.task.mcp.server", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(UserError, match="needs the `mcp` extra: run `pip install 'mcp>=2,<3' psutil`"):
         tools_of({"mcp": BARE})

@@ -95,7 +95,8 @@ class VllmEngine:
         (self._takes_stacks,) = self.llm.llm_engine.apply_model(takes_stacks)
         (self._has_deep_features,) = self.llm.llm_engine.apply_model(has_deep_features)
         self._speculates = self.llm.llm_engine.vllm_config.speculative_config is not None
-        self._draws_by_position = self.llm.llm_engine.vllm_config.use_v2_model_runner
+        # Newer releases have only that runner, and so no switch for it.
+        self._draws_by_position = getattr(self.llm.llm_engine.vllm_config, "use_v2_model_runner", True)
         if self._speculates:
             count_scheduled_tokens(self.llm, self._count)
         self.loaded = Reentrant(self._loaded)
